@@ -1,0 +1,46 @@
+use std::fmt;
+
+/// The result of a backend call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What a caller can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// No library, driver, permission or device, or a feature left out of the build.
+    Unavailable,
+    /// The request names a device, pool or range that does not exist.
+    Invalid,
+    /// The memory is not there to be had.
+    OutOfMemory,
+    /// This runtime or driver lacks the feature; the rest still works.
+    Unsupported,
+    /// A call failed.
+    Failed,
+}
+
+/// A failure, whose text names the cause and the next step.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// Its class.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,138 @@
+//! Host memory: an anonymous mapping, aligned for huge pages and placed on a NUMA node.
+
+use std::io;
+use std::ptr::{self, NonNull};
+
+use crate::{Backend, Buffer, Device, DmaBuf, Error, ErrorKind, Kind, Request, Result, check_range};
+
+const HUGE_PAGE: usize = 2 << 20;
+const MPOL_PREFERRED: libc::c_int = 1;
+const MAX_NUMA_NODES: usize = 1024;
+
+pub(crate) struct Host;
+
+impl Backend for Host {
+    fn kind(&self) -> Kind {
+        Kind::Host
+    }
+
+    fn devices(&self) -> &[Device] {
+        &[]
+    }
+
+    fn allocate(&self, request: &Request) -> Result<Box<dyn Buffer>> {
+        if let Some(pool) = &request.pool {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                format!("host memory has no pool {pool:?}; leave the pool out"),
+            ));
+        }
+        Ok(Box::new(Mapping::new(request)?))
+    }
+
+    fn allocate_pinned(&self, device: usize, bytes: u64) -> Result<Box<dyn Buffer>> {
+        self.allocate(&Request::new(device, bytes))
+    }
+}
+
+struct Mapping {
+    base: *mut libc::c_void,
+    mapped: usize,
+    start: NonNull<u8>,
+    bytes: u64,
+}
+
+// SAFETY: the mapping belongs to no thread, and is reached only by raw copies.
+unsafe impl Send for Mapping {}
+// SAFETY: as for Send.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    fn new(request: &Request) -> Result<Self> {
+        let bytes = usize::try_from(request.bytes).ok().filter(|bytes| (1..=isize::MAX as usize).contains(bytes));
+        let bytes =
+            bytes.ok_or_else(|| Error::new(ErrorKind::Invalid, format!("cannot allocate {} bytes", request.bytes)))?;
+        let transparent = !request.huge_pages && bytes >= HUGE_PAGE;
+        let length = if request.huge_pages || transparent { bytes.next_multiple_of(HUGE_PAGE) } else { bytes };
+        // mmap aligns to a base page only: the slack lets the buffer start on a huge one.
+        let mapped = length + if transparent { HUGE_PAGE } else { 0 };
+        let huge = if request.huge_pages { libc::MAP_HUGETLB | libc::MAP_HUGE_2MB } else { 0 };
+        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | huge);
+        // SAFETY: a new anonymous mapping overlaps nothing.
+        let base = unsafe { libc::mmap(ptr::null_mut(), mapped, access, flags, -1, 0) };
+        if base == libc::MAP_FAILED {
+            return Err(refusal(request, length, &io::Error::last_os_error()));
+        }
+        let slack = if transparent { base.addr().next_multiple_of(HUGE_PAGE) - base.addr() } else { 0 };
+        let start = base.wrapping_byte_add(slack);
+        if transparent {
+            // SAFETY: the range is inside the mapping. A kernel that declines the advice still gives memory.
+            unsafe { libc::madvise(start, length, libc::MADV_HUGEPAGE) };
+        }
+        if let Some(node) = request.numa_node {
+            prefer_node(start, length, node as usize);
+        }
+        let start = NonNull::new(start.cast()).expect("mmap never answers with null");
+        Ok(Self { base, mapped, start, bytes: request.bytes })
+    }
+}
+
+fn refusal(request: &Request, length: usize, cause: &io::Error) -> Error {
+    let message = if request.huge_pages {
+        let pages = length / HUGE_PAGE;
+        format!("cannot get {pages} huge pages of 2 MiB: {cause}; reserve them with `sysctl vm.nr_hugepages`")
+    } else {
+        format!("cannot allocate {length} bytes of host memory: {cause}; ask for less")
+    };
+    Error::new(ErrorKind::OutOfMemory, message)
+}
+
+/// A preference only: containers often forbid mbind, and first touch by a thread on that node does the same.
+fn prefer_node(start: *mut libc::c_void, length: usize, node: usize) {
+    const BITS: usize = libc::c_ulong::BITS as usize;
+    let mut mask = [0 as libc::c_ulong; MAX_NUMA_NODES / BITS];
+    if let Some(word) = mask.get_mut(node / BITS) {
+        *word = 1 << (node % BITS);
+        // SAFETY: the range is mapped, and the kernel reads one bit less than it is told.
+        unsafe { libc::syscall(libc::SYS_mbind, start, length, MPOL_PREFERRED, mask.as_ptr(), MAX_NUMA_NODES + 1, 0) };
+    }
+}
+
+impl Buffer for Mapping {
+    fn address(&self) -> u64 {
+        self.start.as_ptr().expose_provenance() as u64
+    }
+
+    fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    fn host_pointer(&self) -> Option<NonNull<u8>> {
+        Some(self.start)
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
+        check_range(self.bytes, offset, data.len())?;
+        // SAFETY: the range was checked.
+        unsafe { ptr::copy(data.as_ptr(), self.start.as_ptr().add(offset as usize), data.len()) };
+        Ok(())
+    }
+
+    fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
+        check_range(self.bytes, offset, data.len())?;
+        // SAFETY: the range was checked.
+        unsafe { ptr::copy(self.start.as_ptr().add(offset as usize), data.as_mut_ptr(), data.len()) };
+        Ok(())
+    }
+
+    fn export_dmabuf(&self) -> Result<DmaBuf> {
+        Err(Error::new(ErrorKind::Unsupported, "host memory is registered by its address, not as a dma-buf"))
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole mapping, and nothing borrows from it.
+        unsafe { libc::munmap(self.base, self.mapped) };
+    }
+}

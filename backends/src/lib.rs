@@ -1,0 +1,191 @@
+//! Buffers in host and accelerator memory that an RDMA NIC can register.
+//!
+//! [`open`] loads a vendor's library at run time and gives a [`Backend`], which allocates [`Buffer`]s.
+//! A buffer's address is a number, not a pointer: the CPU may crash on an accelerator's address.
+#![deny(missing_docs)]
+
+mod error;
+mod host;
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+use std::str::FromStr;
+use std::sync::Arc;
+
+pub use error::{Error, ErrorKind, Result};
+
+/// Where a buffer lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Kind {
+    /// Ordinary memory.
+    Host,
+    /// AMD GPUs and Hygon DCUs.
+    Rocm,
+    /// Cambricon cards.
+    Mlu,
+    /// NVIDIA GPUs.
+    Cuda,
+}
+
+impl Kind {
+    /// Every kind but the host's, whether or not it was built in.
+    pub const ACCELERATORS: &[Kind] = &[Kind::Rocm, Kind::Mlu, Kind::Cuda];
+
+    /// The name that users type.
+    pub fn name(self) -> &'static str {
+        match self {
+            Kind::Host => "host",
+            Kind::Rocm => "rocm",
+            Kind::Mlu => "mlu",
+            Kind::Cuda => "cuda",
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Kind {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut kinds = [Kind::Host].iter().chain(Kind::ACCELERATORS).copied();
+        kinds.find(|kind| kind.name().eq_ignore_ascii_case(text)).ok_or_else(|| {
+            Error::new(ErrorKind::Invalid, format!("{text:?} is no kind of memory; use host, rocm, mlu or cuda"))
+        })
+    }
+}
+
+/// An accelerator, as its runtime describes it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Device {
+    /// Its place in the runtime's list, which visibility variables may reorder.
+    pub index: usize,
+    /// The product's name.
+    pub name: String,
+    /// `dddd:bb:dd.f` in lower case, as sysfs spells it.
+    pub pci: Option<String>,
+    /// The size of its memory.
+    pub memory_bytes: Option<u64>,
+    /// The names that [`Request::pool`] takes, the default first.
+    pub pools: Vec<String>,
+    /// What else the runtime says, by snake_case name: `gfx`, `compute_units` and the like.
+    pub details: Vec<(&'static str, String)>,
+    /// Its links to the other cards.
+    pub links: Vec<Link>,
+    /// Why no NIC can reach its memory, if the runtime says so.
+    pub rdma_obstacle: Option<String>,
+}
+
+/// A way from one card to another.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Link {
+    /// The other card's index.
+    pub to: usize,
+    /// `xgmi`, `xhcl`, `pcie`, or `peer` where the runtime does not say.
+    pub kind: &'static str,
+    /// How many such links, if the runtime says.
+    pub count: Option<u32>,
+}
+
+/// What to allocate.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Request {
+    /// The least size of the buffer.
+    pub bytes: u64,
+    /// The accelerator's index. The host ignores it.
+    pub device: usize,
+    /// One of the backend's pools, by name. `None` is its default.
+    pub pool: Option<String>,
+    /// The NUMA node to prefer for host memory.
+    pub numa_node: Option<u32>,
+    /// Take host memory from the reserved huge pages.
+    pub huge_pages: bool,
+}
+
+impl Request {
+    /// `bytes` in the default pool of `device`.
+    pub fn new(device: usize, bytes: u64) -> Self {
+        Self { device, bytes, ..Self::default() }
+    }
+}
+
+/// An exported buffer.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct DmaBuf {
+    /// May cover more than the buffer. It can be closed once it is registered.
+    pub fd: OwnedFd,
+    /// Where the buffer starts in `fd`.
+    pub offset: u64,
+}
+
+/// One kind of memory. Any thread may call it.
+pub trait Backend: Send + Sync {
+    /// Which kind.
+    fn kind(&self) -> Kind;
+
+    /// What there is to say of the runtime, by snake_case name: its library, its version, variables that steer it.
+    fn details(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
+
+    /// The accelerators that the runtime sees. The host has none.
+    fn devices(&self) -> &[Device];
+
+    /// A buffer whose contents are undefined: it may hold another tenant's data.
+    fn allocate(&self, request: &Request) -> Result<Box<dyn Buffer>>;
+
+    /// Host memory that `device` copies to and from at full speed.
+    fn allocate_pinned(&self, device: usize, bytes: u64) -> Result<Box<dyn Buffer>>;
+}
+
+/// An allocation, freed on drop. It keeps its runtime alive.
+///
+/// A NIC may write a buffer at any time, so no method hands out a reference into it.
+pub trait Buffer: Send + Sync {
+    /// The address to register. Not a pointer.
+    fn address(&self) -> u64;
+
+    /// The size that was asked for.
+    fn bytes(&self) -> u64;
+
+    /// The buffer's first byte, if it is host memory.
+    fn host_pointer(&self) -> Option<NonNull<u8>>;
+
+    /// Copies `data` in, and returns once it is there.
+    fn write(&self, offset: u64, data: &[u8]) -> Result<()>;
+
+    /// Copies `data` out.
+    fn read(&self, offset: u64, data: &mut [u8]) -> Result<()>;
+
+    /// Exports the whole buffer. [`ErrorKind::Unsupported`] says that the runtime or the driver cannot.
+    fn export_dmabuf(&self) -> Result<DmaBuf>;
+}
+
+/// Loads and starts the runtime for `kind`.
+pub fn open(kind: Kind) -> Result<Arc<dyn Backend>> {
+    match kind {
+        Kind::Host => Ok(Arc::new(host::Host)),
+        _ => Err(Error::new(
+            ErrorKind::Unavailable,
+            format!("this build leaves {kind} out; rebuild with `--features {kind}`"),
+        )),
+    }
+}
+
+/// Refuses a range that leaves a buffer of `bytes`.
+fn check_range(bytes: u64, offset: u64, length: usize) -> Result<()> {
+    match offset.checked_add(length as u64) {
+        Some(end) if end <= bytes => Ok(()),
+        _ => Err(Error::new(ErrorKind::Invalid, format!("{length} bytes at {offset} leave a buffer of {bytes}"))),
+    }
+}

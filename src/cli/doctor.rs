@@ -1,0 +1,8 @@
+use crate::failure::{Status, fail};
+
+#[derive(clap::Args)]
+pub struct Flags {}
+
+pub fn run(_: Flags) -> anyhow::Result<Status> {
+    fail!(Usage, "doctor is not built yet")
+}

@@ -1,0 +1,20 @@
+//! The `rdma-gpu-bench` command. This crate offers no Rust API: what is public serves its own binary and benches.
+
+mod cli;
+#[doc(hidden)]
+pub mod cluster;
+mod doctor;
+mod failure;
+mod interrupt;
+mod machine;
+#[doc(hidden)]
+pub mod measure;
+mod peer;
+#[doc(hidden)]
+pub mod plan;
+#[doc(hidden)]
+pub mod report;
+mod text;
+
+#[doc(hidden)]
+pub use cli::main;

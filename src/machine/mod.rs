@@ -1,0 +1,5 @@
+//! What sysfs says about this machine.
+
+pub mod ceiling;
+pub mod counters;
+pub mod pairing;

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    rdma_gpu_bench::main()
+}

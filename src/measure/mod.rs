@@ -1,0 +1,4 @@
+//! Timed loops, statistics, patterns, and the rows that they give.
+
+pub mod pattern;
+pub mod row;

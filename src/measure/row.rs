@@ -1,0 +1,141 @@
+//! One measured row, as it is saved.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::plan::{Op, Route, Test, Verify};
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Row {
+    /// Null in a `reg` row, which moves no data.
+    pub op: Option<Op>,
+    /// Bytes in one message.
+    pub size: u64,
+    #[serde(flatten)]
+    pub figures: Figures,
+    pub settings: Settings,
+    /// Null when the payload was not checked.
+    pub verified: Option<bool>,
+    /// How many bytes the check compared, on both ends together.
+    pub checked_bytes: u64,
+    /// The limits that this row missed.
+    pub violations: Vec<String>,
+    /// Why it may be well under its ceiling, the likeliest first.
+    pub reasons: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "test", rename_all = "lowercase")]
+pub enum Figures {
+    Bw(Bandwidth),
+    Lat(Latency),
+    Reg(Registration),
+}
+
+/// What was in force. Null is a setting that this kind of row does not have.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Settings {
+    pub qps: Option<u32>,
+    pub threads: Option<u32>,
+    /// Requests that a queue pair has room for.
+    pub depth: Option<u32>,
+    /// Requests that a queue pair kept in flight: fewer than the depth where the link is too slow to drain them in time.
+    pub in_flight: Option<u32>,
+    pub batch: Option<u32>,
+    pub signal_every: Option<u32>,
+    /// The most bytes sent inline.
+    pub inline: Option<u32>,
+    pub reads_in_flight: Option<u32>,
+    /// The bytes that messages rotate through.
+    pub span: Option<u64>,
+    pub bidir: bool,
+    pub relaxed_ordering: Option<bool>,
+    /// With `every`, a bandwidth includes the time of the checks.
+    pub verify: Option<Verify>,
+}
+
+/// Gb/s is 10^9 payload bits a second. `reverse_` is what the server initiates under `--bidir`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Bandwidth {
+    pub messages: u64,
+    pub seconds: f64,
+    /// What the client initiates.
+    pub gbps: f64,
+    pub reverse_gbps: Option<f64>,
+    pub mpps: f64,
+    /// Null with fewer than three intervals.
+    pub worst_interval_gbps: Option<f64>,
+    pub reverse_worst_interval_gbps: Option<f64>,
+    pub best_interval_gbps: Option<f64>,
+    pub interval_seconds: Option<f64>,
+    /// `gbps` over the slower port's rate.
+    pub line_rate_share: Option<f64>,
+    /// `gbps` over the run's ceiling.
+    pub ceiling_share: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Latency {
+    pub samples: u64,
+    pub method: Method,
+    pub latency_us: Distribution,
+}
+
+/// How the end of a sample is seen. `round-trip` is a whole one; the others are half a ping-pong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Method {
+    Poll,
+    Immediate,
+    Receive,
+    RoundTrip,
+}
+
+/// Microseconds. p99 needs 100 samples, and p99.9 needs 1,000.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Distribution {
+    pub min: f64,
+    pub p50: f64,
+    pub p99: Option<f64>,
+    pub p99_9: Option<f64>,
+    pub max: f64,
+    pub mean: f64,
+    /// Null with one sample.
+    pub stdev: Option<f64>,
+}
+
+/// The cost of registering a buffer of the row's size on the client.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Registration {
+    pub route: Route,
+    pub samples: u64,
+    /// The export of a dma-buf is part of it.
+    pub register_us: Distribution,
+    pub deregister_us: Distribution,
+}
+
+impl Row {
+    pub fn new(op: Option<Op>, size: u64, figures: Figures, settings: Settings) -> Self {
+        let (violations, reasons) = Default::default();
+        Self { op, size, figures, settings, verified: None, checked_bytes: 0, violations, reasons }
+    }
+
+    pub fn test(&self) -> Test {
+        match self.figures {
+            Figures::Bw(_) => Test::Bw,
+            Figures::Lat(_) => Test::Lat,
+            Figures::Reg(_) => Test::Reg,
+        }
+    }
+}
+
+impl Method {
+    pub fn name(self) -> &'static str {
+        match self {
+            Method::Poll => "poll",
+            Method::Immediate => "immediate",
+            Method::Receive => "receive",
+            Method::RoundTrip => "round-trip",
+        }
+    }
+}

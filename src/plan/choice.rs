@@ -1,0 +1,167 @@
+//! The words that users choose among.
+
+use std::fmt;
+use std::str::FromStr;
+
+use backends::Kind;
+use clap::ValueEnum;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// An enum that is spelled the same way in flags, in JSON and in text.
+macro_rules! words {
+    ($($(#[$about:meta])* $name:ident { $($(#[$help:meta])* $word:ident),+ $(,)? })+) => {$(
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, ValueEnum, Serialize, Deserialize, JsonSchema)]
+        #[serde(rename_all = "kebab-case")]
+        pub enum $name { $($(#[$help])* $word),+ }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.to_possible_value().expect("no word is skipped").get_name())
+            }
+        }
+    )+};
+}
+
+words! {
+    Op { Write, Read, Send }
+    Test { Bw, Lat, Reg }
+    Transport { Verbs, Tcp }
+    Verify { End, Every, Off }
+    Register { Auto, Dmabuf, Peermem }
+    /// How a buffer was registered.
+    Route { Host, Dmabuf, Peermem }
+    /// How the target of a write learns of it.
+    Notify { Poll, Immediate }
+    /// How queue pairs are connected.
+    Connect { Direct, Cm }
+}
+
+/// `KIND`, `KIND:INDEX` or `KIND:PCI-ADDRESS`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Memory {
+    pub kind: Kind,
+    pub accelerator: Option<Accelerator>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Accelerator {
+    Index(usize),
+    /// As sysfs spells it.
+    Pci(String),
+}
+
+impl Memory {
+    pub fn any(kind: Kind) -> Self {
+        Self { kind, accelerator: None }
+    }
+}
+
+impl FromStr for Memory {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (kind, device) = text.split_once(':').map_or((text, None), |(kind, device)| (kind, Some(device)));
+        let kind = kind.parse::<Kind>().map_err(|error| error.to_string())?;
+        let accelerator = match device {
+            None => None,
+            Some(_) if kind == Kind::Host => return Err("host memory has no index; use `host`".into()),
+            Some(device) => Some(match device.parse() {
+                Ok(index) => Accelerator::Index(index),
+                Err(_) => Accelerator::Pci(super::units::parse_pci(device).map_err(|_| {
+                    format!("{device:?} is neither an index nor a PCI address; use {kind}:0 or {kind}:0000:43:00.0")
+                })?),
+            }),
+        };
+        Ok(Self { kind, accelerator })
+    }
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.accelerator {
+            None => write!(f, "{}", self.kind),
+            Some(Accelerator::Index(index)) => write!(f, "{}:{index}", self.kind),
+            Some(Accelerator::Pci(address)) => write!(f, "{}:{address}", self.kind),
+        }
+    }
+}
+
+/// `NAME` or `NAME:PORT`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct NicChoice {
+    pub name: String,
+    pub port: Option<u8>,
+}
+
+impl FromStr for NicChoice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, port) = match text.rsplit_once(':') {
+            None => (text, None),
+            Some((name, port)) => match port.parse() {
+                Ok(port @ 1..) => (name, Some(port)),
+                _ => return Err(format!("{port:?} is no port; ports count from 1, as in mlx5_0:1")),
+            },
+        };
+        if name.is_empty() || name.len() > 64 {
+            return Err("a NIC's name has 1 to 64 characters, as in mlx5_0".into());
+        }
+        Ok(Self { name: name.into(), port })
+    }
+}
+
+impl fmt::Display for NicChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)?;
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
+
+/// These cross the control connection as users type them.
+macro_rules! as_text {
+    ($($name:ident),+) => {$(
+        impl TryFrom<String> for $name {
+            type Error = String;
+
+            fn try_from(text: String) -> Result<Self, String> {
+                text.parse()
+            }
+        }
+
+        impl From<$name> for String {
+            fn from(value: $name) -> String {
+                value.to_string()
+            }
+        }
+    )+};
+}
+
+as_text!(Memory, NicChoice);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_takes_an_index_or_a_pci_address() {
+        for (typed, meant) in [("ROCm", "rocm"), ("cuda:3", "cuda:3"), ("mlu:1A:00.0", "mlu:0000:1a:00.0")] {
+            assert_eq!(typed.parse::<Memory>().unwrap().to_string(), meant);
+        }
+        for wrong in ["", "gpu", "host:0", "rocm:", "rocm:-1", "rocm:43:00"] {
+            assert!(wrong.parse::<Memory>().is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn ports_count_from_one() {
+        assert_eq!("mlx5_0:2".parse(), Ok(NicChoice { name: "mlx5_0".into(), port: Some(2) }));
+        for wrong in ["", ":1", "mlx5_0:0", "mlx5_0:x", "mlx5_0:256"] {
+            assert!(wrong.parse::<NicChoice>().is_err(), "{wrong}");
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The JSON document that every result is saved as.
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Report;
+use crate::failure::{fail, failure};
+
+pub const SCHEMA: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Document<R> {
+    #[serde(flatten)]
+    pub head: Head,
+    #[serde(flatten)]
+    pub body: R,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Head {
+    /// The version of this format. Fields may be added without raising it.
+    pub schema: u32,
+    /// Which kind of result this is.
+    pub kind: String,
+    /// The version of the tool that measured it.
+    pub version: String,
+    /// When the command started, in RFC 3339.
+    pub started: String,
+}
+
+impl Head {
+    /// For a result of kind `R` that starts now.
+    pub fn now<R: Report>() -> Self {
+        let started = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        Self { schema: SCHEMA, kind: R::KIND.into(), version: env!("CARGO_PKG_VERSION").into(), started }
+    }
+
+    /// The head of a saved document, if this version can read the rest.
+    pub fn read(text: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Schema {
+            schema: u64,
+        }
+        let Schema { schema } = parse(text)?;
+        if schema != u64::from(SCHEMA) {
+            fail!(Usage, "it has schema {schema} and this version reads {SCHEMA}; use a newer rdma-gpu-bench");
+        }
+        parse(text)
+    }
+}
+
+pub fn write<R: Report>(document: &Document<R>) -> Result<String> {
+    Ok(serde_json::to_string_pretty(document)? + "\n")
+}
+
+pub fn read<R: Report>(text: &str) -> Result<Document<R>> {
+    let head = Head::read(text)?;
+    if head.kind != R::KIND {
+        fail!(Usage, "it holds a result of kind {:?}, not {:?}", head.kind, R::KIND);
+    }
+    Ok(Document { head, body: parse(text)? })
+}
+
+fn parse<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| match error.is_eof() {
+        true => failure!(Usage, "it is cut short ({error}); copy it again, or run the measurement again"),
+        false => failure!(Usage, "it is not a result of rdma-gpu-bench: {error}"),
+    })
+}

@@ -1,0 +1,59 @@
+//! Flat rows, which a table, a CSV file and a page are all made from.
+
+pub struct Sheet {
+    pub columns: Vec<String>,
+    pub rows: Vec<Vec<Cell>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cell {
+    /// Not measured, or not known.
+    Empty,
+    Text(String),
+    Count(u64),
+    Number(f64),
+}
+
+impl Sheet {
+    pub fn new(columns: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> Self {
+        Self { columns: columns.iter().map(|name| name.to_string()).collect(), rows: rows.into_iter().collect() }
+    }
+}
+
+impl Cell {
+    pub fn text(value: impl ToString) -> Self {
+        Cell::Text(value.to_string())
+    }
+
+    pub fn is_figure(&self) -> bool {
+        matches!(self, Cell::Count(_) | Cell::Number(_))
+    }
+
+    /// Rounded for a reader.
+    pub fn shown(&self) -> String {
+        match self {
+            Cell::Empty => "-".into(),
+            Cell::Text(text) => text.clone(),
+            Cell::Count(count) => count.to_string(),
+            Cell::Number(number) => crate::plan::units::show_number(*number),
+        }
+    }
+}
+
+macro_rules! cell_from {
+    ($($source:ty => $make:expr),+) => {$(
+        impl From<$source> for Cell {
+            fn from(value: $source) -> Self {
+                $make(value)
+            }
+        }
+    )+};
+}
+
+cell_from!(&str => Cell::text, String => Cell::Text, bool => Cell::text, u64 => Cell::Count, f64 => Cell::Number);
+
+impl<T: Into<Cell>> From<Option<T>> for Cell {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Cell::Empty, Into::into)
+    }
+}

@@ -1,0 +1,31 @@
+//! Text on its way to a terminal.
+
+use std::fmt::Display;
+use std::io::Write;
+
+/// `text` on one line, with everything that could steer a terminal spelled out. For text from a peer, a file or sysfs.
+pub fn printable(text: &str) -> String {
+    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if steers(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
+    }
+    safe
+}
+
+/// One line on stderr. A closed stderr is no reason to stop.
+pub fn say(line: impl Display) {
+    let _ = std::io::stderr().write_all((printable(&line.to_string()) + "\n").as_bytes());
+}
+
+pub fn warn(line: impl Display) {
+    say(format_args!("warning: {line}"));
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn escapes_and_line_breaks_are_spelled_out() {
+        assert_eq!(super::printable("a\x1b[2J\nµ\u{202e}\u{9b}"), "a\\u{1b}[2J\\nµ\\u{202e}\\u{9b}");
+    }
+}

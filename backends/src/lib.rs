@@ -2,10 +2,30 @@
 //!
 //! [`open`] loads a vendor's library at run time and gives a [`Backend`], which allocates [`Buffer`]s.
 //! A buffer's address is a number, not a pointer: the CPU may crash on an accelerator's address.
+//!
+//! ```
+//! use rdma_gpu_bench_backends::{Kind, Request, open};
+//!
+//! let buffer = open(Kind::Host)?.allocate(&Request::new(0, 4096))?;
+//! buffer.write(8, b"payload")?;
+//! let mut found = [0; 7];
+//! buffer.read(8, &mut found)?;
+//! assert_eq!(&found, b"payload");
+//! # Ok::<(), rdma_gpu_bench_backends::Error>(())
+//! ```
 #![deny(missing_docs)]
 
+mod copy;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod error;
 mod host;
+#[cfg(feature = "mlu")]
+mod mlu;
+#[cfg(feature = "rocm")]
+mod rocm;
+#[cfg(any(feature = "rocm", feature = "mlu", feature = "cuda"))]
+mod vendor;
 
 use std::fmt;
 use std::os::fd::OwnedFd;
@@ -13,6 +33,7 @@ use std::ptr::NonNull;
 use std::str::FromStr;
 use std::sync::Arc;
 
+pub use copy::{Copier, CopyRequest, Place};
 pub use error::{Error, ErrorKind, Result};
 
 /// Where a buffer lives.
@@ -79,7 +100,7 @@ pub struct Device {
     pub details: Vec<(&'static str, String)>,
     /// Its links to the other cards.
     pub links: Vec<Link>,
-    /// Why no NIC can reach its memory, if the runtime says so.
+    /// Why no NIC can reach its memory, if the runtime says so. It explains a failure: only a registration decides.
     pub rdma_obstacle: Option<String>,
 }
 
@@ -146,6 +167,12 @@ pub trait Backend: Send + Sync {
 
     /// Host memory that `device` copies to and from at full speed.
     fn allocate_pinned(&self, device: usize, bytes: u64) -> Result<Box<dyn Buffer>>;
+
+    /// Two new buffers, and the means to copy one to the other. [`ErrorKind::Unsupported`] says that there is no
+    /// direct way between the two places, or none with that many engines.
+    fn copier(&self, _request: &CopyRequest) -> Result<Box<dyn Copier>> {
+        Err(Error::new(ErrorKind::Unsupported, format!("{} has no copy engine; name an accelerator", self.kind())))
+    }
 }
 
 /// An allocation, freed on drop. It keeps its runtime alive.
@@ -172,9 +199,20 @@ pub trait Buffer: Send + Sync {
 }
 
 /// Loads and starts the runtime for `kind`.
+///
+/// The first call for a kind decides, and its runtime stays until the process ends. A forked child must `exec`
+/// before it uses one. `RDMA_GPU_BENCH_ROCM_LIBRARY`, `RDMA_GPU_BENCH_MLU_LIBRARY` and `RDMA_GPU_BENCH_CUDA_LIBRARY`
+/// name a library file in place of the usual search.
 pub fn open(kind: Kind) -> Result<Arc<dyn Backend>> {
     match kind {
         Kind::Host => Ok(Arc::new(host::Host)),
+        #[cfg(feature = "rocm")]
+        Kind::Rocm => vendor::backend(&rocm::RUNTIME),
+        #[cfg(feature = "mlu")]
+        Kind::Mlu => vendor::backend(&mlu::RUNTIME),
+        #[cfg(feature = "cuda")]
+        Kind::Cuda => vendor::backend(&cuda::RUNTIME),
+        #[cfg(not(all(feature = "rocm", feature = "mlu", feature = "cuda")))]
         _ => Err(Error::new(
             ErrorKind::Unavailable,
             format!("this build leaves {kind} out; rebuild with `--features {kind}`"),

@@ -1,0 +1,90 @@
+//! The part of cuda.h that is used. The `_v2` names matter: the plain ones take 32-bit sizes.
+
+use std::ffi::{c_char, c_int};
+
+use crate::vendor::driver_api::{Handle, describe};
+use crate::vendor::library::{Search, entry_points};
+use crate::{Error, ErrorKind, Result};
+
+/// The unversioned name is left out: it may be the toolkit's stub.
+static SEARCH: Search = Search {
+    variable: "RDMA_GPU_BENCH_CUDA_LIBRARY",
+    names: &["libcuda.so.1"],
+    homes: &[],
+    folders: &["/usr/local/nvidia/lib64"],
+    package: "NVIDIA's driver",
+    landmark: "cuInit",
+};
+
+const CUDA_ERROR_OUT_OF_MEMORY: u32 = 2;
+pub const CUDA_ERROR_STUB_LIBRARY: u32 = 34;
+pub const CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
+const CUDA_ERROR_NOT_SUPPORTED: u32 = 801;
+pub const CUDA_ERROR_SYSTEM_NOT_READY: u32 = 802;
+pub const CUDA_ERROR_SYSTEM_DRIVER_MISMATCH: u32 = 803;
+
+pub const CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: u32 = 16;
+pub const CU_DEVICE_ATTRIBUTE_INTEGRATED: u32 = 18;
+pub const CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT: u32 = 40;
+pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: u32 = 75;
+pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: u32 = 76;
+pub const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED: u32 = 116;
+pub const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: u32 = 124;
+
+pub const CU_POINTER_ATTRIBUTE_SYNC_MEMOPS: u32 = 6;
+pub const CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: u32 = 1;
+pub const CU_MEMHOSTALLOC_PORTABLE: u32 = 1;
+pub const CU_STREAM_NON_BLOCKING: u32 = 1;
+pub const CU_STREAM_PER_THREAD: Handle = Handle(2);
+
+entry_points! {
+    required {
+        cuInit(u32) -> u32;
+        cuGetErrorName(u32, *mut *const c_char) -> u32;
+        cuGetErrorString(u32, *mut *const c_char) -> u32;
+        cuDriverGetVersion(*mut c_int) -> u32;
+        cuDeviceGetCount(*mut c_int) -> u32;
+        cuDeviceGet(*mut c_int, c_int) -> u32;
+        cuDeviceGetName(*mut u8, c_int, c_int) -> u32;
+        cuDeviceGetPCIBusId(*mut u8, c_int, c_int) -> u32;
+        cuDeviceGetAttribute(*mut c_int, u32, c_int) -> u32;
+        cuDeviceTotalMem_v2(*mut usize, c_int) -> u32;
+        cuDeviceCanAccessPeer(*mut c_int, c_int, c_int) -> u32;
+        cuDevicePrimaryCtxRetain(*mut Handle, c_int) -> u32;
+        cuCtxSetCurrent(Handle) -> u32;
+        cuCtxEnablePeerAccess(Handle, u32) -> u32;
+        cuMemAlloc_v2(*mut u64, usize) -> u32;
+        cuMemFree_v2(u64) -> u32;
+        cuMemHostAlloc(*mut usize, usize, u32) -> u32;
+        cuMemFreeHost(usize) -> u32;
+        cuPointerSetAttribute(*const u32, u32, u64) -> u32;
+        cuMemcpyHtoDAsync_v2(u64, *const u8, usize, Handle) -> u32;
+        cuMemcpyDtoHAsync_v2(*mut u8, u64, usize, Handle) -> u32;
+        cuMemcpyAsync(u64, u64, usize, Handle) -> u32;
+        cuStreamCreate(*mut Handle, u32) -> u32;
+        cuStreamSynchronize(Handle) -> u32;
+        cuStreamDestroy_v2(Handle) -> u32;
+    }
+    optional {
+        cuMemGetHandleForAddressRange(*mut c_int, u64, usize, u32, u64) -> u32;
+    }
+}
+
+impl Api {
+    pub fn check(&self, call: &str, status: u32) -> Result<()> {
+        let kind = match status {
+            0 => return Ok(()),
+            CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+            CUDA_ERROR_NOT_SUPPORTED => ErrorKind::Unsupported,
+            _ => ErrorKind::Failed,
+        };
+        Err(Error::new(kind, describe(call, status, self.cuGetErrorName, self.cuGetErrorString)))
+    }
+
+    /// `None` where the driver does not know the attribute.
+    pub fn attribute(&self, card: c_int, attribute: u32) -> Option<c_int> {
+        let mut value = 0;
+        // SAFETY: every attribute is an int.
+        (unsafe { (self.cuDeviceGetAttribute)(&mut value, attribute, card) } == 0).then_some(value)
+    }
+}

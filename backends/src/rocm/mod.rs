@@ -1,0 +1,198 @@
+//! AMD GPUs and Hygon DCUs, on the HSA runtime alone.
+//!
+//! Bytes go in and out by asynchronous copies only. The CPU may have no window on the memory, and the runtime flushes
+//! what a NIC wrote ahead of such a copy.
+
+mod api;
+mod description;
+mod discovery;
+#[cfg(test)]
+mod headers;
+mod query;
+mod queue;
+mod signal;
+
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::ptr;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use crate::vendor::library::call;
+use crate::vendor::{Block, Details, Queue, Runtime};
+use crate::{CopyRequest, Device, DmaBuf, Error, ErrorKind, Kind, Result};
+use api::*;
+use discovery::Gpu;
+use signal::{End, Signal, Transfer};
+
+/// Ordinary host memory passes through a pinned buffer of this size.
+const BOUNCE_BYTES: usize = 1 << 20;
+
+static API: LazyLock<Result<Api>> = LazyLock::new(Api::load);
+pub static RUNTIME: LazyLock<Result<Rocm>> = LazyLock::new(Rocm::start);
+
+pub struct Rocm {
+    api: &'static Api,
+    gpus: Vec<Gpu>,
+    devices: Vec<Device>,
+    /// The pinned blocks, which need no bounce.
+    pinned: Mutex<Vec<Block>>,
+    /// The idle ones of each GPU. There are as many as threads have read or written at once.
+    lanes: Vec<Mutex<Vec<Lane>>>,
+}
+
+/// What one read or write needs.
+struct Lane {
+    signal: Signal,
+    bounce: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    In,
+    Out,
+}
+
+fn lock<T>(list: &Mutex<T>) -> MutexGuard<'_, T> {
+    list.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Rocm {
+    fn start() -> Result<Self> {
+        let api = API.as_ref().map_err(Error::clone)?;
+        let gpus = discovery::start(api)?;
+        let devices = (0..gpus.len()).map(|index| description::describe(api, &gpus, index)).collect();
+        let lanes = gpus.iter().map(|_| Mutex::default()).collect();
+        Ok(Self { api, gpus, devices, pinned: Mutex::default(), lanes })
+    }
+
+    /// A copy that the GPU has no access for aborts the process. A later grant replaces an earlier one.
+    fn grant(&self, address: u64, agents: &[Handle]) -> Result<()> {
+        let (count, address) = (agents.len() as u32, address as usize);
+        // SAFETY: the list has that length, and the runtime looks the address up.
+        unsafe { call!(self.api, hsa_amd_agents_allow_access(count, agents.as_ptr(), ptr::null(), address)) }
+    }
+
+    fn end(&self, block: &Block) -> End {
+        let gpu = &self.gpus[block.device];
+        End { address: block.address, agent: if block.pool.is_some() { gpu.agent } else { gpu.host.agent } }
+    }
+
+    fn is_pinned(&self, device: usize, address: u64, bytes: usize) -> bool {
+        let holds = |block: &Block| block.address <= address && address + bytes as u64 <= block.address + block.bytes;
+        lock(&self.pinned).iter().any(|block| block.device == device && holds(block))
+    }
+
+    fn lane(&self, device: usize) -> Result<Lane> {
+        let idle = lock(&self.lanes[device]).pop();
+        match idle {
+            Some(lane) => Ok(lane),
+            None => {
+                Ok(Lane { signal: Signal::new(self.api)?, bounce: self.allocate(device, None, BOUNCE_BYTES as u64)? })
+            }
+        }
+    }
+
+    /// # Safety
+    /// `bytes` at `address` lie in a live block on `device`. `host` is valid for as many, and for writes if `Out`.
+    unsafe fn exchange(&self, device: usize, address: u64, host: *mut u8, bytes: usize, way: Direction) -> Result<()> {
+        let (gpu, mut lane) = (&self.gpus[device], self.lane(device)?);
+        let mut copy = |offset: usize, pinned: u64, bytes: usize| {
+            let on_card = End { address: address + offset as u64, agent: gpu.agent };
+            let on_host = End { address: pinned, agent: gpu.host.agent };
+            let (from, to) = if way == Direction::In { (on_host, on_card) } else { (on_card, on_host) };
+            // SAFETY: the host's end is pinned for this GPU, and the wait follows at once.
+            unsafe { lane.signal.start(&Transfer { from, to, bytes, engine: None }) }?;
+            lane.signal.wait(HSA_WAIT_STATE_BLOCKED)
+        };
+        let (own, bounce) = (host.expose_provenance() as u64, ptr::with_exposed_provenance_mut(lane.bounce as usize));
+        let outcome = if self.is_pinned(device, own, bytes) {
+            copy(0, own, bytes)
+        } else {
+            (0..bytes).step_by(BOUNCE_BYTES).try_for_each(|offset| {
+                let (piece, length) = (host.wrapping_add(offset), BOUNCE_BYTES.min(bytes - offset));
+                if way == Direction::In {
+                    // SAFETY: the piece is inside the caller's range, and the bounce buffer is this lane's.
+                    unsafe { ptr::copy_nonoverlapping(piece, bounce, length) };
+                }
+                copy(offset, lane.bounce, length)?;
+                if way == Direction::Out {
+                    // SAFETY: as above.
+                    unsafe { ptr::copy_nonoverlapping(bounce, piece, length) };
+                }
+                Ok(())
+            })
+        };
+        lock(&self.lanes[device]).push(lane);
+        outcome
+    }
+}
+
+impl Runtime for Rocm {
+    const KIND: Kind = Kind::Rocm;
+
+    fn details(&self) -> Details {
+        description::runtime_details(self.api)
+    }
+
+    fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    fn allocate(&self, device: usize, pool: Option<usize>, bytes: u64) -> Result<u64> {
+        let gpu = &self.gpus[device];
+        let (from, mut address) = (pool.map_or(gpu.host.pool, |pool| gpu.pools[pool].1), 0);
+        // SAFETY: it stores one pointer. Old runtimes refuse every flag, and Hygon's differ from AMD's.
+        unsafe { call!(self.api, hsa_amd_memory_pool_allocate(from, bytes as usize, 0, &mut address)) }?;
+        let block = Block { address: address as u64, bytes, device, pool };
+        if pool.is_none() {
+            self.grant(block.address, &[gpu.agent]).inspect_err(|_| {
+                // SAFETY: nothing else knows the block.
+                let _ = unsafe { self.free(&block) };
+            })?;
+            lock(&self.pinned).push(block);
+        }
+        Ok(block.address)
+    }
+
+    unsafe fn free(&self, block: &Block) -> Result<()> {
+        signal::check_none_abandoned()?;
+        lock(&self.pinned).retain(|pinned| pinned.address != block.address);
+        // SAFETY: the caller gives the block up, and no copy is in flight.
+        unsafe { call!(self.api, hsa_amd_memory_pool_free(block.address as usize)) }
+    }
+
+    unsafe fn write(&self, device: usize, address: u64, data: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the range, and `data` is only read.
+        unsafe { self.exchange(device, address, data.as_ptr().cast_mut(), data.len(), Direction::In) }
+    }
+
+    unsafe fn read(&self, device: usize, address: u64, data: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { self.exchange(device, address, data.as_mut_ptr(), data.len(), Direction::Out) }
+    }
+
+    fn export_dmabuf(&self, block: &Block) -> Result<DmaBuf> {
+        if !self.api.exports() {
+            let message = match self.api.hsa_amd_portable_export_dmabuf {
+                None => format!("{} cannot export a dma-buf; use ROCm 5.6 or newer", self.api.library.path.display()),
+                Some(_) => "the kernel's GPU driver cannot export a dma-buf; use one with KFD 1.12 or newer".into(),
+            };
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let (address, bytes, mut fd, mut offset) = (block.address as usize, block.bytes as usize, -1, 0);
+        // SAFETY: it stores a new descriptor, which the runtime's own call for that would only close.
+        unsafe {
+            call!(self.api, optional hsa_amd_portable_export_dmabuf(address, bytes, &mut fd, &mut offset))?;
+            Ok(DmaBuf { fd: OwnedFd::from_raw_fd(fd), offset })
+        }
+    }
+
+    unsafe fn queue(&'static self, source: Block, target: Block, request: &CopyRequest) -> Result<Box<dyn Queue>> {
+        if source.device != target.device {
+            let agents = [self.gpus[source.device].agent, self.gpus[target.device].agent];
+            self.grant(source.address, &agents)?;
+            self.grant(target.address, &agents)?;
+        }
+        // SAFETY: access has been granted, and the caller vouches for the rest.
+        Ok(Box::new(unsafe { queue::Stripes::new(self.api, self.end(&source), self.end(&target), request) }?))
+    }
+}

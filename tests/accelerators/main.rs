@@ -1,0 +1,9 @@
+//! Accelerator memory: the backends by themselves, `copy`, and RDMA runs, over the stand-ins in tests/lab.
+#![cfg(all(feature = "rocm", feature = "mlu", feature = "cuda"))]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod conformance;
+mod models;
+mod runtimes;

@@ -1,8 +1,124 @@
-use crate::failure::{Status, fail};
+//! `copy`: the control experiment without a NIC.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use backends::{Device, Kind};
+
+use super::output_flags::OutputFlags;
+use crate::failure::{Failure, Status, fail, failure};
+use crate::interrupt;
+use crate::measure::copy::{CopyPlan, CopyResult, Length, measure};
+use crate::plan::units::{Sizes, parse_duration, parse_size, parse_sizes};
+use crate::plan::{Accelerator, Memory};
+use crate::text::say;
+
+const EXAMPLES: &str = "\
+Examples:
+  rdma-gpu-bench copy --mem rocm                       host to card, card to host, and every pair of cards
+  rdma-gpu-bench copy --mem cuda:0 --size 4K..64M      one card, by size
+  rdma-gpu-bench copy --mem rocm:0,rocm:3 --engines 2  two cards, each copy striped over two SDMA engines
+  rdma-gpu-bench copy --mem mlu --out copy.html        also as a page";
 
 #[derive(clap::Args)]
-pub struct Flags {}
+#[command(after_help = EXAMPLES)]
+pub struct Flags {
+    /// rocm, mlu or cuda for all its cards; or a comma list of KIND:INDEX or KIND:PCI-ADDRESS
+    #[arg(long, value_name = "KIND", required = true, value_delimiter = ',')]
+    mem: Vec<Memory>,
+    /// Bytes in a bandwidth copy: one size, a list, or LOW..HIGH doubling. Small ones may stay in the card's cache
+    #[arg(long, default_value = "512M", value_parser = parse_sizes)]
+    size: Sizes,
+    /// Bytes in a latency copy
+    #[arg(long, value_name = "SIZE", default_value = "8", value_parser = parse_size)]
+    latency_size: u64,
+    /// How long each figure is measured for
+    #[arg(long, default_value = "250ms", value_parser = parse_duration)]
+    duration: Duration,
+    /// An exact count of copies for each figure, in place of a duration
+    #[arg(long, conflicts_with = "duration", value_parser = clap::value_parser!(u64).range(1..))]
+    iters: Option<u64>,
+    /// The cards' pool: coarse, fine or extended on ROCm; device or peerable on MLU [default: the first of those]
+    #[arg(long)]
+    pool: Option<String>,
+    /// Stripe each copy over N SDMA engines (ROCm 5.6 or newer) [default: the runtime chooses]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=32))]
+    engines: Option<u32>,
+    /// Give up after this long without progress
+    #[arg(long, default_value = "10s", value_parser = parse_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    output: OutputFlags,
+}
 
-pub fn run(_: Flags) -> anyhow::Result<Status> {
-    fail!(Usage, "copy is not built yet")
+pub fn run(flags: Flags) -> Result<Status> {
+    let kind = flags.kind()?;
+    let output = flags.output.open::<CopyResult>()?;
+    interrupt::catch()?;
+    let result = match flags.plan(kind) {
+        Ok(plan) => measure(plan),
+        Err(error) => CopyResult { error: Some(Failure::of(&error)), ..CopyResult::default() },
+    };
+    let error = result.error.clone();
+    let status = output.finish(result);
+    if let Some(error) = error {
+        say(format_args!("error: {error}"));
+    }
+    status
+}
+
+impl Flags {
+    fn kind(&self) -> Result<Kind> {
+        let kind = self.mem[0].kind;
+        if self.mem.iter().any(|memory| memory.kind == Kind::Host) {
+            fail!(Usage, "copy always includes the host; name accelerators only, as in --mem rocm, mlu or cuda");
+        }
+        if self.mem.iter().any(|memory| memory.kind != kind) {
+            fail!(Usage, "no runtime copies to another vendor's card; run copy once for each kind");
+        }
+        if self.engines.is_some() && kind != Kind::Rocm {
+            fail!(Usage, "--engines is for rocm only, since {kind} chooses its engines itself; leave it out");
+        }
+        Ok(kind)
+    }
+
+    fn plan(&self, kind: Kind) -> Result<CopyPlan> {
+        let backend = backends::open(kind)?;
+        let mut cards = Vec::new();
+        for memory in &self.mem {
+            cards.extend(cards_named(memory, backend.devices())?);
+        }
+        cards.sort_unstable();
+        cards.dedup();
+        Ok(CopyPlan {
+            approach: Box::new(|_| ()),
+            announce: Box::new(|subject| say(subject)),
+            backend,
+            cards,
+            sizes: self.size.0.clone(),
+            latency_size: self.latency_size,
+            length: self.iters.map_or(Length::Time(self.duration), Length::Copies),
+            pool: self.pool.clone(),
+            engines: self.engines,
+            timeout: self.timeout,
+        })
+    }
+}
+
+/// An address names every partition of its card.
+fn cards_named(memory: &Memory, devices: &[Device]) -> Result<Vec<usize>> {
+    let is_named = |device: &&Device| match &memory.accelerator {
+        None => true,
+        Some(Accelerator::Index(index)) => device.index == *index,
+        Some(Accelerator::Pci(address)) => device.pci.as_ref() == Some(address),
+    };
+    let cards: Vec<_> = devices.iter().filter(is_named).map(|device| device.index).collect();
+    if cards.is_empty() {
+        let spelled = |device: &Device| {
+            format!("{}:{} ({})", memory.kind, device.index, device.pci.as_deref().unwrap_or("address unknown"))
+        };
+        let seen: Vec<_> = devices.iter().map(spelled).collect();
+        return Err(failure!(NoDevice, "there is no {memory}; use {}", seen.join(" or ")));
+    }
+    Ok(cards)
 }

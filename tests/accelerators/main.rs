@@ -4,6 +4,8 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod bad_input;
 mod conformance;
+mod copy;
 mod models;
 mod runtimes;

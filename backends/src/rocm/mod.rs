@@ -192,7 +192,8 @@ impl Runtime for Rocm {
             self.grant(source.address, &agents)?;
             self.grant(target.address, &agents)?;
         }
+        let (from, to, cpu) = (self.end(&source), self.end(&target), self.gpus[source.device].host.agent);
         // SAFETY: access has been granted, and the caller vouches for the rest.
-        Ok(Box::new(unsafe { queue::Stripes::new(self.api, self.end(&source), self.end(&target), request) }?))
+        Ok(Box::new(unsafe { queue::Stripes::new(self.api, from, to, cpu, request) }?))
     }
 }

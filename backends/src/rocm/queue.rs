@@ -21,11 +21,11 @@ pub struct Stripes {
 impl Stripes {
     /// # Safety
     /// The GPUs have access to `request.bytes` at both ends, which outlive the queue.
-    pub unsafe fn new(api: &'static Api, from: End, to: End, request: &CopyRequest) -> Result<Self> {
+    pub unsafe fn new(api: &'static Api, from: End, to: End, cpu: Handle, request: &CopyRequest) -> Result<Self> {
         let whole = Transfer { from, to, bytes: request.bytes as usize, engine: None };
         let stripes = match request.engines {
             None => vec![whole],
-            Some(count) => split(whole, &engines(api, &whole, request, count)?),
+            Some(count) => split(whole, &engines(api, &whole, cpu, request, count)?),
         };
         let signals = (0..DEPTH * stripes.len()).map(|_| Signal::new(api)).collect::<Result<_>>()?;
         Ok(Self { stripes, signals })
@@ -43,7 +43,7 @@ fn split(whole: Transfer, engines: &[u32]) -> Vec<Transfer> {
     (0..whole.bytes).step_by(stride).zip(engines).map(stripe).collect()
 }
 
-fn engines(api: &Api, whole: &Transfer, request: &CopyRequest, count: u32) -> Result<Vec<u32>> {
+fn engines(api: &Api, whole: &Transfer, cpu: Handle, request: &CopyRequest, count: u32) -> Result<Vec<u32>> {
     let unsupported = |message: String| Err(Error::new(ErrorKind::Unsupported, message));
     let between_gpus = request.from != request.to && request.from != Place::Host && request.to != Place::Host;
     // With these the runtime accepts an engine, and copies with a shader all the same.
@@ -52,10 +52,12 @@ fn engines(api: &Api, whole: &Transfer, request: &CopyRequest, count: u32) -> Re
             return unsupported(format!("{variable}=0 turns the SDMA engines off; unset it to choose among them"));
         }
     }
-    let mut idle = 0;
+    // The runtime does not answer for a copy within a GPU. Any engine can make one, as any can copy from the host.
+    let (from, mut idle) = (if request.from == request.to { cpu } else { whole.from.agent }, 0);
     // SAFETY: it stores one mask.
-    unsafe { call!(api, optional hsa_amd_memory_copy_engine_status(whole.to.agent, whole.from.agent, &mut idle)) }
-        .map_err(|error| advised(ErrorKind::Unsupported, &error, "to choose engines takes ROCm 5.6 and an idle GPU"))?;
+    unsafe { call!(api, optional hsa_amd_memory_copy_engine_status(whole.to.agent, from, &mut idle)) }.map_err(
+        |error| advised(ErrorKind::Unsupported, &error, "a choice of engines takes ROCm 5.6, and idle engines"),
+    )?;
     let mut engines: Vec<u32> = (0..u32::BITS).filter(|engine| idle >> engine & 1 == 1).collect();
     if request.to == Place::Host {
         // The runtime's own choice in this direction, which leaves engine 0 to the other.

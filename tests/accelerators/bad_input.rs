@@ -3,17 +3,19 @@
 use crate::models::*;
 use crate::support::Lab;
 
-/// Both a copy and an RDMA run stop with these words.
 #[track_caller]
 fn refused(lab: &Lab, arguments: &str, words: &[&str]) {
-    for command in ["copy"] {
-        let ran = lab.run("", &format!("{command} --iters 1 --format json {arguments}")).exits(3);
-        let result = ran.json();
-        let message = result["error"]["message"].as_str().unwrap();
-        assert!(words.iter().all(|word| message.contains(word)), "{command}: {message}");
-        assert!(ran.stderr.contains(message), "{}", ran.stderr);
-        assert_eq!(result["results"], serde_json::json!([]));
-    }
+    stops(lab, &format!("copy {arguments}"), words);
+}
+
+#[track_caller]
+fn stops(lab: &Lab, arguments: &str, words: &[&str]) {
+    let ran = lab.run("", &format!("{arguments} --iters 1 --format json")).exits(3);
+    let result = ran.json();
+    let message = result["error"]["message"].as_str().unwrap();
+    assert!(words.iter().all(|word| message.contains(word)), "{arguments}: {message}");
+    assert_eq!(result["results"], serde_json::json!([]));
+    ran.says(&format!("error: {message}"));
 }
 
 #[test]

@@ -1,1 +1,206 @@
 //! A cluster's verdict.
+
+mod forecast;
+mod heat_map;
+mod histogram;
+mod junit;
+mod page;
+mod prometheus;
+mod terminal;
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+
+use super::{Format, Report, Sheet};
+use crate::cluster::count;
+use crate::cluster::hosts::{compress, node};
+use crate::cluster::verdict::{Acceptance, Finding, Grade, NicVerdict, Remark, Verdict};
+use crate::failure::Status;
+use crate::plan::units::show_size;
+
+impl Report for Acceptance {
+    const KIND: &'static str = "accept";
+    const FILES: &'static [Format] =
+        &[Format::Json, Format::Csv, Format::Html, Format::Junit, Format::Prometheus, Format::Exclude];
+
+    fn status(&self) -> Status {
+        match self.verdict {
+            Verdict::Pass => Status::Passed,
+            Verdict::Fail => Status::Failed,
+            Verdict::Incomplete => Status::Incomplete,
+        }
+    }
+
+    fn text(&self) -> String {
+        terminal::write(self)
+    }
+
+    /// A row for each NIC, and one for each finding that is no NIC's.
+    fn sheet(&self) -> Sheet {
+        let columns = [
+            "host",
+            "nic",
+            "status",
+            "rail",
+            "pci",
+            "part",
+            "evidence",
+            "action",
+            "send_gbps",
+            "receive_gbps",
+            "latency_us",
+            "host_loopback_gbps",
+            "gpu_loopback_gbps",
+        ];
+        let cause = |finding: Option<&Finding>| {
+            [
+                finding.map(|found| found.part.name()),
+                finding.map(|found| &*found.evidence),
+                finding.map(|found| &*found.action),
+            ]
+            .map(Into::into)
+        };
+        let of_nic = |nic: &NicVerdict| {
+            let names =
+                [Some(&*nic.host), Some(&nic.nic), Some(nic.status.name()), Some(&nic.rail), nic.pci.as_deref()];
+            let figures =
+                [nic.send_gbps, nic.receive_gbps, nic.latency_us, nic.host_loopback_gbps, nic.gpu_loopback_gbps];
+            names
+                .map(Into::into)
+                .into_iter()
+                .chain(cause(self.finding_of(nic)))
+                .chain(figures.map(Into::into))
+                .collect()
+        };
+        let of_finding = |finding: &Finding| {
+            let names = [
+                finding.host.as_deref(),
+                finding.nic.as_deref(),
+                Some(finding.status.name()),
+                None,
+                finding.pci.as_deref(),
+            ];
+            names
+                .map(Into::into)
+                .into_iter()
+                .chain(cause(Some(finding)))
+                .chain([None::<f64>; 5].map(Into::into))
+                .collect()
+        };
+        Sheet::new(&columns, self.nics.iter().map(of_nic).chain(self.findings_of_no_nic().map(of_finding)))
+    }
+
+    fn html(&self) -> String {
+        page::write(self)
+    }
+
+    fn special(&self, format: Format) -> Result<String> {
+        Ok(match format {
+            Format::Junit => junit::write(self),
+            Format::Prometheus => prometheus::write(self),
+            _ => {
+                let nodes: Vec<&str> = self.unfit_hosts().into_iter().map(node).collect();
+                nodes.join(",") + if nodes.is_empty() { "" } else { "\n" }
+            }
+        })
+    }
+}
+
+/// Findings that differ only in their hosts, as one entry of the repair list.
+struct Repair<'a> {
+    finding: &'a Finding,
+    hosts: Vec<&'a str>,
+    /// Of its findings.
+    indices: Vec<usize>,
+}
+
+impl Repair<'_> {
+    fn hosts(&self) -> Option<String> {
+        (!self.hosts.is_empty()).then(|| compress(self.hosts.iter().copied()))
+    }
+
+    fn nic(&self) -> Option<String> {
+        self.finding.nic.as_ref().map(|nic| if self.hosts.is_empty() { format!("rail {nic}") } else { nic.clone() })
+    }
+}
+
+fn repairs(result: &Acceptance) -> Vec<Repair<'_>> {
+    let (mut repairs, mut places) = (Vec::<Repair>::new(), HashMap::new());
+    for (index, finding) in result.findings.iter().enumerate() {
+        let Finding { status, nic, pci, part, evidence, action, host } = finding;
+        let place = *places.entry((status, nic, pci, part, evidence, action, host.is_some())).or_insert(repairs.len());
+        if place == repairs.len() {
+            repairs.push(Repair { finding, hosts: Vec::new(), indices: Vec::new() });
+        }
+        repairs[place].hosts.extend(host.as_deref());
+        repairs[place].indices.push(index);
+    }
+    repairs
+}
+
+/// "32 NICs on 8 hosts: 30 pass, 2 fail".
+fn tally(result: &Acceptance) -> String {
+    let counts = Grade::ALL.iter().map(|status| (result.count(*status), status.name())).filter(|(count, _)| *count > 0);
+    let counts: Vec<String> = counts.map(|(count, status)| format!("{count} {status}")).collect();
+    let all = format!("{} on {}", count(result.nics.len(), "NIC"), count(result.evidence.hosts.len(), "host"));
+    if counts.is_empty() { all } else { format!("{all}: {}", counts.join(", ")) }
+}
+
+/// What a reader must know before trusting the figures.
+fn caveats(result: &Acceptance) -> Vec<String> {
+    let evidence = &result.evidence;
+    let early = evidence.error.as_ref().map(|error| format!("The run ended early: {error}."));
+    let emulated = evidence.hosts.iter().find_map(|host| host.emulated.as_ref());
+    let emulated = emulated.map(|what| format!("These are not figures of hardware: {what}."));
+    let earlier = Some(evidence.earlier_measurements.len()).filter(|kept| *kept > 0);
+    let earlier =
+        earlier.map(|kept| format!("This is a retest: {} from earlier runs still count.", count(kept, "measurement")));
+    [early, emulated, earlier].into_iter().flatten().collect()
+}
+
+/// How it was measured and judged.
+fn method(result: &Acceptance) -> Vec<String> {
+    let (settings, limits) = (&result.evidence.settings, &result.limits);
+    let test = |test: &crate::plan::Test| match test {
+        crate::plan::Test::Lat => "read latency".into(),
+        _ => format!("{} writes", show_size(settings.size)),
+    };
+    let tests: Vec<String> = settings.tests.iter().map(test).collect();
+    let schedules = [
+        Some(if settings.all_pairs { "all pairs" } else { "three partners" }.to_owned()),
+        settings.cross_rail.then(|| "cross-rail".into()),
+        settings.soak_seconds.map(|seconds| format!("a soak of {seconds} s")),
+    ];
+    let measurements = count(result.evidence.measurements.len(), "measurement");
+    let schedules = schedules.into_iter().flatten().collect::<Vec<_>>().join(", ");
+    let expected = limits.expect_gbps.map_or("the rail's port rate".into(), |gbps| format!("{gbps} Gb/s"));
+    let latency = limits.max_latency_us.map_or(String::new(), |most| format!(" or {most} µs"));
+    vec![
+        format!(
+            "{measurements} on {} memory: {}, {} s each; {schedules}.",
+            settings.memory,
+            tests.join(" and "),
+            settings.seconds
+        ),
+        format!(
+            "Fail under {}% of {expected}, or over {} times the median latency{latency}; warn under {}% of the median.",
+            limits.fail_percent, limits.latency_factor, limits.warn_percent
+        ),
+    ]
+}
+
+fn remark(remark: &Remark) -> String {
+    format!("{} ({})", remark.text, compress(remark.hosts.iter().map(String::as_str)))
+}
+
+fn rails(result: &Acceptance) -> Sheet {
+    let mut counts: HashMap<(&str, Grade), u64> = HashMap::new();
+    result.nics.iter().for_each(|nic| *counts.entry((&nic.rail, nic.status)).or_default() += 1);
+    let rows = result.rails.iter().map(|rail| {
+        let figures = [rail.expected_gbps, rail.median_gbps, rail.median_latency_us].map(Into::into);
+        let counts = Grade::ALL.map(|status| counts.get(&(rail.name.as_str(), status)).copied().unwrap_or(0).into());
+        [rail.name.as_str().into()].into_iter().chain(figures).chain(counts).collect()
+    });
+    Sheet::new(&["rail", "expected Gb/s", "median Gb/s", "median µs", "pass", "warn", "fail", "untested"], rows)
+}

@@ -1,0 +1,180 @@
+//! Everything that a run learns, and nothing that it concludes.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+pub use backends::Kind;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::settings::{Settings, kind_name};
+use crate::doctor::Check;
+pub use crate::failure::{Code, Failure};
+pub use crate::machine::counters::Class;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Evidence {
+    pub settings: Settings,
+    /// Why the run ended before its schedule did.
+    pub error: Option<Failure>,
+    pub hosts: Vec<Host>,
+    pub measurements: Vec<Measurement>,
+    /// After `--retest`, what earlier runs measured among the NICs that were not tested again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_measurements: Vec<Measurement>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Host {
+    /// As the user gave it.
+    pub name: String,
+    /// Why it was not tested, or not to the end.
+    pub lost: Option<String>,
+    /// Set when its NICs are software, so that the figures are not those of hardware.
+    pub emulated: Option<String>,
+    pub survey: Option<Survey>,
+}
+
+/// What `devices` and `doctor` say of a host.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Survey {
+    pub ports: Vec<Port>,
+    /// Why libibverbs lists nothing.
+    pub verbs_absent: Option<String>,
+    /// How many of the run's kind its runtime lists. Null in a run on host memory.
+    pub accelerators: Option<usize>,
+    /// What should be the same on every host.
+    pub facts: BTreeMap<String, String>,
+    /// Those that warn or fail.
+    pub checks: Vec<Check>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "SurveyedPort")]
+pub struct Port {
+    /// The NIC's name, with `:PORT` if it has several.
+    pub nic: String,
+    pub pci: Option<String>,
+    pub place: Option<String>,
+    /// libibverbs lists it.
+    pub usable: bool,
+    pub state: Option<String>,
+    pub link_layer: Option<String>,
+    pub rate_gbps: Option<f64>,
+    /// What should be the same all along its rail.
+    pub facts: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Endpoint {
+    pub host: String,
+    pub nic: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stage {
+    Loopback,
+    Pairs,
+    CrossRail,
+    Soak,
+    /// With no other traffic on either host.
+    Retest,
+}
+
+/// One direction between two NICs, or one NIC in loopback. `from` posts the requests.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Measurement {
+    pub stage: Stage,
+    #[serde(with = "kind_name")]
+    #[schemars(with = "String")]
+    pub memory: Kind,
+    pub from: Arc<Endpoint>,
+    pub to: Arc<Endpoint>,
+    #[serde(flatten)]
+    pub reading: Reading,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Reading {
+    pub gbps: Option<f64>,
+    pub worst_interval_gbps: Option<f64>,
+    /// An RDMA read's round trip, at p50.
+    pub latency_us: Option<f64>,
+    /// Null when the payload was not checked.
+    pub verified: Option<bool>,
+    /// The counters that rose.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub counters: Vec<Counter>,
+    pub error: Option<Box<Failure>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Counter {
+    pub at: Side,
+    pub name: String,
+    pub class: Class,
+    pub by: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Side {
+    From,
+    To,
+}
+
+impl Side {
+    pub const BOTH: [Side; 2] = [Side::From, Side::To];
+}
+
+impl Evidence {
+    pub fn new(settings: Settings, hosts: &[String]) -> Self {
+        let hosts = hosts.iter().map(|name| Host { name: name.clone(), ..Host::default() }).collect();
+        Self { settings, hosts, ..Self::default() }
+    }
+
+    pub fn all_measurements(&self) -> impl Iterator<Item = &Measurement> {
+        self.earlier_measurements.iter().chain(&self.measurements)
+    }
+}
+
+impl Port {
+    pub fn is_active(&self) -> bool {
+        self.state.as_deref() == Some("active")
+    }
+
+    /// The NIC's name without a port.
+    pub fn device(&self) -> &str {
+        self.nic.rsplit_once(':').map_or(&self.nic, |(name, _)| name)
+    }
+}
+
+impl Reading {
+    pub fn failed(code: Code, message: impl Into<String>) -> Self {
+        Self { error: Some(Box::new(Failure::new(code, message))), ..Self::default() }
+    }
+
+    pub fn code(&self) -> Option<Code> {
+        self.error.as_ref().map(|error| error.code)
+    }
+}
+
+impl Stage {
+    pub fn name(self) -> &'static str {
+        match self {
+            Stage::Loopback => "loopback",
+            Stage::Pairs => "pairs",
+            Stage::CrossRail => "cross-rail",
+            Stage::Soak => "soak",
+            Stage::Retest => "retest",
+        }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.host, self.nic)
+    }
+}

@@ -1,0 +1,52 @@
+//! What a run would do and how long it would take, before any host is asked.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::evidence::Stage;
+use super::schedule::{self, Round};
+use super::settings::Settings;
+
+/// Unless `--nic` says otherwise. Only the cross-rail stage takes longer for more.
+const USUAL_RAILS: usize = 8;
+/// An allowance for logging in, `devices` and `doctor`.
+pub const SURVEY_SECONDS: f64 = 15.0;
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Forecast {
+    pub hosts: Vec<String>,
+    pub launcher: String,
+    pub settings: Settings,
+    pub stages: Vec<Step>,
+    /// Without retests, which a healthy cluster does not need.
+    pub expected_seconds: f64,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Step {
+    pub stage: String,
+    pub rounds: usize,
+    pub seconds: f64,
+}
+
+impl Forecast {
+    pub fn new(hosts: Vec<String>, launcher: String, settings: Settings) -> Self {
+        let step = |round: Round, rounds: usize| Step {
+            stage: round.stage.name().into(),
+            rounds,
+            seconds: rounds as f64 * round.expected_seconds(),
+        };
+        let usual = |stage, rounds| step(Round::new(stage, &settings, Vec::new()), rounds);
+        let few = 2 * schedule::few_partners(hosts.len()).len();
+        let rails = if settings.nics.is_empty() { USUAL_RAILS } else { settings.nics.len() };
+        let mut stages = vec![
+            Step { stage: "inventory".into(), rounds: 1, seconds: SURVEY_SECONDS },
+            usual(Stage::Loopback, settings.memories().len()),
+            usual(Stage::Pairs, if settings.all_pairs { 2 * schedule::turns(hosts.len()) } else { few }),
+        ];
+        stages.extend(settings.cross_rail.then(|| usual(Stage::CrossRail, 2 * schedule::turns(rails))));
+        stages.extend(settings.soak_seconds.map(|seconds| step(Round::of_soak(seconds, few.max(1), Vec::new()), few)));
+        let expected_seconds = stages.iter().map(|step| step.seconds).sum();
+        Self { hosts, launcher, settings, stages, expected_seconds }
+    }
+}

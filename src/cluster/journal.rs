@@ -1,0 +1,122 @@
+//! Evidence as JSON Lines, written as it comes, so that a killed run loses none.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::evidence::{Code, Evidence, Failure, Host, Measurement};
+use super::limits::Limits;
+use super::settings::Settings;
+use crate::failure::{fail, failure};
+use crate::text::warn;
+
+/// The `kind` on a journal's first line.
+pub const KIND: &str = "journal";
+
+/// Every line but the first, which is the head of a result.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Entry<'a> {
+    Plan {
+        settings: Cow<'a, Settings>,
+        limits: Limits,
+        hosts: Vec<String>,
+    },
+    /// It replaces what was known of that host.
+    Host(Cow<'a, Host>),
+    Measurement(Cow<'a, Measurement>),
+    EarlierMeasurement(Cow<'a, Measurement>),
+    End {
+        error: Option<Failure>,
+    },
+}
+
+/// Evidence that grows, in memory and on disk alike.
+pub struct Journal {
+    evidence: Evidence,
+    file: Option<File>,
+}
+
+impl Journal {
+    pub fn in_memory(evidence: Evidence) -> Self {
+        Self { evidence, file: None }
+    }
+
+    pub fn create(path: &Path, head: &impl Serialize, evidence: Evidence, limits: Limits) -> Result<Self> {
+        let unwritable = |error| failure!(Usage, "cannot write {}: {error}; choose another --journal", path.display());
+        let mut file = File::create(path).map_err(unwritable)?;
+        let hosts = evidence.hosts.iter().map(|host| host.name.clone()).collect();
+        let plan = Entry::Plan { settings: Cow::Borrowed(&evidence.settings), limits, hosts };
+        let known = evidence.hosts.iter().filter(|host| host.survey.is_some() || host.lost.is_some());
+        let earlier = evidence.earlier_measurements.iter().map(Cow::Borrowed).map(Entry::EarlierMeasurement);
+        write_line(&mut file, head).map_err(unwritable)?;
+        for entry in [plan].into_iter().chain(known.map(Cow::Borrowed).map(Entry::Host)).chain(earlier) {
+            write_line(&mut file, &entry).map_err(unwritable)?;
+        }
+        Ok(Self { evidence, file: Some(file) })
+    }
+
+    pub fn evidence(&self) -> &Evidence {
+        &self.evidence
+    }
+
+    pub fn update_host(&mut self, host: usize, change: impl FnOnce(&mut Host)) {
+        change(&mut self.evidence.hosts[host]);
+        append(&mut self.file, &Entry::Host(Cow::Borrowed(&self.evidence.hosts[host])));
+    }
+
+    pub fn record(&mut self, measurement: Measurement) {
+        append(&mut self.file, &Entry::Measurement(Cow::Borrowed(&measurement)));
+        self.evidence.measurements.push(measurement);
+    }
+
+    pub fn end(mut self, error: Option<Failure>) -> Evidence {
+        append(&mut self.file, &Entry::End { error: error.clone() });
+        Evidence { error, ..self.evidence }
+    }
+}
+
+/// A full disk is no reason to give up a run whose verdict can still reach the terminal.
+fn append(file: &mut Option<File>, entry: &Entry) {
+    if let Some(Err(error)) = file.as_mut().map(|file| write_line(file, entry)) {
+        warn(format_args!("the journal ends here: {error}"));
+        *file = None;
+    }
+}
+
+fn write_line(file: &mut File, line: &impl Serialize) -> std::io::Result<()> {
+    file.write_all((serde_json::to_string(line)? + "\n").as_bytes())
+}
+
+/// What a journal holds, with the limits of its run. A last line that is cut short is left out.
+pub fn read(text: &str) -> Result<(Evidence, Limits)> {
+    let lines = text.split_inclusive('\n').zip(1..).filter(|(line, _)| !line.trim().is_empty()).skip(1);
+    let mut entries = lines.filter_map(|(line, number)| match serde_json::from_str(line) {
+        Err(error) if error.is_eof() && !line.ends_with('\n') => None,
+        entry => Some(entry.map_err(|error| failure!(Usage, "line {number} is not a journal's: {error}"))),
+    });
+    let Some(Entry::Plan { settings, limits, hosts }) = entries.next().transpose()? else {
+        fail!(Usage, "it is cut short before its plan, so it holds no measurement");
+    };
+    let mut evidence = Evidence::new(settings.into_owned(), &hosts);
+    evidence.error = Some(Failure::new(Code::Interrupted, "the journal ends before the run did"));
+    let places: HashMap<String, usize> = hosts.into_iter().zip(0..).collect();
+    for entry in entries {
+        match entry? {
+            Entry::Plan { .. } => fail!(Usage, "it holds more than one run"),
+            Entry::Host(host) => match places.get(&host.name) {
+                Some(&place) => evidence.hosts[place] = host.into_owned(),
+                None => fail!(Usage, "it speaks of {:?}, which is not among its hosts", host.name),
+            },
+            Entry::Measurement(measurement) => evidence.measurements.push(measurement.into_owned()),
+            Entry::EarlierMeasurement(measurement) => evidence.earlier_measurements.push(measurement.into_owned()),
+            Entry::End { error } => evidence.error = error,
+        }
+    }
+    Ok((evidence, limits))
+}

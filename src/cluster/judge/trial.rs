@@ -1,0 +1,129 @@
+//! A measurement, and what is wrong with it.
+
+use super::distinct;
+use crate::cluster::evidence::{Class, Code, Counter, Measurement, Reading, Side, Stage};
+use crate::cluster::verdict::Grade;
+
+pub struct Trial<'a> {
+    pub measurement: &'a Measurement,
+    pub from: usize,
+    pub to: usize,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outcome {
+    /// It says nothing of the hardware: a host fell away, or a process could not start.
+    Void,
+    Clean,
+    Flawed(Flaw),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Flaw {
+    pub grade: Grade,
+    pub symptom: Symptom,
+}
+
+/// A later one hides an earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Symptom {
+    Lossy,
+    Late,
+    /// The worst interval of a soak.
+    Dip,
+    Slow,
+    Dead,
+    Corrupt,
+}
+
+impl Flaw {
+    pub fn fail(symptom: Symptom) -> Self {
+        Self { grade: Grade::Fail, symptom }
+    }
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(measurement: &'a Measurement, from: usize, to: usize) -> Self {
+        Self { measurement, from, to, outcome: Outcome::Void }
+    }
+
+    pub fn reading(&self) -> &'a Reading {
+        &self.measurement.reading
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.from == self.to
+    }
+
+    pub fn is_alone(&self) -> bool {
+        self.measurement.stage == Stage::Retest
+    }
+
+    pub fn is_clean(&self) -> bool {
+        self.outcome == Outcome::Clean
+    }
+
+    pub fn is_void(&self) -> bool {
+        self.outcome == Outcome::Void
+    }
+
+    pub fn flaw(&self) -> Option<Flaw> {
+        match self.outcome {
+            Outcome::Flawed(flaw) => Some(flaw),
+            _ => None,
+        }
+    }
+
+    pub fn shows(&self, symptom: Symptom) -> bool {
+        self.flaw().is_some_and(|flaw| flaw.symptom == symptom)
+    }
+
+    pub fn end(&self, side: Side) -> usize {
+        if side == Side::From { self.from } else { self.to }
+    }
+
+    pub fn ends(&self) -> impl Iterator<Item = usize> + use<> {
+        [self.from, self.to].into_iter().take(if self.is_loopback() { 1 } else { 2 })
+    }
+
+    pub fn partner(&self, nic: usize) -> usize {
+        if self.from == nic { self.to } else { self.from }
+    }
+
+    /// The counters of `class` that rose on `nic`'s own port.
+    pub fn rises(&self, nic: usize, class: Class) -> impl Iterator<Item = &'a Counter> + use<'a, '_> {
+        self.reading().counters.iter().filter(move |counter| counter.class == class && self.end(counter.at) == nic)
+    }
+}
+
+pub fn partners<'t, 'a: 't>(nic: usize, trials: impl IntoIterator<Item = &'t Trial<'a>>) -> Vec<usize> {
+    distinct(trials.into_iter().map(|trial| trial.partner(nic)))
+}
+
+/// What an error says of the hardware, if there was one.
+pub fn outcome_of_error(reading: &Reading) -> Option<Outcome> {
+    if reading.verified == Some(false) || reading.code() == Some(Code::Mismatch) {
+        return Some(Outcome::Flawed(Flaw::fail(Symptom::Corrupt)));
+    }
+    match reading.code() {
+        Some(Code::Completion | Code::Timeout | Code::NoPath | Code::PortDown) => {
+            Some(Outcome::Flawed(Flaw::fail(Symptom::Dead)))
+        }
+        None if reading.gbps.is_some() || reading.latency_us.is_some() => None,
+        _ => Some(Outcome::Void),
+    }
+}
+
+/// The counters that tell of lost packets, wherever on the path they were lost.
+pub fn losses(reading: &Reading) -> impl Iterator<Item = &Counter> {
+    reading.counters.iter().filter(|counter| matches!(counter.class, Class::Error | Class::Retransmit))
+}
+
+/// The flawed trial in the middle, from the mildest to the gravest.
+pub fn typical<'t, 'a>(trials: impl IntoIterator<Item = &'t Trial<'a>>) -> Option<(&'t Trial<'a>, Flaw)> {
+    let mut flawed: Vec<_> = trials.into_iter().filter_map(|trial| Some((trial, trial.flaw()?))).collect();
+    let speed = |trial: &Trial| trial.reading().gbps.unwrap_or(0.0);
+    flawed.sort_by(|a, b| a.1.cmp(&b.1).then(speed(b.0).total_cmp(&speed(a.0))));
+    flawed.get(flawed.len() / 2).copied()
+}

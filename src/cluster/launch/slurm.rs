@@ -1,0 +1,112 @@
+//! One `srun` step for all hosts.
+//!
+//! srun sends its input to every task, and stops for all when one does not read. So the step carries only the
+//! binary and the greetings, and each agent is then reached through a door of its own.
+
+use std::collections::HashMap;
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+
+use super::pipe::{LastWords, Pipe};
+use super::{Binary, Launch};
+use crate::cluster::hosts::{HostList, compress, node};
+use crate::failure::failure;
+
+const BEGAN: &str = "@rdma-gpu-bench-node ";
+const ENDED: &str = "@rdma-gpu-bench-status ";
+
+/// The hosts of the job that this process runs in.
+pub fn allocation() -> Result<Option<HostList>> {
+    let Ok(nodes) = std::env::var("SLURM_JOB_NODELIST") else { return Ok(None) };
+    let mut hosts = HostList::default();
+    hosts.add(&nodes).map_err(|why| failure!(Usage, "SLURM_JOB_NODELIST: {why}"))?;
+    Ok(Some(hosts))
+}
+
+fn is_in_a_job() -> bool {
+    std::env::var_os("SLURM_JOB_ID").is_some()
+}
+
+/// The nodes that a step would wait for in vain, with their states.
+pub fn unavailable(hosts: &[&str]) -> HashMap<String, String> {
+    // A drained node finishes the job that it is in, and takes no new one.
+    let states = if is_in_a_job() { "down,no_respond" } else { "down,no_respond,drain,fail" };
+    let mut sinfo = Command::new("sinfo");
+    sinfo.args([
+        "--noheader",
+        "--Node",
+        "--format=%N %T",
+        &format!("--states={states}"),
+        &format!("--nodes={}", nodes(hosts)),
+    ]);
+    let listed = sinfo.stdin(Stdio::null()).output().map(|output| output.stdout).unwrap_or_default();
+    String::from_utf8_lossy(&listed)
+        .lines()
+        .filter_map(|line| line.split_once(' '))
+        .map(|(node, state)| (node.into(), state.into()))
+        .collect()
+}
+
+fn nodes(hosts: &[&str]) -> String {
+    compress(hosts.iter().map(|host| node(host)))
+}
+
+pub struct Step {
+    pub pipe: Pipe,
+    /// What srun itself has said.
+    pub last_words: LastWords,
+    /// By the label that srun puts before each of a task's lines.
+    tasks: HashMap<String, String>,
+}
+
+pub enum Heard {
+    Line(String),
+    Ended(String),
+}
+
+impl Step {
+    pub fn start(launch: &Launch, hosts: &[&str]) -> Result<Self> {
+        let script = format!("exec 2>&1; echo \"{BEGAN}$SLURMD_NODENAME\"; {}; echo \"{ENDED}$?\"", launch.script()?);
+        let mut srun = Command::new("srun");
+        srun.args([
+            format!("--nodes={}", hosts.len()),
+            format!("--ntasks={}", hosts.len()),
+            format!("--nodelist={}", nodes(hosts)),
+        ]);
+        srun.args(["--ntasks-per-node=1", "--job-name=rdma-gpu-bench", "--cpu-bind=none", "--mpi=none", "--label"]);
+        // One task's end must not be the others', whatever the site's defaults.
+        srun.args(["--kill-on-bad-exit=0", "--no-kill", "--wait=0"]);
+        srun.arg(if is_in_a_job() { "--overlap" } else { "--exclusive" }).args(["/bin/sh", "-c", &script]);
+        for variable in
+            ["SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE", "SLURM_UNBUFFEREDIO", "SRUN_CPUS_PER_TASK"]
+        {
+            srun.env_remove(variable);
+        }
+        let mut pipe =
+            Pipe::spawn(&mut srun).map_err(|error| failure!(Other, "cannot run srun: {error}; try --launch ssh"))?;
+        if let Binary::Sent(bytes) = &launch.binary {
+            pipe.send(bytes.clone());
+        }
+        Ok(Self { pipe, last_words: LastWords::default(), tasks: HashMap::new() })
+    }
+
+    /// What has come from each node.
+    pub fn heard(&mut self) -> Vec<(String, Heard)> {
+        let mut heard = Vec::new();
+        for line in self.pipe.lines() {
+            let labelled = line.trim_start().split_once(": ").filter(|(label, _)| label.parse::<u32>().is_ok());
+            let Some((label, text)) = labelled else {
+                self.last_words.hear(&line);
+                continue;
+            };
+            match (text.split_once(BEGAN), text.split_once(ENDED), self.tasks.get(label)) {
+                (Some((_, node)), ..) => drop(self.tasks.insert(label.into(), node.into())),
+                (_, Some((_, status)), Some(node)) => heard.push((node.clone(), Heard::Ended(status.into()))),
+                (.., Some(node)) => heard.push((node.clone(), Heard::Line(text.into()))),
+                _ => self.last_words.hear(text),
+            }
+        }
+        heard
+    }
+}

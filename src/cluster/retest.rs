@@ -1,0 +1,76 @@
+//! `--retest`: what an earlier result leaves to be done, and what of it still stands.
+
+use std::collections::{HashMap, HashSet};
+
+use super::evidence::{Endpoint, Evidence, Host};
+use super::schedule::PARTNERS;
+use super::verdict::{Acceptance, Grade, NicVerdict};
+
+/// Where a run starts from.
+pub struct Outset {
+    pub evidence: Evidence,
+    /// The hosts to start an agent on.
+    pub hosts: Vec<usize>,
+    /// The NICs that need no test.
+    pub passed: HashSet<Endpoint>,
+}
+
+impl Outset {
+    pub fn fresh(evidence: Evidence) -> Self {
+        Self { hosts: (0..evidence.hosts.len()).collect(), evidence, passed: HashSet::new() }
+    }
+
+    /// Tests what did not pass on the hosts that are `allowed`. The rest keeps its measurements, and so its verdict.
+    pub fn after(earlier: Acceptance, allowed: &dyn Fn(&str) -> bool) -> Self {
+        let open = open_nics(&earlier, allowed);
+        let named = earlier.findings.iter().filter_map(|finding| finding.host.clone()).filter(|host| allowed(host));
+        let troubled: HashSet<String> = open.iter().map(|nic| nic.host.clone()).chain(named).collect();
+        let passed = earlier.nics.iter().map(endpoint).filter(|nic| !open.contains(nic)).collect();
+
+        let Evidence { settings, mut hosts, measurements, mut earlier_measurements, .. } = earlier.evidence;
+        earlier_measurements.extend(measurements);
+        earlier_measurements.retain(|kept| !open.contains(&*kept.from) && !open.contains(&*kept.to));
+        let started = with_partners(&hosts, &troubled, allowed);
+        for &host in &started {
+            hosts[host].lost = None;
+        }
+        Self {
+            evidence: Evidence { settings, hosts, earlier_measurements, ..Evidence::default() },
+            hosts: started,
+            passed,
+        }
+    }
+}
+
+fn endpoint(nic: &NicVerdict) -> Endpoint {
+    Endpoint { host: nic.host.clone(), nic: nic.nic.clone() }
+}
+
+fn open_nics(earlier: &Acceptance, allowed: &dyn Fn(&str) -> bool) -> HashSet<Endpoint> {
+    // A fault of the fabric between NICs that all pass can only be looked for all along their rail.
+    let loose: Vec<_> = earlier.findings_of_no_nic().filter(|found| found.host.is_none()).collect();
+    // A NIC that comes back can change the names of the others on its host.
+    let surveys: HashMap<_, _> =
+        earlier.evidence.hosts.iter().filter_map(|host| Some((&host.name, host.survey.as_ref()?))).collect();
+    let is_missing = |nic: &&NicVerdict| {
+        surveys.get(&nic.host).is_none_or(|survey| survey.ports.iter().all(|port| port.nic != nic.nic))
+    };
+    let renamed = |nic: &&NicVerdict| nic.nic != nic.rail;
+    let short: HashSet<&String> = earlier.nics.iter().filter(is_missing).filter(renamed).map(|nic| &nic.host).collect();
+    let is_open = |nic: &&NicVerdict| {
+        nic.status != Grade::Pass
+            || short.contains(&nic.host)
+            || loose.iter().any(|found| found.nic.as_ref().is_none_or(|rail| *rail == nic.rail))
+    };
+    earlier.nics.iter().filter(is_open).filter(|nic| allowed(&nic.host)).map(endpoint).collect()
+}
+
+/// The troubled hosts, and as many sound ones from all over the list, or enough for three partners each.
+fn with_partners(hosts: &[Host], troubled: &HashSet<String>, allowed: &dyn Fn(&str) -> bool) -> Vec<usize> {
+    let usable = (0..hosts.len()).filter(|&host| allowed(&hosts[host].name));
+    let (mut started, sound): (Vec<usize>, Vec<usize>) = usable.partition(|&host| troubled.contains(&hosts[host].name));
+    let partners = if started.is_empty() { 0 } else { started.len().max(PARTNERS).min(sound.len()) };
+    started.extend((0..partners).map(|index| sound[index * sound.len() / partners]));
+    started.sort_unstable();
+    started
+}

@@ -1,0 +1,201 @@
+//! Who measures with whom, and when. No NIC has two jobs in one round.
+
+use std::collections::HashSet;
+
+use backends::Kind;
+
+use super::evidence::Stage;
+use super::fleet::Fleet;
+use super::settings::Settings;
+use crate::plan::Test;
+
+/// With three, a NIC that meets one bad partner still has two witnesses.
+pub const PARTNERS: usize = 3;
+/// An allowance for starting a process and a GPU runtime, connecting, warming up and checking the payload.
+const SETUP_SECONDS: f64 = 1.0;
+
+/// One measurement to make, between NICs of the fleet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Job {
+    pub from: usize,
+    pub to: usize,
+    pub memory: Kind,
+}
+
+/// Jobs that run at the same time.
+pub struct Round {
+    pub stage: Stage,
+    pub tests: Vec<Test>,
+    /// Of each test.
+    pub seconds: f64,
+    pub jobs: Vec<Job>,
+}
+
+impl Round {
+    pub fn new(stage: Stage, settings: &Settings, jobs: Vec<Job>) -> Self {
+        Self { stage, tests: settings.tests.clone(), seconds: settings.seconds, jobs }
+    }
+
+    /// One of `rounds` that share a soak's length.
+    pub fn of_soak(seconds: f64, rounds: usize, jobs: Vec<Job>) -> Self {
+        Self { stage: Stage::Soak, tests: vec![Test::Bw], seconds: seconds / rounds as f64, jobs }
+    }
+
+    pub fn expected_seconds(&self) -> f64 {
+        self.tests.len() as f64 * (self.seconds + SETUP_SECONDS)
+    }
+}
+
+/// Pairs of places in a list, no place twice.
+type Matching = Vec<(usize, usize)>;
+
+/// How many matchings it takes for each of `members` to meet every other.
+pub fn turns(members: usize) -> usize {
+    if members < 2 { 0 } else { (members - 1) | 1 }
+}
+
+/// One turn of a round-robin tournament. Among an odd number, one sits out.
+fn matching(members: usize, turn: usize) -> Matching {
+    let circle = turns(members);
+    let partner = |place: usize| Some((turn + circle - place) % circle).filter(|other| *other != place);
+    let pairs = (0..circle).map(|place| (place, partner(place).unwrap_or(circle)));
+    pairs.filter(|&(place, other)| place < other && other < members).collect()
+}
+
+/// Matchings that give each of `members` three different partners, or all that there are.
+pub fn few_partners(members: usize) -> Vec<Matching> {
+    let turns = turns(members);
+    if turns <= PARTNERS {
+        return (0..turns).map(|turn| matching(members, turn)).collect();
+    }
+    // Turns far apart give partners far apart in the list, which are unlikely to share a switch.
+    let mut matchings: Vec<_> = (0..PARTNERS).map(|index| matching(members, index * turns / PARTNERS)).collect();
+    let mut met: HashSet<_> = matchings.iter().flatten().copied().collect();
+    let mut partners = vec![0; members];
+    for place in met.iter().flat_map(|&(a, b)| [a, b]) {
+        partners[place] += 1;
+    }
+    let mut catching_up = Vec::new();
+    for place in 0..members {
+        let strangers = (0..members).filter(|&other| other != place && !met.contains(&ordered(place, other)));
+        if partners[place] < PARTNERS
+            && let Some(other) = strangers.min_by_key(|&other| partners[other])
+        {
+            (partners[place], partners[other]) = (partners[place] + 1, partners[other] + 1);
+            met.insert(ordered(place, other));
+            catching_up.push((place, other));
+        }
+    }
+    matchings.extend(pack(catching_up, |&(a, b)| [a, b]));
+    matchings
+}
+
+fn ordered(a: usize, b: usize) -> (usize, usize) {
+    (a.min(b), a.max(b))
+}
+
+/// Puts each item into the first batch in which both of the things that it needs are free.
+fn pack<T>(items: Vec<T>, needs: impl Fn(&T) -> [usize; 2]) -> Vec<Vec<T>> {
+    let mut batches: Vec<(HashSet<usize>, Vec<T>)> = Vec::new();
+    for item in items {
+        let needed = needs(&item);
+        let free = batches.iter().position(|(busy, _)| !needed.iter().any(|thing| busy.contains(thing)));
+        let index = free.unwrap_or_else(|| {
+            batches.push(Default::default());
+            batches.len() - 1
+        });
+        batches[index].0.extend(needed);
+        batches[index].1.push(item);
+    }
+    batches.into_iter().map(|(_, batch)| batch).collect()
+}
+
+/// The jobs of two rounds: one for each direction, so that each is judged on its own.
+fn both_ways(pairs: Vec<(usize, usize)>, memory: Kind) -> [Vec<Job>; 2] {
+    let forth = pairs.iter().map(|&(from, to)| Job { from, to, memory }).collect();
+    [forth, pairs.iter().map(|&(to, from)| Job { from, to, memory }).collect()]
+}
+
+fn among(nics: &[usize], matching: &Matching) -> Matching {
+    matching.iter().map(|&(a, b)| (nics[a], nics[b])).collect()
+}
+
+/// Each round's jobs, for three partners on every rail. `rails` holds the NICs that take part.
+pub fn pairs(rails: &[Vec<usize>], memory: Kind) -> Vec<Vec<Job>> {
+    let mut turns: Vec<Matching> = Vec::new();
+    for nics in rails {
+        let matchings = few_partners(nics.len());
+        turns.resize(turns.len().max(matchings.len()), Vec::new());
+        turns.iter_mut().zip(&matchings).for_each(|(turn, matching)| turn.extend(among(nics, matching)));
+    }
+    turns.into_iter().flat_map(|pairs| both_ways(pairs, memory)).collect()
+}
+
+/// Every pair of every rail, a turn at a time: a thousand hosts have millions.
+pub fn all_pairs(rails: &[Vec<usize>], memory: Kind) -> (usize, impl Iterator<Item = Vec<Job>>) {
+    let most = rails.iter().map(|nics| turns(nics.len())).max().unwrap_or(0);
+    let pairs = move |turn: usize| {
+        let playing = rails.iter().filter(|nics| turn < turns(nics.len()));
+        playing.flat_map(|nics| among(nics, &matching(nics.len(), turn))).collect()
+    };
+    (2 * most, (0..most).flat_map(move |turn| both_ways(pairs(turn), memory)))
+}
+
+/// Every NIC with each other rail of its link layer, on another host.
+pub fn cross_rail(fleet: &Fleet, rails: &[Vec<usize>], memory: Kind) -> Vec<Vec<Job>> {
+    let mut rounds = Vec::new();
+    for turn in 0..turns(rails.len()) {
+        let mut pairs = Vec::new();
+        for (a, b) in matching(rails.len(), turn) {
+            let (here, there) = (&rails[a], &rails[b]);
+            if fleet.rails[a].link_layer != fleet.rails[b].link_layer || here.is_empty() || there.is_empty() {
+                continue;
+            }
+            let places = 0..here.len().max(there.len());
+            let across = places.map(|place| (here[place % here.len()], there[(place + there.len() / 2) % there.len()]));
+            pairs.extend(across.filter(|&(from, to)| fleet.nics[from].host != fleet.nics[to].host));
+        }
+        rounds.extend(pack(pairs, |&(a, b)| [a, b]).into_iter().flat_map(|pairs| both_ways(pairs, memory)));
+    }
+    rounds
+}
+
+/// Rounds in which no host has two jobs.
+pub fn alone(fleet: &Fleet, jobs: Vec<Job>) -> Vec<Vec<Job>> {
+    pack(jobs, |job| [fleet.nics[job.from].host, fleet.nics[job.to].host])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each member's partners as a sender, after checking that no round uses a NIC twice.
+    fn partners(members: usize, rounds: impl IntoIterator<Item = Vec<Job>>) -> Vec<HashSet<usize>> {
+        let mut partners = vec![HashSet::new(); members];
+        for jobs in rounds {
+            let busy: HashSet<_> = jobs.iter().flat_map(|job| [job.from, job.to]).collect();
+            assert_eq!(busy.len(), 2 * jobs.len());
+            jobs.iter().for_each(|job| assert!(partners[job.from].insert(job.to), "{job:?} is repeated"));
+        }
+        partners
+    }
+
+    #[test]
+    fn everyone_has_three_partners_whether_the_count_is_odd_or_even() {
+        for members in 1..130 {
+            let rounds = pairs(&[(0..members).collect()], Kind::Host);
+            assert!(rounds.len() <= 10, "{members} take {} rounds", rounds.len());
+            assert!(partners(members, rounds).iter().all(|met| met.len() >= PARTNERS.min(members - 1)), "{members}");
+        }
+    }
+
+    #[test]
+    fn all_pairs_meet_once_in_each_direction() {
+        for members in 2..34 {
+            let rails = [(0..members).collect()];
+            let (count, rounds) = all_pairs(&rails, Kind::Host);
+            assert_eq!(count, 2 * (members - 1 + members % 2));
+            assert!(partners(members, rounds).iter().all(|met| met.len() == members - 1));
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! The result of `accept`, as it is saved.
+
+use std::collections::HashSet;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::evidence::Evidence;
+use super::limits::Limits;
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Acceptance {
+    pub verdict: Verdict,
+    /// The repair list, the gravest first.
+    pub findings: Vec<Finding>,
+    /// Where some hosts are not like the rest.
+    pub differences: Vec<Remark>,
+    /// What `doctor` warns of, and what was seen once and not again.
+    pub notes: Vec<Remark>,
+    pub limits: Limits,
+    pub rails: Vec<RailSummary>,
+    /// Every NIC that was expected.
+    pub nics: Vec<NicVerdict>,
+    #[serde(flatten)]
+    pub evidence: Evidence,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Pass,
+    Fail,
+    Incomplete,
+}
+
+/// A later one outranks an earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Grade {
+    Pass,
+    Warn,
+    Untested,
+    Fail,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Part {
+    /// The cable, its optics or its switch port.
+    Cable,
+    /// The NIC or its PCIe path.
+    Slot,
+    GpuPath,
+    Port,
+    Host,
+    Fabric,
+    Undetermined,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Finding {
+    pub status: Grade,
+    /// Null when no one host is at fault.
+    pub host: Option<String>,
+    /// Without a host, the rail.
+    pub nic: Option<String>,
+    pub pci: Option<String>,
+    pub part: Part,
+    pub evidence: String,
+    pub action: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Remark {
+    pub text: String,
+    pub hosts: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RailSummary {
+    /// What most hosts call their NIC on it.
+    pub name: String,
+    pub expected_gbps: Option<f64>,
+    pub median_gbps: Option<f64>,
+    pub median_latency_us: Option<f64>,
+}
+
+/// Its figures are medians over its partners, leaving out partners that were found at fault.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct NicVerdict {
+    pub host: String,
+    pub nic: String,
+    pub status: Grade,
+    pub rail: String,
+    pub pci: Option<String>,
+    /// The index of the finding that gave it its status.
+    pub finding: Option<usize>,
+    pub send_gbps: Option<f64>,
+    pub receive_gbps: Option<f64>,
+    pub latency_us: Option<f64>,
+    pub host_loopback_gbps: Option<f64>,
+    pub gpu_loopback_gbps: Option<f64>,
+}
+
+impl Acceptance {
+    pub fn count(&self, status: Grade) -> usize {
+        self.nics.iter().filter(|nic| nic.status == status).count()
+    }
+
+    pub fn finding_of(&self, nic: &NicVerdict) -> Option<&Finding> {
+        self.findings.get(nic.finding?)
+    }
+
+    /// Those of the fabric between NICs that pass, of a host without NICs, or behind a graver one.
+    pub fn findings_of_no_nic(&self) -> impl Iterator<Item = &Finding> {
+        let taken: HashSet<usize> = self.nics.iter().filter_map(|nic| nic.finding).collect();
+        self.findings.iter().enumerate().filter(move |(index, _)| !taken.contains(index)).map(|(_, finding)| finding)
+    }
+
+    /// The hosts that jobs should avoid. A rail that fails everywhere makes no host worse than another.
+    pub fn unfit_hosts(&self) -> Vec<&str> {
+        let fit = self.nics.iter().filter(|nic| nic.status <= Grade::Warn);
+        let working: HashSet<&str> = fit.map(|nic| nic.rail.as_str()).collect();
+        let by_nic = self.nics.iter().filter(|nic| {
+            nic.status == Grade::Untested || nic.status == Grade::Fail && working.contains(nic.rail.as_str())
+        });
+        let by_name = self.findings.iter().filter(|finding| finding.status > Grade::Warn);
+        let unfit: HashSet<&String> =
+            by_nic.map(|nic| &nic.host).chain(by_name.filter_map(|finding| finding.host.as_ref())).collect();
+        self.evidence.hosts.iter().filter(|host| unfit.contains(&host.name)).map(|host| host.name.as_str()).collect()
+    }
+}
+
+impl NicVerdict {
+    /// Its slower direction.
+    pub fn gbps(&self) -> Option<f64> {
+        self.send_gbps.into_iter().chain(self.receive_gbps).reduce(f64::min)
+    }
+}
+
+impl Verdict {
+    pub fn name(self) -> &'static str {
+        match self {
+            Verdict::Pass => "pass",
+            Verdict::Fail => "fail",
+            Verdict::Incomplete => "incomplete",
+        }
+    }
+}
+
+impl Grade {
+    pub const ALL: [Grade; 4] = [Grade::Pass, Grade::Warn, Grade::Fail, Grade::Untested];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Grade::Pass => "pass",
+            Grade::Warn => "warn",
+            Grade::Untested => "untested",
+            Grade::Fail => "fail",
+        }
+    }
+}
+
+impl Part {
+    pub fn name(self) -> &'static str {
+        match self {
+            Part::Cable => "cable",
+            Part::Slot => "slot",
+            Part::GpuPath => "gpu-path",
+            Part::Port => "port",
+            Part::Host => "host",
+            Part::Fabric => "fabric",
+            Part::Undetermined => "undetermined",
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! For a terminal: the repair list first, and the verdict last, where the eye comes to rest.
+
+use super::{Repair, caveats, method, rails, remark, repairs, tally};
+use crate::cluster::verdict::Acceptance;
+use crate::report::table;
+use crate::text::printable;
+
+pub fn write(result: &Acceptance) -> String {
+    let repairs: Vec<String> =
+        repairs(result).iter().zip(1..).flat_map(|(repair, number)| entry(repair, number)).collect();
+    let section = |title: &str, lines: Vec<String>| match lines.is_empty() {
+        true => String::new(),
+        false => {
+            format!("{title}\n{}\n", lines.iter().map(|line| format!("  {}\n", printable(line))).collect::<String>())
+        }
+    };
+    let closing = method(result).into_iter().chain(caveats(result));
+    let verdict = format!("Verdict: {}. {}.", result.verdict.name().to_uppercase(), tally(result));
+    [
+        if repairs.is_empty() { "Nothing to repair.\n\n".into() } else { section("Repair list", repairs) },
+        section("Differences between hosts", result.differences.iter().map(remark).collect()),
+        section("Notes", result.notes.iter().map(remark).collect()),
+        if result.rails.is_empty() { String::new() } else { table::write(&rails(result)) + "\n" },
+        closing.chain([verdict]).map(|line| printable(&line) + "\n").collect(),
+    ]
+    .concat()
+}
+
+fn entry(repair: &Repair, number: usize) -> [String; 3] {
+    let finding = repair.finding;
+    let place: Vec<String> = [repair.hosts(), repair.nic(), finding.pci.clone()].into_iter().flatten().collect();
+    let place = if place.is_empty() { "all rails".into() } else { place.join(" ") };
+    let indent = " ".repeat(number.to_string().len() + 2);
+    [
+        format!("{number}. {} {place}: {}", finding.status.name().to_uppercase(), finding.part.name()),
+        format!("{indent}{}", finding.evidence),
+        format!("{indent}{}", finding.action),
+    ]
+}

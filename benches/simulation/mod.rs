@@ -1,0 +1,253 @@
+//! A cluster whose faults are known, as a testbed for the real schedule and judge. No process runs and no time passes.
+#![allow(dead_code, reason = "the benchmark and the tests each use their own part")]
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use rdma_gpu_bench::cluster::campaign::{self, Testbed};
+use rdma_gpu_bench::cluster::evidence::{
+    Class, Code, Counter, Endpoint, Evidence, Kind, Measurement, Port, Reading, Side, Stage, Survey,
+};
+use rdma_gpu_bench::cluster::fleet::Fleet;
+use rdma_gpu_bench::cluster::forecast::SURVEY_SECONDS;
+use rdma_gpu_bench::cluster::journal::Journal;
+use rdma_gpu_bench::cluster::judge::judge;
+use rdma_gpu_bench::cluster::limits::Limits;
+use rdma_gpu_bench::cluster::schedule::{Job, Round};
+use rdma_gpu_bench::cluster::settings::Settings;
+use rdma_gpu_bench::cluster::verdict::Acceptance;
+use rdma_gpu_bench::plan::Test;
+
+/// The payload of a 400 Gb/s RoCE port.
+const HEALTHY_GBPS: f64 = 392.0;
+const HEALTHY_MICROSECONDS: f64 = 5.0;
+
+/// A number is the share of the healthy rate that is left, unless it says otherwise.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Defect {
+    Cable(f64),
+    /// One fibre.
+    Sending(f64),
+    Slot(f64),
+    GpuPath(f64),
+    /// Only while other NICs of the host are busy.
+    Uplink(f64),
+    /// Both ends count retransmits.
+    Lossy(f64),
+    /// Its own port counts them, and its partner's counts the damaged packets.
+    SymbolErrors,
+    /// Times the healthy latency.
+    Late(f64),
+    /// A soak's worst interval is nothing.
+    Stalls,
+    Corrupts,
+    /// It is plugged into this rail, and rails are isolated.
+    PluggedInto(usize),
+    NoGpuMemory,
+    Down,
+    HalfRate,
+    Missing,
+}
+
+/// A host and a rail.
+pub type Place = (usize, usize);
+/// The share of the rate that the fabric leaves between two NICs in a stage.
+type Fabric = Box<dyn Fn(Place, Place, Stage) -> f64>;
+/// Changes a reading after the fact. It is told the number of the round.
+type Accident = Box<dyn Fn(Place, Place, Stage, usize, &mut Reading)>;
+
+pub struct Simulation {
+    pub hosts: usize,
+    pub rails: usize,
+    pub settings: Settings,
+    pub limits: Limits,
+    /// The standard deviation of every figure, as a share of it.
+    pub noise: f64,
+    pub random: Random,
+    pub fabric: Fabric,
+    pub accident: Accident,
+    /// A host, and the round in which it dies.
+    pub death: Option<(usize, usize)>,
+    /// As the product's own forecast counts them.
+    pub scheduled_seconds: f64,
+    defects: Vec<Vec<Defect>>,
+    rounds: usize,
+}
+
+pub fn host_name(host: usize) -> String {
+    format!("gpu{:05}", host + 1)
+}
+
+/// The place of a host's NIC on a rail, by their names.
+pub fn place(host: &str, rail: &str) -> Place {
+    (host[3..].parse::<usize>().unwrap() - 1, rail["mlx5_".len()..].parse().unwrap())
+}
+
+impl Simulation {
+    pub fn new(hosts: usize, rails: usize, seed: u64) -> Self {
+        Self {
+            hosts,
+            rails,
+            settings: Settings { memory: Kind::Rocm, ..Settings::default() },
+            limits: Limits::default(),
+            noise: 0.02,
+            random: Random(seed),
+            fabric: Box::new(|_, _, _| 1.0),
+            accident: Box::new(|_, _, _, _, _| {}),
+            death: None,
+            scheduled_seconds: SURVEY_SECONDS,
+            defects: vec![Vec::new(); hosts * rails],
+            rounds: 0,
+        }
+    }
+
+    pub fn plant(&mut self, (host, rail): Place, defect: Defect) {
+        self.defects[host * self.rails + rail].push(defect);
+    }
+
+    pub fn defects(&self, (host, rail): Place) -> &[Defect] {
+        &self.defects[host * self.rails + rail]
+    }
+
+    pub fn accept(&mut self) -> Acceptance {
+        let names: Vec<String> = (0..self.hosts).map(host_name).collect();
+        self.resume(Evidence::new(self.settings.clone(), &names), &HashSet::new())
+    }
+
+    pub fn resume(&mut self, evidence: Evidence, passed: &HashSet<Endpoint>) -> Acceptance {
+        let (mut journal, limits) = (Journal::in_memory(evidence), self.limits);
+        campaign::run(self, &mut journal, &limits, passed).unwrap();
+        judge(journal.end(None), limits)
+    }
+
+    fn ports(&self, host: usize) -> Vec<Port> {
+        let has = |rail: usize, defect| self.defects((host, rail)).contains(&defect);
+        // As the kernel does, it numbers the NICs that are there.
+        let present = (0..self.rails).filter(|rail| !has(*rail, Defect::Missing)).zip(0..);
+        let port = |(rail, number): (usize, usize)| Port {
+            nic: format!("mlx5_{number}"),
+            pci: Some(format!("0000:{:02x}:00.0", 0x10 * rail + 0x0c)),
+            place: Some(rail.to_string()),
+            usable: true,
+            state: Some(if has(rail, Defect::Down) { "down" } else { "active" }.into()),
+            link_layer: Some("Ethernet".into()),
+            rate_gbps: Some(if has(rail, Defect::HalfRate) { 200.0 } else { 400.0 }),
+            ..Port::default()
+        };
+        present.map(port).collect()
+    }
+
+    /// What one end leaves of the rate.
+    fn share(&self, nic: Place, side: Side, job: &Job, stage: Stage) -> f64 {
+        let on_wire = job.from != job.to;
+        let share = |defect: &Defect| match *defect {
+            Defect::Cable(share) | Defect::Lossy(share) if on_wire => share,
+            Defect::Sending(share) if on_wire && side == Side::From => share,
+            Defect::GpuPath(share) if job.memory != Kind::Host => share,
+            Defect::Uplink(share) if stage != Stage::Retest => share,
+            Defect::Slot(share) => share,
+            Defect::HalfRate => 0.5,
+            _ => 1.0,
+        };
+        self.defects(nic).iter().map(share).fold(1.0, f64::min)
+    }
+
+    fn plug(&self, nic: Place) -> Option<usize> {
+        self.defects(nic)
+            .iter()
+            .find_map(|defect| if let Defect::PluggedInto(rail) = defect { Some(*rail) } else { None })
+    }
+
+    fn measure(&mut self, from: Place, to: Place, job: &Job, round: &Round) -> Reading {
+        let defects = [self.defects(from), self.defects(to)].concat();
+        let mut share = self.share(from, Side::From, job, round.stage).min(self.share(to, Side::To, job, round.stage));
+        let plugs = (self.plug(from), self.plug(to));
+        if from != to {
+            let is_apart = plugs != (None, None) && plugs.0.unwrap_or(from.1) != plugs.1.unwrap_or(to.1);
+            share = if is_apart { 0.0 } else { share.min((self.fabric)(from, to, round.stage)) };
+        }
+        if defects.contains(&Defect::NoGpuMemory) && job.memory != Kind::Host {
+            return Reading::failed(Code::Registration, "cannot register");
+        } else if share == 0.0 || !self.reaches(from.0) || !self.reaches(to.0) {
+            return Reading::failed(Code::Completion, "retries exceeded");
+        } else if defects.contains(&Defect::Corrupts) {
+            return Reading { verified: Some(false), ..Reading::failed(Code::Mismatch, "a byte differs") };
+        }
+        let late =
+            defects.iter().filter_map(|defect| if let Defect::Late(times) = defect { Some(*times) } else { None });
+        let microseconds = HEALTHY_MICROSECONDS * if from == to { 0.4 } else { late.fold(1.0, f64::max) };
+        let mut figure = |test, healthy: f64| {
+            round.tests.contains(&test).then(|| healthy * (1.0 + self.noise * self.random.normal()))
+        };
+        let (gbps, latency_us) = (figure(Test::Bw, HEALTHY_GBPS * share), figure(Test::Lat, microseconds));
+        let stalls = round.stage == Stage::Soak && defects.contains(&Defect::Stalls);
+        let worst_interval_gbps = gbps.map(|gbps| if stalls { 0.0 } else { gbps });
+        Reading {
+            gbps,
+            worst_interval_gbps,
+            latency_us,
+            verified: Some(true),
+            counters: counters(&defects, from != to),
+            error: None,
+        }
+    }
+}
+
+fn counters(defects: &[Defect], on_wire: bool) -> Vec<Counter> {
+    let rise = |defect: &Defect| match defect {
+        Defect::Lossy(_) if on_wire => Some(("packet_seq_err", Class::Retransmit)),
+        Defect::SymbolErrors if on_wire => Some(("port_rcv_errors", Class::Link)),
+        _ => None,
+    };
+    let at_both = |(name, class): (&str, Class)| Side::BOTH.map(|at| Counter { at, name: name.into(), class, by: 57 });
+    defects.iter().filter_map(rise).flat_map(at_both).collect()
+}
+
+impl Testbed for Simulation {
+    fn survey(&mut self, journal: &mut Journal) -> Result<()> {
+        for host in 0..self.hosts {
+            let survey = Survey { ports: self.ports(host), ..Survey::default() };
+            journal.update_host(host, |record| {
+                (record.survey, record.emulated) = (Some(survey), Some("simulated".into()))
+            });
+        }
+        Ok(())
+    }
+
+    fn reaches(&self, host: usize) -> bool {
+        self.death.is_none_or(|(dead, round)| host != dead || self.rounds < round)
+    }
+
+    fn run(&mut self, fleet: &Fleet, round: &Round, _: (usize, usize), journal: &mut Journal) -> Result<()> {
+        self.rounds += 1;
+        self.scheduled_seconds += round.expected_seconds();
+        for job in &round.jobs {
+            let [from, to] = [job.from, job.to].map(|nic| &fleet.nics[nic]);
+            let mut reading = self.measure((from.host, from.rail), (to.host, to.rail), job, round);
+            (self.accident)((from.host, from.rail), (to.host, to.rail), round.stage, self.rounds, &mut reading);
+            let (from, to) = (from.endpoint.clone(), to.endpoint.clone());
+            journal.record(Measurement { stage: round.stage, memory: job.memory, from, to, reading });
+        }
+        if let Some((host, _)) = self.death.filter(|(_, round)| *round == self.rounds) {
+            journal.update_host(host, |record| record.lost = Some("it died".into()));
+        }
+        Ok(())
+    }
+}
+
+/// SplitMix64, so that a seed gives the same cluster everywhere.
+pub struct Random(u64);
+
+impl Random {
+    pub fn between(&mut self, low: f64, high: f64) -> f64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)]
+            .iter()
+            .fold(self.0, |bits, (shift, factor)| (bits ^ (bits >> shift)).wrapping_mul(*factor));
+        low + (high - low) * (mixed >> 11) as f64 / (1u64 << 53) as f64
+    }
+
+    fn normal(&mut self) -> f64 {
+        (-2.0 * self.between(1.0, 0.0).ln()).sqrt() * self.between(0.0, std::f64::consts::TAU).cos()
+    }
+}

@@ -92,6 +92,15 @@ impl Failure {
         Self::new(code, format!("{error:#}"))
     }
 
+    /// The peer's failure, as this end reports it: the peer's flags and its Ctrl-C are not this user's.
+    pub fn of_peer(self, peer: &str) -> Self {
+        match self.code {
+            Code::Interrupted => Self::new(Code::PeerLost, format!("the {peer} was interrupted")),
+            Code::Usage => Self::new(Code::Unsupported, format!("on the {peer}: {self}")),
+            code => Self::new(code, format!("on the {peer}: {self}")),
+        }
+    }
+
     pub fn status(&self) -> Status {
         match self.code {
             Code::Usage => Status::Usage,

@@ -15,6 +15,7 @@ pub mod plan;
 #[doc(hidden)]
 pub mod report;
 mod text;
+mod verbs;
 
 #[doc(hidden)]
 pub use cli::main;

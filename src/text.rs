@@ -22,6 +22,11 @@ pub fn warn(line: impl Display) {
     say(format_args!("warning: {line}"));
 }
 
+/// Sorts names as people count them: mlx5_2 before mlx5_10.
+pub fn natural_key(name: &str) -> (String, usize, String) {
+    (name.trim_end_matches(|c: char| c.is_ascii_digit()).into(), name.len(), name.into())
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

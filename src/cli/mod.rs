@@ -2,11 +2,17 @@
 
 mod accept;
 mod agent;
+mod client;
 mod copy;
 mod devices;
 mod doctor;
+mod loopback;
+mod machine_flags;
 mod output_flags;
 mod report;
+mod run_flags;
+mod server;
+mod watcher;
 
 use std::process::ExitCode;
 
@@ -17,8 +23,23 @@ use crate::text::say;
 
 /// RDMA latency and bandwidth between host, ROCm, MLU and CUDA buffers, with the payload checked
 #[derive(Parser)]
-#[command(name = "rdma-gpu-bench", version, max_term_width = 120)]
+#[command(
+    name = "rdma-gpu-bench",
+    version,
+    max_term_width = 120,
+    after_help = "Examples:
+  rdma-gpu-bench server                                         on one machine
+  rdma-gpu-bench client node2 --mem rocm                        on another: GPU to GPU
+  rdma-gpu-bench doctor                                         why it may be slow
+  rdma-gpu-bench accept --hosts 'gpu[001-128]' --mem rocm       a cluster in, a repair list out"
+)]
 enum Command {
+    /// Wait for clients, and run what each one asks for
+    Server(server::Flags),
+    /// Measure between this machine and a server
+    Client(Box<client::Flags>),
+    /// Measure with both ends in this process
+    Loopback(Box<loopback::Flags>),
     /// List NICs and accelerators, their PCI tree, and which belong together
     Devices(devices::Flags),
     /// Measure copies between host and accelerators, with no NIC
@@ -35,6 +56,9 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::Server(flags) => server::run(flags),
+        Command::Client(flags) => client::run(*flags),
+        Command::Loopback(flags) => loopback::run(*flags),
         Command::Devices(flags) => devices::run(flags),
         Command::Copy(flags) => copy::run(flags),
         Command::Doctor(flags) => doctor::run(flags),

@@ -33,3 +33,6 @@ pub enum Health {
     Warn,
     Fail,
 }
+pub fn faults_on_path(_: &crate::machine::Machine, _: &str, _: Option<&str>) -> Vec<String> {
+    Vec::new()
+}

@@ -1,7 +1,12 @@
 //! A port's error, retransmit and congestion counters.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::nic::Nic;
+use super::sysfs::Sysfs;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Counters {
@@ -29,4 +34,107 @@ pub enum Class {
     /// Packets lost or sent again anywhere on the path: both ends count them.
     Retransmit,
     Congestion,
+}
+
+/// Names differ from one driver to the next, so a counter is known by a part of its name. The first match counts.
+const CLASSES: [(Class, &[&str]); 6] = [
+    (Class::Error, &["icrc"]),
+    (Class::Link, &["symbol_err", "link_down", "link_error", "link_integrity", "port_rcv_errors", "carrier", "crc"]),
+    (Class::Pcie, &["aer_", "pci_err"]),
+    (Class::Congestion, &["cnp", "ecn", "xmit_wait", "pause", "slow_restart"]),
+    (Class::Retransmit, &["seq", "retrans", "retx", "retry", "timeout", "dup", "oos", "nak", "rnr", "of_buf"]),
+    (Class::Error, &["_err", "err_", "error", "drop", "discard"]),
+];
+
+pub fn class_of(name: &str) -> Option<Class> {
+    let name = name.to_lowercase();
+    CLASSES.iter().find(|(_, parts)| parts.iter().any(|part| name.contains(part))).map(|(class, _)| *class)
+}
+
+/// InfiniBand's own counters are narrow, and stay at their maximum.
+fn is_stuck(name: &str, value: u64) -> bool {
+    let bits = match name {
+        "local_link_integrity_errors" | "excessive_buffer_overrun_errors" => 4,
+        "link_error_recovery" | "link_downed" | "port_xmit_constraint_errors" | "port_rcv_constraint_errors" => 8,
+        "port_xmit_wait" => 32,
+        _ => 16,
+    };
+    value == (1 << bits) - 1
+}
+
+/// The counters of one port at one time. `None` could not be read.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot(pub BTreeMap<String, Option<u64>>);
+
+impl Snapshot {
+    pub fn read(sysfs: &Sysfs, nic: &Nic, port: u8) -> Self {
+        let mut values = BTreeMap::new();
+        for (list, narrow) in [("counters", true), ("hw_counters", false)] {
+            let folder = nic.folder.join(&format!("ports/{port}/{list}"));
+            for name in folder.children().map(|file| file.name()).filter(|name| class_of(name).is_some()) {
+                let value = folder.number(&name).filter(|value| !(narrow && is_stuck(&name, *value)));
+                values.insert(name, value);
+            }
+        }
+        let interface = nic.interface(port).map(|name| sysfs.root.join("class/net").join(&name));
+        if let Some(interface) = interface.filter(|folder| folder.join("carrier_changes").exists()) {
+            values.insert("carrier_changes".into(), interface.number("carrier_changes"));
+        }
+        for name in ["aer_dev_correctable", "aer_dev_nonfatal", "aer_dev_fatal"] {
+            if let Some(function) = nic.function.as_ref().filter(|function| function.folder.join(name).exists()) {
+                // A line for each kind of error, and then one such as `TOTAL_ERR_COR 3`.
+                let total = |text: String| {
+                    text.lines().find(|line| line.starts_with("TOTAL_"))?.rsplit(' ').next()?.parse().ok()
+                };
+                values.insert(name.into(), function.folder.text(name).and_then(total));
+            }
+        }
+        Self(values)
+    }
+
+    /// `None` when the port has no counters.
+    pub fn since(&self, earlier: &Snapshot) -> Option<Counters> {
+        let mut counters = Counters::default();
+        for (name, before) in &earlier.0 {
+            let after = self.0.get(name).copied().flatten();
+            match (after.zip(*before).and_then(|(after, before)| after.checked_sub(before)), class_of(name)) {
+                (Some(0), _) => {}
+                (Some(by), Some(class)) => counters.rose.push(Rise { name: name.clone(), class, by }),
+                _ => counters.unknown.push(name.clone()),
+            }
+        }
+        counters.rose.sort_by_key(|rise| rise.class);
+        (!earlier.0.is_empty()).then_some(counters)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_drivers_names_are_known_and_volume_is_not_trouble() {
+        let named = [
+            (Some(Class::Link), "symbol_error port_rcv_errors link_downed rx_crc_errors_phy"),
+            (Some(Class::Retransmit), "packet_seq_err to_retransmits resp_rx_outouf_seq out_of_buffer oos_drop_count"),
+            (Some(Class::Congestion), "np_cnp_sent rx_rdma_ecn_pkts port_xmit_wait roce_slow_restart_cnps"),
+            (Some(Class::Error), "rx_icrc_encapsulated req_cqe_error port_xmit_discards VL15_dropped"),
+            (None, "lifespan port_xmit_data rx_write_requests sent_pkts ack_deferred"),
+        ];
+        for (class, names) in named {
+            names.split(' ').for_each(|name| assert_eq!(class_of(name), class, "{name}"));
+        }
+    }
+
+    #[test]
+    fn unreadable_and_reset_are_not_zero() {
+        let snapshot = |values: [Option<u64>; 4]| {
+            Snapshot(["a_err", "b_err", "c_err", "d_err"].map(String::from).into_iter().zip(values).collect())
+        };
+        let counters =
+            snapshot([Some(9), Some(5), None, Some(0)]).since(&snapshot([Some(2), Some(5), Some(1), Some(3)])).unwrap();
+        assert_eq!(counters.rose, [Rise { name: "a_err".into(), class: Class::Error, by: 7 }]);
+        assert_eq!(counters.unknown, ["c_err", "d_err"]);
+        assert_eq!(Snapshot::default().since(&Snapshot::default()), None);
+    }
 }

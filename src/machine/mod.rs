@@ -1,5 +1,89 @@
-//! What sysfs says about this machine.
+//! What sysfs says about this machine. It needs no root, no libibverbs and no vendor's runtime.
 
 pub mod ceiling;
+pub mod config_space;
 pub mod counters;
+pub mod cpus;
+pub mod nic;
 pub mod pairing;
+pub mod pci;
+pub mod sysfs;
+
+use backends::Kind;
+use nic::Nic;
+use pairing::{Distance, Pair, PairMap};
+use pci::Function;
+use sysfs::Sysfs;
+
+use crate::text::natural_key;
+use crate::verbs::Port;
+
+pub struct Machine {
+    pub sysfs: Sysfs,
+    pub nics: Vec<Nic>,
+    pub gpus: Vec<Gpu>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    pub kind: Kind,
+    pub pci: String,
+    /// `None` when only its runtime knows of it.
+    pub function: Option<Function>,
+}
+
+impl Machine {
+    pub fn scan() -> Self {
+        let sysfs = Sysfs::new();
+        let mut nics: Vec<Nic> = sysfs.root.join("class/infiniband").children().filter_map(Nic::read).collect();
+        nics.sort_by_cached_key(|nic| natural_key(&nic.name));
+        let gpu = |folder| {
+            let (kind, function) = (pci::accelerator_kind(&folder)?, Function::read(&folder)?);
+            Some(Gpu { kind, pci: function.address.clone(), function: Some(function) })
+        };
+        let gpus = sysfs.root.join("bus/pci/devices").children().filter_map(gpu).collect();
+        Self { sysfs, nics, gpus }
+    }
+
+    /// Takes in what libibverbs says of a port, which stands where sysfs is silent or differs.
+    pub fn learn_port(&mut self, port: &Port) {
+        if self.nic(&port.nic).is_none() {
+            self.nics.push(Nic::unlisted(&port.nic, &self.sysfs));
+            self.nics.sort_by_cached_key(|nic| natural_key(&nic.name));
+        }
+        self.nics.iter_mut().filter(|nic| nic.name == port.nic).for_each(|nic| nic.learn(port));
+    }
+
+    /// Takes in an accelerator that a runtime lists, and gives the address that it is known by here.
+    pub fn learn_gpu(&mut self, kind: Kind, pci: &str) -> String {
+        // The partitions of one card differ in the function's bits, and only the first is on the bus.
+        let card = format!("{}.0", pci.rsplit_once('.').map_or(pci, |(device, _)| device));
+        let function = [pci, &card].into_iter().find_map(|address| Function::read(&self.sysfs.pci(address)));
+        let pci = function.as_ref().map_or(pci, |function| &function.address).to_owned();
+        if self.gpu(&pci).is_none() {
+            self.gpus.push(Gpu { kind, pci: pci.clone(), function });
+            self.gpus.sort_by(|a, b| a.pci.cmp(&b.pci));
+        }
+        pci
+    }
+
+    pub fn nic(&self, name: &str) -> Option<&Nic> {
+        self.nics.iter().find(|nic| nic.name == name)
+    }
+
+    pub fn gpu(&self, pci: &str) -> Option<&Gpu> {
+        self.gpus.iter().find(|gpu| gpu.pci == pci)
+    }
+
+    pub fn pairs(&self, map: &PairMap) -> anyhow::Result<Vec<Pair>> {
+        pairing::pair(&self.gpus, &self.nics, map)
+    }
+
+    pub fn distance(&self, gpu: &str, nic: &str) -> Distance {
+        self.gpu(gpu).zip(self.nic(nic)).map_or(Distance::Unknown, |(gpu, nic)| pairing::closeness(gpu, nic).0)
+    }
+}
+
+pub fn host_name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}

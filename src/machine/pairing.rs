@@ -1,7 +1,16 @@
 //! Which NIC serves which GPU.
 
+use std::cmp::Reverse;
+use std::str::FromStr;
+
+use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::Gpu;
+use super::nic::Nic;
+use crate::failure::fail;
+use crate::plan::units::parse_pci;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Pair {
@@ -19,4 +28,101 @@ pub enum Distance {
     Numa,
     Unknown,
     Far,
+}
+
+/// The user's own pairs: a GPU's PCI address, and a NIC's name.
+#[derive(Clone, Debug, Default)]
+pub struct PairMap(Vec<(String, String)>);
+
+impl FromStr for PairMap {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut pairs: Vec<(String, String)> = Vec::new();
+        for item in text.split(',').filter(|item| !item.trim().is_empty()) {
+            let (gpu, nic) =
+                item.split_once('=').ok_or_else(|| format!("{item:?} is no pair; write 0000:43:00.0=mlx5_0"))?;
+            let gpu = parse_pci(gpu)?;
+            if pairs.iter().any(|(earlier, _)| *earlier == gpu) {
+                return Err(format!("{gpu} is paired twice"));
+            }
+            pairs.push((gpu, nic.trim().into()));
+        }
+        Ok(Self(pairs))
+    }
+}
+
+impl Distance {
+    /// What traffic between the two crosses.
+    pub fn words(self) -> &'static str {
+        match self {
+            Distance::Switch => "behind one PCIe switch",
+            Distance::Root => "under one PCIe root",
+            Distance::Numa => "on one NUMA node",
+            Distance::Unknown => "at an unknown distance",
+            Distance::Far => "on different NUMA nodes",
+        }
+    }
+}
+
+/// The least is the nearest.
+pub(super) fn closeness(gpu: &Gpu, nic: &Nic) -> (Distance, Reverse<usize>) {
+    let (Some(gpu), Some(nic)) = (&gpu.function, &nic.function) else { return (Distance::Unknown, Reverse(0)) };
+    let shared = gpu.shared_bridges(nic);
+    // A virtual machine puts devices straight on a bus that says nothing of the real one.
+    let under_ports = !gpu.bridges.is_empty() && !nic.bridges.is_empty();
+    let distance = match gpu.numa_node.zip(nic.numa_node) {
+        _ if shared > 0 => Distance::Switch,
+        Some((a, b)) if a != b => Distance::Far,
+        _ if gpu.bus == nic.bus && under_ports => Distance::Root,
+        Some(_) => Distance::Numa,
+        None => Distance::Unknown,
+    };
+    (distance, Reverse(shared))
+}
+
+/// Those that may be up, less the front-end ones: under half the best rate, or slower and on another kind of network.
+fn fabric_nics(nics: &[Nic]) -> Vec<&Nic> {
+    let fastest = nics.iter().filter_map(Nic::best_port).max_by_key(|port| port.megabits());
+    let is_fabric = |nic: &&Nic| match nic.best_port().zip(fastest) {
+        None => nic.ports.is_empty(),
+        Some((port, fastest)) => port.megabits().zip(fastest.megabits()).is_none_or(|(rate, best)| {
+            let other_network = port.link_layer.as_ref().zip(fastest.link_layer.as_ref()).is_some_and(|(a, b)| a != b);
+            rate == best || (2 * rate >= best && !other_network)
+        }),
+    };
+    let mut usable: Vec<&Nic> = nics.iter().filter(is_fabric).collect();
+    usable.sort_by_key(|nic| nic.function.as_ref().map(|function| &function.address));
+    usable
+}
+
+/// A pair for each GPU, in their order, unless no NIC is usable.
+pub(super) fn pair(gpus: &[Gpu], nics: &[Nic], map: &PairMap) -> Result<Vec<Pair>> {
+    for (gpu, nic) in &map.0 {
+        if !gpus.iter().any(|known| known.pci == *gpu) || !nics.iter().any(|known| known.name == *nic) {
+            fail!(Usage, "--pairs names {gpu}={nic}, and this machine lacks one of them; see `rdma-gpu-bench devices`");
+        }
+    }
+    let usable = fabric_nics(nics);
+    let nearest = |gpu: &Gpu| -> Vec<&Nic> {
+        if let Some((_, name)) = map.0.iter().find(|(pci, _)| *pci == gpu.pci) {
+            return nics.iter().filter(|nic| nic.name == *name).collect();
+        }
+        let least = usable.iter().map(|nic| closeness(gpu, nic)).min();
+        let tied = || usable.iter().copied().filter(|nic| Some(closeness(gpu, nic)) == least);
+        let rate = |nic: &Nic| nic.best_port()?.megabits();
+        let best_rate = tied().filter_map(rate).max();
+        tied().filter(|nic| rate(nic).is_none() || rate(nic) == best_rate).collect()
+    };
+    // In a tree, two GPUs' choices are nested or apart, so serving the narrowest first spreads them evenly.
+    let mut choices: Vec<(&Gpu, Vec<&Nic>)> = gpus.iter().map(|gpu| (gpu, nearest(gpu))).collect();
+    choices.sort_by_key(|(_, nics)| nics.len());
+    let mut pairs: Vec<Pair> = Vec::new();
+    for (gpu, nics) in choices {
+        if let Some(nic) = nics.into_iter().min_by_key(|nic| pairs.iter().filter(|pair| pair.nic == nic.name).count()) {
+            pairs.push(Pair { gpu: gpu.pci.clone(), nic: nic.name.clone(), distance: closeness(gpu, nic).0 });
+        }
+    }
+    pairs.sort_by(|a, b| a.gpu.cmp(&b.gpu));
+    Ok(pairs)
 }

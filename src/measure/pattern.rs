@@ -66,14 +66,32 @@ impl Pattern {
 
     /// Compares what [`Pattern::fill`] would have written with what is there.
     pub fn check(self, buffer: &dyn Buffer, base: u64, range: Range<u64>) -> Result<Option<Mismatch>> {
+        let whole = range.end.saturating_sub(range.start).max(1);
+        self.check_slots(buffer, base, range, whole, whole)
+    }
+
+    /// As [`Pattern::check`], for the first `size` bytes of each `stride` in the range.
+    pub fn check_slots(
+        self,
+        buffer: &dyn Buffer,
+        base: u64,
+        range: Range<u64>,
+        size: u64,
+        stride: u64,
+    ) -> Result<Option<Mismatch>> {
         let (mut expected, mut found) = (scratch(&range), scratch(&range));
-        for (offset, length) in pieces(range) {
-            let (expected, found) = (&mut expected[..length], &mut found[..length]);
-            self.generate(offset, expected);
-            buffer.read(base + offset, found)?;
-            if expected != found {
-                let at = expected.iter().zip(found.iter()).take_while(|(a, b)| a == b).count();
-                return Ok(Some(Mismatch { offset: offset + at as u64, expected: expected[at], found: found[at] }));
+        for (offset, length) in pieces(range.clone()) {
+            self.generate(offset, &mut expected[..length]);
+            buffer.read(base + offset, &mut found[..length])?;
+            let end = offset + length as u64;
+            for slot in (offset - (offset - range.start) % stride..end).step_by(stride as usize) {
+                let inside = |at: u64| (at.clamp(offset, end) - offset) as usize;
+                let mut part = inside(slot)..inside(slot + size);
+                if expected[part.clone()] != found[part.clone()]
+                    && let Some(at) = part.find(|at| expected[*at] != found[*at])
+                {
+                    return Ok(Some(Mismatch { offset: offset + at as u64, expected: expected[at], found: found[at] }));
+                }
             }
         }
         Ok(None)
@@ -118,6 +136,22 @@ mod tests {
         buffer.write(100 + offset, &[expected ^ 4]).unwrap();
         let found = pattern.check(&*buffer, 100, range).unwrap();
         assert_eq!(found, Some(Mismatch { offset, expected, found: expected ^ 4 }));
+    }
+
+    #[test]
+    fn the_gaps_between_slots_are_not_compared() {
+        let buffer = backends::open(Kind::Host).unwrap().allocate(&Request::new(0, 2 * PIECE)).unwrap();
+        let (pattern, stride, range) = (Pattern::new(7), 192, 0..2 * PIECE);
+        let straddling = PIECE / stride * stride;
+        let spoil = |offset: u64| {
+            pattern.fill(&*buffer, 0, range.clone()).unwrap();
+            pattern.poison().fill(&*buffer, 0, offset..offset + 1).unwrap();
+            pattern.check_slots(&*buffer, 0, range.clone(), 150, stride).unwrap().map(|found| found.offset)
+        };
+        assert_eq!(
+            [149, 150, 191, 192].map(|at| spoil(straddling + at)),
+            [Some(straddling + 149), None, None, Some(straddling + 192)]
+        );
     }
 
     proptest! {

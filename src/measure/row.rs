@@ -3,7 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::plan::{Op, Route, Test, Verify};
+use crate::plan::units::show_number;
+use crate::plan::{Limits, Op, Route, Test, Verify};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Row {
@@ -39,8 +40,6 @@ pub struct Settings {
     pub threads: Option<u32>,
     /// Requests that a queue pair has room for.
     pub depth: Option<u32>,
-    /// Requests that a queue pair kept in flight: fewer than the depth where the link is too slow to drain them in time.
-    pub in_flight: Option<u32>,
     pub batch: Option<u32>,
     pub signal_every: Option<u32>,
     /// The most bytes sent inline.
@@ -68,6 +67,8 @@ pub struct Bandwidth {
     pub reverse_worst_interval_gbps: Option<f64>,
     pub best_interval_gbps: Option<f64>,
     pub interval_seconds: Option<f64>,
+    /// Requests in flight on all queue pairs: fewer than there is room for where the link could not drain them in time.
+    pub in_flight: Option<u32>,
     /// `gbps` over the slower port's rate.
     pub line_rate_share: Option<f64>,
     /// `gbps` over the run's ceiling.
@@ -126,6 +127,39 @@ impl Row {
             Figures::Lat(_) => Test::Lat,
             Figures::Reg(_) => Test::Reg,
         }
+    }
+
+    /// Notes each limit that this row misses. What a limit needs and was not measured misses it.
+    pub fn judge(&mut self, limits: &Limits) {
+        let under = |name: &str, value: Option<f64>, flag: &str, least: Option<f64>| match (value, least?) {
+            (None, _) => Some(format!("the row was too short to have a {name}, which {flag} needs; raise --duration")),
+            (Some(value), least) => {
+                (value < least).then(|| format!("{name} of {} Gb/s is under {flag} {least}", show_number(value)))
+            }
+        };
+        let missed = match &self.figures {
+            Figures::Bw(bw) => {
+                let (floor, dip) = (limits.min_gbps, limits.min_interval_gbps);
+                let reverse = |limit: Option<f64>| limit.filter(|_| self.settings.bidir);
+                vec![
+                    under("bandwidth", Some(bw.gbps), "--min-gbps", floor),
+                    under("reverse bandwidth", bw.reverse_gbps, "--min-gbps", reverse(floor)),
+                    under("worst interval", bw.worst_interval_gbps, "--min-interval-gbps", dip),
+                    under(
+                        "reverse worst interval",
+                        bw.reverse_worst_interval_gbps,
+                        "--min-interval-gbps",
+                        reverse(dip),
+                    ),
+                ]
+            }
+            Figures::Lat(Latency { latency_us: Distribution { p50, .. }, .. }) => {
+                let over = |most| format!("median latency of {} µs is over --max-latency {most}us", show_number(*p50));
+                vec![limits.max_latency_us.filter(|most| p50 > most).map(over)]
+            }
+            Figures::Reg(_) => Vec::new(),
+        };
+        self.violations = missed.into_iter().flatten().collect();
     }
 }
 

@@ -3,9 +3,11 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::failure::Failure;
+use crate::failure::{Failure, Status};
 use crate::machine::ceiling::Ceiling;
 use crate::machine::counters::Counters;
+use crate::machine::pairing::Distance;
+use crate::measure::clock::Clock;
 use crate::measure::row::Row;
 use crate::plan::{Connect, Limits, Route, Transport};
 
@@ -54,10 +56,41 @@ pub struct End {
     pub accelerator_pci: Option<String>,
     pub pool: Option<String>,
     pub registration: Option<Route>,
+    /// From the accelerator to the NIC.
+    pub distance: Option<Distance>,
     /// Where its threads ran.
     pub cpus: Vec<usize>,
     /// Null when the port has no counters to read.
     pub counters: Option<Counters>,
     /// The NIC's asynchronous events during the run.
     pub events: Vec<String>,
+}
+
+impl RunResult {
+    pub fn new(transport: Transport, limits: Limits) -> Self {
+        Self {
+            transport,
+            connect: None,
+            local: End::default(),
+            remote: End::default(),
+            mtu: None,
+            ceiling: None,
+            clock: Clock::get().name().into(),
+            limits,
+            results: Vec::new(),
+            warnings: Vec::new(),
+            error: None,
+        }
+    }
+
+    /// The slower port's.
+    pub fn line_rate_gbps(&self) -> Option<f64> {
+        Some(self.local.rate_gbps?.min(self.remote.rate_gbps?))
+    }
+
+    pub fn outcome(&self) -> Status {
+        let failed = self.results.iter().any(|row| row.verified == Some(false) || !row.violations.is_empty());
+        let by_rows = if failed { Status::Failed } else { Status::Passed };
+        self.error.as_ref().map_or(by_rows, |error| error.status().max(by_rows))
+    }
 }

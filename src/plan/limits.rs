@@ -7,5 +7,16 @@ use serde::{Deserialize, Serialize};
 pub struct Limits {
     pub min_gbps: Option<f64>,
     pub min_interval_gbps: Option<f64>,
+    /// Judged at p50.
     pub max_latency_us: Option<f64>,
+}
+
+impl Limits {
+    pub fn on_bandwidth(&self) -> bool {
+        self.min_gbps.is_some() || self.min_interval_gbps.is_some()
+    }
+
+    pub fn any(&self) -> bool {
+        self.on_bandwidth() || self.max_latency_us.is_some()
+    }
 }

@@ -8,6 +8,7 @@ mod doctor;
 mod html;
 pub mod json;
 mod output;
+pub mod run;
 mod sheet;
 mod table;
 

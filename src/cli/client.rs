@@ -1,0 +1,44 @@
+use anyhow::Result;
+
+use super::machine_flags::MachineFlags;
+use super::output_flags::OutputFlags;
+use super::run_flags::RunFlags;
+use super::server::DEFAULT_PORT;
+use super::watcher::watch;
+use crate::failure::Status;
+use crate::peer::client;
+use crate::peer::greeting::{self, Token};
+use crate::peer::result::RunResult;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  rdma-gpu-bench client node2                                   write bandwidth and latency by size
+  rdma-gpu-bench client node2 --mem rocm --op write,read        GPU to GPU
+  rdma-gpu-bench client node2 --mem cuda:3 --peer-mem host --size 1M --bidir
+  rdma-gpu-bench client node2 --min-gbps 360 --max-latency 5us --out link.json --out link.html
+
+Exit status: 0 passed, 1 a limit or the payload check failed, 2 wrong usage, 3 could not measure, 130 interrupted.")]
+pub struct Flags {
+    /// The server's name, or its IPv4 or IPv6 address
+    #[arg(default_value = "localhost")]
+    host: String,
+    /// The server's TCP port
+    #[arg(long, default_value_t = DEFAULT_PORT, value_parser = clap::value_parser!(u16).range(1..))]
+    port: u16,
+    #[command(flatten)]
+    run: RunFlags,
+    #[command(flatten)]
+    machine: MachineFlags,
+    #[command(flatten)]
+    output: OutputFlags,
+}
+
+pub fn run(flags: Flags) -> Result<Status> {
+    let (plan, token) = (flags.run.plan()?, Token::from_environment()?);
+    let (output, surroundings) = (flags.output.open::<RunResult>()?, flags.machine.surroundings());
+    let connect = || {
+        let socket = greeting::dial(&flags.host, flags.port, plan.fabric.timeout)?;
+        greeting::introduce(&socket, token.as_ref(), plan.fabric.timeout).map(|()| socket)
+    };
+    watch(&plan, &output, |observer| client::run(&plan, &surroundings, connect, observer))
+}

@@ -1,0 +1,29 @@
+use anyhow::Result;
+
+use super::machine_flags::MachineFlags;
+use super::output_flags::OutputFlags;
+use super::run_flags::RunFlags;
+use super::watcher::watch;
+use crate::failure::Status;
+use crate::peer::loopback;
+use crate::peer::result::RunResult;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  rdma-gpu-bench loopback --nic mlx5_0                          one NIC and its slot, with no cable
+  rdma-gpu-bench loopback --mem rocm:2 --size 8M --test bw      a GPU and its nearest NIC
+  rdma-gpu-bench loopback --nic mlx5_0 --peer-nic mlx5_1        two NICs of this machine, through the switch")]
+pub struct Flags {
+    #[command(flatten)]
+    run: RunFlags,
+    #[command(flatten)]
+    machine: MachineFlags,
+    #[command(flatten)]
+    output: OutputFlags,
+}
+
+pub fn run(flags: Flags) -> Result<Status> {
+    let plan = flags.run.plan()?;
+    let (output, surroundings) = (flags.output.open::<RunResult>()?, flags.machine.surroundings());
+    watch(&plan, &output, |observer| loopback::run(&plan, &surroundings, observer))
+}

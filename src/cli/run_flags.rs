@@ -1,0 +1,252 @@
+//! The flags of `client` and `loopback`, and the plan that they make.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use backends::Kind;
+
+use crate::machine::cpus::parse_list;
+use crate::plan::units::{Sizes, parse_duration, parse_gbps, parse_size, parse_sizes};
+use crate::plan::{
+    Connect, Fabric, Length, Limits, Memory, NicChoice, Notify, Op, Placement, Plan, Register, Test, Transport, Tuning,
+    Verify,
+};
+
+/// An alias, so that clap takes it for one value.
+type Cpus = Vec<usize>;
+
+#[derive(clap::Args)]
+pub struct RunFlags {
+    #[command(flatten)]
+    what: What,
+    #[command(flatten)]
+    ends: Ends,
+    #[command(flatten)]
+    limits: LimitFlags,
+    #[command(flatten)]
+    tuning: TuningFlags,
+    #[command(flatten)]
+    fabric: FabricFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "What to measure")]
+struct What {
+    /// One operation, or a comma list
+    #[arg(long, value_delimiter = ',', default_value = "write")]
+    op: Vec<Op>,
+    /// Bandwidth, latency, and the cost of registering
+    #[arg(long, value_delimiter = ',', default_value = "bw,lat")]
+    test: Vec<Test>,
+    /// One size, a list, LOW..HIGH doubling, or all; K, M and G are binary [default: 8,64,512,4K,64K,1M,8M]
+    #[arg(long, value_parser = parse_sizes)]
+    size: Option<Sizes>,
+    /// How long each row is measured
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "250ms")]
+    duration: Duration,
+    /// An exact count of messages for each row, in place of a duration
+    #[arg(long, value_name = "COUNT", conflicts_with = "duration")]
+    iters: Option<u64>,
+    /// Both directions at once, reported apart
+    #[arg(long)]
+    bidir: bool,
+    /// When the payload is checked; `every` checks each message, and its rate includes that
+    #[arg(long, default_value = "end")]
+    verify: Verify,
+    /// `tcp` is a baseline that stages device memory through the host's
+    #[arg(long, default_value = "verbs")]
+    transport: Transport,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Each end (a --peer- flag is the server's)")]
+struct Ends {
+    /// host, rocm, mlu or cuda, with an optional :INDEX or :PCI-ADDRESS [default device: the one nearest the NIC]
+    #[arg(long, value_name = "KIND", default_value = "host")]
+    mem: Memory,
+    /// [default: the server's --mem, else this end's kind]
+    #[arg(long, value_name = "KIND")]
+    peer_mem: Option<Memory>,
+    /// [default: an active port, the one nearest the GPU]
+    #[arg(long, value_name = "NAME[:PORT]")]
+    nic: Option<NicChoice>,
+    /// [default: the server's --nic, else chosen there]
+    #[arg(long, value_name = "NAME[:PORT]")]
+    peer_nic: Option<NicChoice>,
+    /// The device's pool: coarse, fine or extended on ROCm; peerable on MLU
+    #[arg(long)]
+    pool: Option<String>,
+    /// [default: --pool, unless --peer-mem is another kind]
+    #[arg(long, value_name = "POOL")]
+    peer_pool: Option<String>,
+    /// How device memory is registered; `auto` tries both routes
+    #[arg(long, value_name = "ROUTE", default_value = "auto")]
+    register: Register,
+    /// [default: --register]
+    #[arg(long, value_name = "ROUTE")]
+    peer_register: Option<Register>,
+    /// [default: RoCE v2, routable, on the peer's subnet]
+    #[arg(long, value_name = "INDEX")]
+    gid_index: Option<u8>,
+    /// [default: one that matches this end's]
+    #[arg(long, value_name = "INDEX")]
+    peer_gid_index: Option<u8>,
+    /// [default: 0]
+    #[arg(long, value_name = "INDEX")]
+    pkey_index: Option<u16>,
+    /// [default: the same partition as this end's]
+    #[arg(long, value_name = "INDEX")]
+    peer_pkey_index: Option<u16>,
+    /// The CPUs for the threads, as in 4 or 0-3,8 [default: free cores near the NIC]
+    #[arg(long, value_name = "LIST", value_parser = parse_list)]
+    cpu: Option<Cpus>,
+    /// [default: free cores near its NIC]
+    #[arg(long, value_name = "LIST", value_parser = parse_list)]
+    peer_cpu: Option<Cpus>,
+    /// Take host buffers from the reserved 2 MiB pages
+    #[arg(long)]
+    hugepages: bool,
+    /// The same on the server
+    #[arg(long)]
+    peer_hugepages: bool,
+}
+
+#[derive(clap::Args)]
+#[command(
+    next_help_heading = "Limits (exit 1 when a row misses one; without --size, 8M for bandwidth and 8 for latency)"
+)]
+struct LimitFlags {
+    /// The least bandwidth, in each direction
+    #[arg(long, value_name = "GBPS", value_parser = parse_gbps)]
+    min_gbps: Option<f64>,
+    /// The least bandwidth of the worst interval, which catches a link that flaps
+    #[arg(long, value_name = "GBPS", value_parser = parse_gbps)]
+    min_interval_gbps: Option<f64>,
+    /// The highest median latency, as in 5us
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    max_latency: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Queues")]
+struct TuningFlags {
+    /// Queue pairs in all [default: 4 for bandwidth, 1 for latency]
+    #[arg(long, value_name = "COUNT")]
+    qps: Option<u32>,
+    /// Threads for bandwidth
+    #[arg(long, value_name = "COUNT", default_value = "1")]
+    threads: u32,
+    /// Requests in flight on each queue pair [default: 128]
+    #[arg(long, value_name = "COUNT")]
+    depth: Option<u32>,
+    /// Requests in one post call [default: by size]
+    #[arg(long, value_name = "COUNT")]
+    batch: Option<u32>,
+    /// Requests to one completion [default: by size]
+    #[arg(long, value_name = "COUNT")]
+    signal_every: Option<u32>,
+    /// The largest message that is sent inline [default: 28 for bandwidth, what the NIC grants for latency]
+    #[arg(long, value_name = "BYTES")]
+    inline: Option<u32>,
+    /// The working set that messages rotate through [default: one message for each queue pair]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    span: Option<u64>,
+    /// How write latency sees a write arrive [default: poll between host buffers, else immediate]
+    #[arg(long)]
+    notify: Option<Notify>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The path")]
+struct FabricFlags {
+    /// How queue pairs are connected; `cm` is rdma_cm [default: direct, and cm on iWARP]
+    #[arg(long)]
+    connect: Option<Connect>,
+    /// 256, 512, 1024, 2048 or 4096 [default: the smaller active MTU]
+    #[arg(long, value_name = "BYTES")]
+    mtu: Option<u32>,
+    /// The traffic class: DSCP times 4, plus the ECN bits
+    #[arg(long, value_name = "BYTE")]
+    tclass: Option<u8>,
+    /// The service level, 0 to 15
+    #[arg(long, value_name = "LEVEL")]
+    sl: Option<u8>,
+    /// Register without PCIe relaxed ordering, on both ends
+    #[arg(long)]
+    no_relaxed_ordering: bool,
+    /// End the run after this long without progress
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "10s")]
+    timeout: Duration,
+}
+
+impl RunFlags {
+    pub fn plan(self) -> Result<Plan> {
+        let Self { what, ends, limits, tuning, fabric } = self;
+        let TuningFlags { qps, threads, depth, batch, signal_every, inline, span, notify } = tuning;
+        let (local, peer) = ends.placements();
+        let mut ops = Vec::new();
+        what.op.into_iter().for_each(|op| {
+            if !ops.contains(&op) {
+                ops.push(op)
+            }
+        });
+        let plan = Plan {
+            local,
+            peer,
+            fabric: Fabric {
+                transport: what.transport,
+                connect: fabric.connect,
+                mtu: fabric.mtu,
+                traffic_class: fabric.tclass,
+                service_level: fabric.sl,
+                relaxed_ordering: !fabric.no_relaxed_ordering,
+                timeout: fabric.timeout,
+            },
+            ops,
+            tests: what.test,
+            sizes: what.size.map(|sizes| sizes.0),
+            length: what.iters.map_or(Length::Time(what.duration), Length::Count),
+            qps,
+            threads,
+            bidir: what.bidir,
+            notify,
+            verify: what.verify,
+            tuning: Tuning { depth, batch, signal_every, inline, span },
+            limits: Limits {
+                min_gbps: limits.min_gbps,
+                min_interval_gbps: limits.min_interval_gbps,
+                max_latency_us: limits.max_latency.map(|time| time.as_nanos() as f64 / 1e3),
+            },
+        };
+        plan.check().map(|()| plan)
+    }
+}
+
+impl Ends {
+    fn placements(self) -> (Placement, Placement) {
+        let peer_kind = self.peer_mem.as_ref().map_or(self.mem.kind, |memory| memory.kind);
+        // With host memory at this end, --pool can only mean the peer's.
+        let for_peer_alone = self.mem.kind == Kind::Host && peer_kind != Kind::Host;
+        let peer = Placement {
+            memory: self.peer_mem,
+            pool: self.peer_pool.or(self.pool.clone().filter(|_| peer_kind == self.mem.kind || for_peer_alone)),
+            nic: self.peer_nic,
+            gid_index: self.peer_gid_index,
+            pkey_index: self.peer_pkey_index,
+            cpus: self.peer_cpu.unwrap_or_default(),
+            huge_pages: self.peer_hugepages,
+            register: Some(self.peer_register.unwrap_or(self.register)),
+        };
+        let local = Placement {
+            memory: Some(self.mem),
+            pool: self.pool.filter(|_| !for_peer_alone),
+            nic: self.nic,
+            gid_index: self.gid_index,
+            pkey_index: self.pkey_index,
+            cpus: self.cpu.unwrap_or_default(),
+            huge_pages: self.hugepages,
+            register: Some(self.register),
+        };
+        (local, peer)
+    }
+}

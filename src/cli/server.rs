@@ -1,0 +1,149 @@
+use std::io::IsTerminal;
+use std::net::{IpAddr, TcpStream, ToSocketAddrs};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+
+use super::machine_flags::MachineFlags;
+use super::output_flags::OutputFlags;
+use crate::failure::{Failure, Status, fail};
+use crate::interrupt;
+use crate::peer::greeting::{TOKEN_VARIABLE, Token};
+use crate::peer::ledger::{Ledger, MAX_MEMORY, Ticket};
+use crate::peer::result::RunResult;
+use crate::peer::session::{Defaults, Session};
+use crate::peer::{listener, spare_device_memory};
+use crate::plan::units::parse_size;
+use crate::plan::{Memory, NicChoice};
+use crate::report::{Document, Format};
+use crate::text::{say, warn};
+use crate::verbs::Device;
+
+pub const DEFAULT_PORT: u16 = 18520;
+/// A child that is still there this long after its client has gone is stuck in a driver.
+const GRACE: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  rdma-gpu-bench server                                         each client says what to run
+  RDMA_GPU_BENCH_TOKEN=secret rdma-gpu-bench server             only for clients that hold the secret
+  rdma-gpu-bench server --mem host --once --out run.json
+
+It serves 64 clients at once; runs that want the same NIC port take turns. --out holds the latest run.")]
+pub struct Flags {
+    /// The address to listen on [default: all]
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    listen: Option<IpAddr>,
+    /// The TCP port; 0 takes a free one
+    #[arg(long, default_value_t = DEFAULT_PORT)]
+    port: u16,
+    /// The NIC for clients that name none
+    #[arg(long, value_name = "NAME[:PORT]")]
+    nic: Option<NicChoice>,
+    /// The memory for clients that name none [default: the client's kind]
+    #[arg(long, value_name = "KIND")]
+    mem: Option<Memory>,
+    /// Serve one client, and exit with its run's status
+    #[arg(long)]
+    once: bool,
+    /// The most buffer memory for all clients together
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "16G")]
+    max_memory: u64,
+    /// Be a server's child, for the client on stdin.
+    #[arg(long, hide = true)]
+    ticket: Option<Ticket>,
+    #[command(flatten)]
+    machine: MachineFlags,
+    #[command(flatten)]
+    output: OutputFlags,
+}
+
+fn parse_address(text: &str) -> Result<IpAddr, String> {
+    let first = (text.trim_matches(['[', ']']), 0).to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    first
+        .map(|address| address.ip())
+        .ok_or("give an address or a name of this machine, and the port with --port".into())
+}
+
+pub fn run(flags: Flags) -> Result<Status> {
+    interrupt::catch()?;
+    if let Some(ticket) = flags.ticket {
+        return serve_one(flags, ticket);
+    }
+    if flags.max_memory >= MAX_MEMORY {
+        fail!(Usage, "--max-memory is out of range; give less than 1024T");
+    }
+    let token = Token::from_environment()?;
+    flags.output.open::<RunResult>()?;
+    match (&flags.nic, Device::names()) {
+        (Some(nic), _) => drop(Device::open(&nic.name)?),
+        (None, Err(error)) => warn(format_args!("only --transport tcp will work: {error:#}")),
+        (None, Ok(_)) => {}
+    }
+    let listener = listener::bind(flags.listen, flags.port)?;
+    if token.is_none() {
+        warn(format_args!(
+            "anyone who reaches this port can run a benchmark here; set {TOKEN_VARIABLE} to require a secret"
+        ));
+    }
+    say(format_args!("listening on {}", listener.local_addr()?));
+    let child = |ticket: Ticket| {
+        // This very program, even if an upgrade has replaced its file.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0(env!("CARGO_PKG_NAME")).args(std::env::args_os().skip(1)).arg(format!("--ticket={ticket}"));
+        command.env_remove(TOKEN_VARIABLE);
+        command
+    };
+    Ok(match listener::serve(&listener, token, flags.once, child)?.code() {
+        Some(0) => Status::Passed,
+        Some(1) => Status::Failed,
+        _ => Status::Incomplete,
+    })
+}
+
+fn serve_one(flags: Flags, ticket: Ticket) -> Result<Status> {
+    prctl::set_pdeathsig(Signal::SIGTERM)?;
+    prctl::set_name(c"rdma-gpu-bench")?;
+    let socket = TcpStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let caller = socket.peer_addr().map_or("a client".into(), |address| address.ip().to_canonical().to_string());
+    let (output, surroundings) = (flags.output.open::<RunResult>()?, flags.machine.surroundings());
+    let ledger = Ledger::open(ticket, flags.max_memory)?;
+    let served = Session::hear(socket, &Defaults { nic: flags.nic, memory: flags.mem }).and_then(|session| {
+        if session.uses_device_memory() {
+            // SAFETY: hearing a request starts no thread.
+            unsafe { spare_device_memory() };
+        }
+        session.serve(&surroundings, Some(&ledger), |has_gone| drop(std::thread::spawn(|| end_if_stuck(has_gone))))
+    });
+    drop(ledger);
+    let result = match served {
+        Ok(result) => result,
+        Err(error) => {
+            return Ok(Failure::of(&error).status()).inspect(|_| say(format_args!("{caller}: refused: {error:#}")));
+        }
+    };
+    match &result.error {
+        Some(error) => say(format_args!("{caller}: error: {error}")),
+        None => say(format_args!("{caller}: done, {} rows", result.results.len())),
+    }
+    // A server that stays up keeps tables out of its log.
+    if output.stdout != Format::Table || flags.once || std::io::stdout().is_terminal() {
+        return output.finish(result);
+    }
+    let status = result.outcome();
+    output.save(&Document { head: output.head.clone(), body: result }).map(|()| status)
+}
+
+fn end_if_stuck(has_gone: impl Fn() -> bool) {
+    while !has_gone() && !interrupt::raised() {
+        std::thread::sleep(Duration::from_secs(5));
+    }
+    std::thread::sleep(GRACE);
+    say("a run is stuck after its client has gone; ending its process");
+    let _ = nix::sys::signal::raise(Signal::SIGKILL);
+}

@@ -1,0 +1,88 @@
+//! Shows a run as it goes: its header, rows as they finish, and a progress bar on a terminal.
+
+use anyhow::Result;
+use backends::Kind;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::failure::Status;
+use crate::peer::client::Observer;
+use crate::peer::result::RunResult;
+use crate::peer::spare_device_memory;
+use crate::plan::units::show_size;
+use crate::plan::{Plan, Step};
+use crate::report::run::text;
+use crate::report::{Document, Format, Output, print};
+use crate::text::{say, warn};
+
+struct Watcher<'a> {
+    output: &'a Output,
+    bar: ProgressBar,
+    warned: usize,
+}
+
+/// Runs `measure` under a watcher, and writes its result. No thread has been started yet.
+pub fn watch(plan: &Plan, output: &Output, measure: impl FnOnce(&mut dyn Observer) -> RunResult) -> Result<Status> {
+    if plan.local.kind() != Kind::Host || plan.peer.kind() != Kind::Host {
+        // SAFETY: the command has started no thread.
+        unsafe { spare_device_memory() };
+    }
+    crate::interrupt::catch()?;
+    let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {msg}")?;
+    let mut watcher = Watcher { output, bar: ProgressBar::no_length().with_style(style), warned: 0 };
+    let result = measure(&mut watcher);
+    watcher.bar.finish_and_clear();
+    watcher.warn(&result);
+    let (error, status) = (result.error.clone(), result.outcome());
+    let written = match output.stdout {
+        Format::Table => {
+            print(&text::footer(&result)).and(output.save(&Document { head: output.head.clone(), body: result }))
+        }
+        _ => output.finish(result).map(drop),
+    };
+    error.iter().for_each(|error| say(format_args!("error: {error}")));
+    match written {
+        Err(error) if status > Status::Incomplete => Ok(status).inspect(|_| say(format_args!("error: {error:#}"))),
+        written => written.map(|()| status),
+    }
+}
+
+impl Watcher<'_> {
+    fn warn(&mut self, result: &RunResult) {
+        result.warnings[self.warned..].iter().for_each(|text| self.bar.suspend(|| warn(text)));
+        self.warned = result.warnings.len();
+    }
+
+    fn show(&self, text: &str) {
+        if self.output.stdout == Format::Table {
+            // A stdout that fails is reported at the end, and does not cost the files their rows.
+            let _ = self.bar.suspend(|| print(text));
+        }
+    }
+}
+
+impl Observer for Watcher<'_> {
+    fn waiting(&mut self, port: &str) {
+        say(format_args!("waiting: another run has {port} on the server"));
+    }
+
+    fn opened(&mut self, result: &RunResult, steps: &[Step]) {
+        self.show(&text::header(result));
+        self.warn(result);
+        self.bar.set_length(steps.len() as u64);
+    }
+
+    fn starting(&mut self, step: &Step) {
+        self.bar.set_message(match step {
+            Step::Transfer(row) => format!("{} {} {}", row.op, row.test, show_size(row.size)),
+            Step::Register(size) => format!("reg {}", show_size(*size)),
+        });
+        // Drawn here and never by a timer, whose thread could disturb the row.
+        self.bar.force_draw();
+    }
+
+    fn measured(&mut self, result: &RunResult) {
+        self.show(&text::row(&result.results, result.results.len() - 1));
+        self.bar.set_length(self.bar.length().unwrap_or(0).max(result.results.len() as u64));
+        self.bar.inc(1);
+    }
+}

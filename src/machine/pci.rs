@@ -1,0 +1,136 @@
+//! A PCI function, its place in the tree, and the links above it.
+
+use std::fmt;
+
+use backends::Kind;
+
+use super::config_space::ConfigSpace;
+use super::sysfs::Folder;
+use crate::plan::units::parse_pci;
+
+/// ATI's ES1000 and Rage XL, which servers carry for their consoles.
+const CONSOLE_CHIPS: [u64; 2] = [0x515e, 0x4752];
+
+#[derive(Clone, Debug)]
+pub struct Function {
+    pub address: String,
+    pub folder: Folder,
+    /// Its root bus, as `pciDDDD:BB`.
+    pub bus: String,
+    /// From the root port down to its own parent.
+    pub bridges: Vec<String>,
+    pub numa_node: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Link {
+    /// GT/s.
+    pub speed: f64,
+    pub width: u32,
+}
+
+/// A link, seen from its lower end.
+#[derive(Clone, Debug)]
+pub struct Hop {
+    pub address: String,
+    pub above: Option<String>,
+    pub trained: Option<Link>,
+    /// The most that its lower end can do, and that both ends can.
+    pub own_best: Option<Link>,
+    pub best: Option<Link>,
+}
+
+/// By class and vendor. A management controller's VGA chip is none.
+pub fn accelerator_kind(folder: &Folder) -> Option<Kind> {
+    let class = folder.number("class")? >> 8;
+    // Display controllers, processing accelerators, and co-processors such as Hygon's.
+    let computes = matches!(class, 0x0300 | 0x0302 | 0x0380 | 0x1200..=0x12ff | 0x0b40);
+    match folder.number("vendor")? {
+        0x1002 | 0x1d94 if computes => {
+            Some(Kind::Rocm).filter(|_| !folder.number("device").is_some_and(|id| CONSOLE_CHIPS.contains(&id)))
+        }
+        0x10de if computes => Some(Kind::Cuda),
+        // Some of Cambricon's cards call themselves multimedia controllers.
+        0xcabc if computes || class == 0x0480 => Some(Kind::Mlu),
+        _ => None,
+    }
+}
+
+impl Function {
+    /// The function that `folder` is, links to, or is a part of.
+    pub fn read(folder: &Folder) -> Option<Self> {
+        let path = folder.0.canonicalize().ok()?;
+        let is_function = |name: &str| parse_pci(name).is_ok_and(|address| address == name);
+        let folder = Folder(path.ancestors().find(|at| is_function(&Folder(at.into()).name()))?.into());
+        let mut above = folder.0.ancestors().skip(1).map(|at| Folder(at.into()).name());
+        let mut bridges: Vec<String> = above.clone().take_while(|name| is_function(name)).collect();
+        let bus = above.nth(bridges.len()).unwrap_or_default();
+        bridges.reverse();
+        let numa_node = folder.number("numa_node").and_then(|node| node.try_into().ok());
+        Some(Self { address: folder.name(), folder, bus, bridges, numa_node })
+    }
+
+    /// The bridges above it and then itself.
+    pub fn lineage(&self) -> Vec<Folder> {
+        let mut folders: Vec<Folder> =
+            self.folder.0.ancestors().take(self.bridges.len() + 1).map(|at| Folder(at.into())).collect();
+        folders.reverse();
+        folders
+    }
+
+    /// How many bridges lie above both.
+    pub fn shared_bridges(&self, other: &Function) -> usize {
+        self.bridges.iter().zip(&other.bridges).take_while(|(a, b)| a == b).count()
+    }
+
+    /// Every link from its own up to the root. A switch's two kinds of port alternate, and no link lies between them.
+    pub fn hops(&self) -> Vec<Hop> {
+        let hop = |ends: &[Folder]| {
+            let (lower, upper) = (&ends[ends.len() - 1], ends.first().filter(|_| ends.len() == 2));
+            let own_best = Link::read(lower, "max");
+            let best = own_best.zip(upper.and_then(|upper| Link::read(upper, "max")));
+            Hop {
+                address: lower.name(),
+                above: upper.map(Folder::name),
+                trained: Link::read(lower, "current").or_else(|| Link::read(upper?, "current")),
+                own_best,
+                best: best.map(|(a, b)| Link { speed: a.speed.min(b.speed), width: a.width.min(b.width) }),
+            }
+        };
+        // A root port with nothing above it is the upper end of a link, not the lower end of another.
+        let lineage = self.lineage();
+        let is_link =
+            |ends: &&[Folder]| ends.len() == 2 || lineage.len() == 1 || ConfigSpace::read(&ends[0]).is_upstream_port();
+        lineage.rchunks(2).filter(is_link).map(hop).collect()
+    }
+
+    /// The same on machines that are built alike, whatever numbers their buses were given below the root.
+    pub fn place(&self) -> String {
+        let slot = |address: &String| format!("/{}", address.rsplit(':').next().unwrap_or_default());
+        self.bridges.iter().chain([&self.address]).map(slot).fold(self.bus.clone(), |place, slot| place + &slot)
+    }
+}
+
+impl Link {
+    /// `which` is `current` or `max`.
+    pub fn read(folder: &Folder, which: &str) -> Option<Self> {
+        let width = folder.number(&format!("{which}_link_width")).filter(|width| (1..=32).contains(width))?;
+        Some(Self { speed: folder.quantity(&format!("{which}_link_speed"))?, width: width as u32 })
+    }
+
+    /// In one direction, after line coding and before packet headers.
+    pub fn gbps(self) -> f64 {
+        let coding = match self.speed {
+            ..8.0 => 8.0 / 10.0,
+            ..64.0 => 128.0 / 130.0,
+            _ => 242.0 / 256.0,
+        };
+        self.speed * f64::from(self.width) * coding
+    }
+}
+
+impl fmt::Display for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} GT/s x{}", self.speed, self.width)
+    }
+}

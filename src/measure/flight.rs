@@ -1,0 +1,132 @@
+//! Warm-up, which learns the link's pace, and from it how much to keep in flight.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::plan::{Cadence, Length, RowPlan};
+
+const WARM_UP_SECONDS: f64 = 0.02;
+/// No round trip takes this long, so a round that does is held back by bandwidth.
+const BEYOND_LATENCY_SECONDS: f64 = 1.0;
+/// What is in flight may always take this long to drain: enough to ride out a late poll or a long link.
+const LEAST_DRAIN_SECONDS: f64 = 0.05;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Flight {
+    /// Requests in flight on a queue.
+    pub depth: u32,
+    /// On a link too slow for a message on every queue: how many have one at a time.
+    pub turns: Option<u32>,
+    pub cadence: Cadence,
+    /// On all queues together. 0 when it is not known.
+    pub seconds_per_message: f64,
+}
+
+impl Flight {
+    /// All that the row has room for.
+    pub fn full(row: &RowPlan, seconds_per_message: f64) -> Self {
+        Self { depth: row.depth(), turns: None, cadence: row.cadence(row.depth()), seconds_per_message }
+    }
+
+    /// As much as lets the row end near its duration.
+    pub fn fit(row: &RowPlan, seconds_per_message: f64) -> Self {
+        let full = Self::full(row, seconds_per_message);
+        let Length::Time(duration) = row.length else { return full };
+        // A depth that was asked for gives way only where the row has no time to send that much.
+        let share = if row.tuning.depth.is_some() { 1.0 } else { 0.25 };
+        let drain = (duration.as_secs_f64() * share).max(LEAST_DRAIN_SECONDS);
+        // A second message hides the round trip between two.
+        let least = if Duration::from_secs_f64(seconds_per_message) < duration { 2 } else { 1 };
+        let total = ((drain / seconds_per_message) as u32).max(least);
+        let cadence = row.cadence((total / row.qps).clamp(1, full.depth));
+        let depth = (total / row.qps).clamp(cadence.least_depth().min(full.depth), full.depth);
+        let turns = (total < row.qps && cadence == Cadence::SINGLE).then_some(total.max(row.threads));
+        Self { depth, turns, cadence, seconds_per_message }
+    }
+
+    /// The messages that are partly sent at any moment are under 1% of what `time` holds.
+    pub fn is_fine_grained(&self, row: &RowPlan, time: Duration) -> bool {
+        100.0 * f64::from(row.qps * self.cadence.signal_every) * self.seconds_per_message < time.as_secs_f64()
+    }
+
+    pub fn total(&self, row: &RowPlan) -> u32 {
+        self.turns.map_or(self.depth * row.qps, |turns| turns / row.threads * row.threads)
+    }
+}
+
+/// Sends ever larger rounds, and gives the seconds that a message takes. `round` sends a count at a known pace, and times it.
+pub fn warm_up(row: &RowPlan, mut round: impl FnMut(u64, f64) -> Result<f64>) -> Result<f64> {
+    let room = u64::from(row.depth()) * u64::from(row.qps);
+    let (mut count, mut pace, mut spent) = (1, None, 0.0);
+    loop {
+        let seconds = round(count, pace.unwrap_or(0.0))?;
+        let found = seconds / count as f64;
+        // While more in flight is much faster, it is the round trip that is being measured.
+        let improves = pace.is_none_or(|best| found < 0.6 * best) && count < room && seconds < BEYOND_LATENCY_SECONDS;
+        let best = *pace.insert(found.min(pace.unwrap_or(found)));
+        spent += seconds;
+        count *= if seconds < WARM_UP_SECONDS / 4.0 { 4 } else { 2 };
+        if !improves && spent + count as f64 * best > 2.0 * WARM_UP_SECONDS {
+            return Ok(best);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::{Op, Test, Tuning, Verify};
+
+    fn row(size: u64, depth: Option<u32>) -> RowPlan {
+        RowPlan {
+            op: Op::Write,
+            test: Test::Bw,
+            size,
+            length: Length::Time(Duration::from_millis(250)),
+            qps: 4,
+            threads: 1,
+            bidir: false,
+            notify: None,
+            verify: Verify::End,
+            tuning: Tuning { depth, ..Tuning::default() },
+            seed: 0,
+        }
+    }
+
+    /// The flight on a link of this rate and round trip, with a stall in one round, and the seconds of warm-up.
+    fn on_link(row: &RowPlan, gbps: f64, round_trip: f64, stalled_round: usize) -> (Flight, f64) {
+        let mut rounds = Vec::new();
+        let pace = warm_up(row, |count, _| {
+            let stall = if rounds.len() == stalled_round { 0.2 } else { 0.0 };
+            rounds.push(round_trip + stall + (count * row.size * 8) as f64 / gbps / 1e9);
+            Ok(rounds[rounds.len() - 1])
+        });
+        (Flight::fit(row, pace.unwrap()), rounds.iter().sum())
+    }
+
+    #[test]
+    fn a_fast_link_gets_the_whole_depth_after_a_short_warm_up() {
+        for row in [row(8, None), row(64 << 10, None), row(1 << 20, Some(512))] {
+            let (flight, seconds) = on_link(&row, 400.0, 4e-6, usize::MAX);
+            assert_eq!((flight.depth, flight.turns), (row.depth(), None));
+            assert!((0.008..0.05).contains(&seconds), "{seconds}");
+        }
+    }
+
+    #[test]
+    fn neither_distance_nor_a_stall_is_taken_for_a_slow_link() {
+        assert_eq!(on_link(&row(64 << 10, None), 100.0, 0.04, usize::MAX).0.depth, 128);
+        for stalled_round in 0..6 {
+            assert_eq!(on_link(&row(64 << 10, None), 100.0, 4e-6, stalled_round).0.depth, 128, "{stalled_round}");
+        }
+    }
+
+    #[test]
+    fn a_slow_link_gets_what_it_can_drain() {
+        let (flight, seconds) = on_link(&row(8 << 20, None), 0.02, 1e-3, usize::MAX);
+        assert_eq!((flight.depth, flight.turns, seconds.round()), (1, Some(1), 3.0));
+        let (flight, _) = on_link(&row(4096, None), 0.02, 1e-3, usize::MAX);
+        assert_eq!((flight.depth, flight.turns, flight.cadence.signal_every), (9, None, 2));
+    }
+}

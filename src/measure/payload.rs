@@ -1,0 +1,172 @@
+//! One end's buffer for a row: filled, poisoned and checked.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use anyhow::Result;
+use backends::Buffer;
+use serde::{Deserialize, Serialize};
+
+use super::arena::Arena;
+use super::pattern::Pattern;
+use crate::failure::failure;
+use crate::plan::{Layout, Notify, Role, RowPlan};
+
+pub struct Payload {
+    pub buffer: Arc<dyn Buffer>,
+    pub layout: Layout,
+    /// Of a message. It may be lowered, since the slots still fit.
+    pub size: u64,
+    given: Pattern,
+    expected: Pattern,
+    /// The last byte of each message counts the laps through the slots, and its target watches that.
+    marked: bool,
+    qps: usize,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Verdict {
+    pub bytes: u64,
+    pub mismatch: Option<String>,
+}
+
+/// The last byte of each slot of a payload in host memory.
+#[derive(Clone, Copy)]
+pub struct Markers<'a> {
+    payload: &'a Payload,
+    source: u64,
+    target: u64,
+}
+
+pub struct Awaited<'a> {
+    byte: &'a AtomicU8,
+    value: u8,
+    offset: u64,
+}
+
+impl Payload {
+    /// Every byte is written here, before any NIC can read it: it may have held another tenant's data.
+    pub fn new(arena: &Arena, row: &RowPlan, role: Role) -> Result<Self> {
+        let layout = Layout::new(row, role);
+        let pattern = |giver| Pattern::new(row.seed.wrapping_add(u64::from(giver == Role::Server)));
+        let payload = Self {
+            buffer: arena.allocate(layout.bytes)?,
+            layout,
+            size: row.size,
+            given: pattern(role),
+            expected: pattern(role.other()),
+            marked: row.notify == Some(Notify::Poll),
+            qps: row.qps as usize,
+        };
+        if payload.marked && !payload.is_host() {
+            return Err(failure!(Usage, "the CPU cannot watch device memory for a write; use --notify immediate"));
+        }
+        payload.fill(&vec![0; payload.qps])?;
+        Ok(payload)
+    }
+
+    pub fn is_host(&self) -> bool {
+        self.buffer.host_pointer().is_some()
+    }
+
+    /// Writes the source anew, and poisons the target.
+    pub fn fill(&self, arrived: &[u64]) -> Result<()> {
+        if let Some(source) = self.layout.source {
+            self.given.fill(&*self.buffer, source, 0..self.layout.half)?;
+        }
+        self.poison(arrived)
+    }
+
+    /// `arrived` is how many messages each queue pair has brought so far.
+    pub fn poison(&self, arrived: &[u64]) -> Result<()> {
+        let Some(target) = self.layout.target else { return Ok(()) };
+        self.expected.poison().fill(&*self.buffer, target, 0..self.layout.half)?;
+        if let Some(markers) = self.markers() {
+            for (queue, &arrived) in arrived.iter().enumerate() {
+                for next in arrived..arrived + self.layout.slots {
+                    let awaited = markers.awaited(queue, next);
+                    awaited.byte.store(awaited.value.wrapping_sub(1), Ordering::Release);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Compares the slots that these messages of each queue pair were written to.
+    pub fn check(&self, messages: impl IntoIterator<Item = Range<u64>>) -> Result<Verdict> {
+        let (mut verdict, stride) = (Verdict::default(), self.layout.stride);
+        let Some(target) = self.layout.target else { return Ok(verdict) };
+        // A marker was checked as it arrived.
+        let compared = self.size - u64::from(self.marked);
+        for (queue, messages) in messages.into_iter().enumerate().take(self.qps) {
+            let area = self.layout.area(queue);
+            for slots in self.layout.touched(messages) {
+                let range = area + slots.start * stride..area + (slots.end - 1) * stride + compared;
+                verdict.bytes += (slots.end - slots.start) * self.size;
+                if let Some(found) = self.expected.check_slots(&*self.buffer, target, range, compared, stride)? {
+                    let (slot, offset) = ((found.offset - area) / stride, (found.offset - area) % stride);
+                    let place = format!("queue pair {queue}, slot {slot}");
+                    verdict.mismatch = Some(mismatch(offset, &place, found.expected, found.found));
+                    return Ok(verdict);
+                }
+            }
+        }
+        Ok(verdict)
+    }
+
+    pub fn markers(&self) -> Option<Markers<'_>> {
+        let start =
+            self.buffer.host_pointer().filter(|_| self.marked)?.as_ptr().expose_provenance() as u64 + self.size - 1;
+        Some(Markers { payload: self, source: start + self.layout.source?, target: start + self.layout.target? })
+    }
+}
+
+fn mismatch(offset: u64, place: &str, expected: u8, found: u8) -> String {
+    let cause = match found == !expected {
+        true => "the byte was never written; check ACS and the IOMMU, and try --no-relaxed-ordering",
+        false => {
+            "it changed on the way; take the NICs, their PCIe links and the memory out of service until it is found"
+        }
+    };
+    format!(
+        "payload mismatch at offset {offset} of a message ({place}): expected {expected:#04x}, found {found:#04x}; {cause}"
+    )
+}
+
+impl<'a> Markers<'a> {
+    /// The marker of a queue pair's message in one half, and its value. The first is 1, as perftest's is.
+    #[inline]
+    fn of(&self, half: u64, queue: usize, message: u64) -> (&'a AtomicU8, u8) {
+        let layout = &self.payload.layout;
+        let (lap, slot) =
+            if layout.slots == 1 { (message, 0) } else { (message / layout.slots, message % layout.slots) };
+        assert!(queue < self.payload.qps);
+        let address = half + layout.area(queue) + slot * layout.stride;
+        // SAFETY: the byte is inside the payload's host buffer, which is borrowed for as long.
+        (unsafe { AtomicU8::from_ptr(std::ptr::with_exposed_provenance_mut(address as usize)) }, (lap + 1) as u8)
+    }
+
+    #[inline]
+    pub fn set(&self, queue: usize, message: u64) {
+        let (byte, value) = self.of(self.source, queue, message);
+        byte.store(value, Ordering::Release);
+    }
+
+    #[inline]
+    pub fn awaited(&self, queue: usize, message: u64) -> Awaited<'a> {
+        let (byte, value) = self.of(self.target, queue, message);
+        Awaited { byte, value, offset: self.payload.size - 1 }
+    }
+}
+
+impl Awaited<'_> {
+    #[inline]
+    pub fn has_arrived(&self) -> Result<bool> {
+        match self.byte.load(Ordering::Acquire) {
+            found if found == self.value => Ok(true),
+            found if found == self.value.wrapping_sub(1) => Ok(false),
+            found => Err(failure!(Mismatch, "{}", mismatch(self.offset, "its last byte", self.value, found))),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! What the timed loops need of a transport.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::clock::Clock;
+use super::watch::Watch;
+use crate::plan::Cadence;
+
+/// Requests of one queue that have completed.
+#[derive(Clone, Copy, Default)]
+pub struct Done {
+    pub queue: u32,
+    pub count: u32,
+}
+
+pub type Harvest = [Done; 32];
+
+/// What every loop runs under.
+#[derive(Clone, Copy)]
+pub struct Guard<'a> {
+    pub clock: Clock,
+    pub watch: &'a Watch,
+    pub timeout: Duration,
+}
+
+/// One thread's queues. A queue's messages go through its slots in turn, for as long as it lives.
+pub trait Queues: Send {
+    fn queues(&self) -> usize;
+
+    /// While nothing is in flight: messages of `size`, which fit the slots, in this cadence.
+    fn tune(&mut self, size: u64, cadence: Cadence);
+
+    /// Posts as many whole batches as fit in `room`, and says how many requests that was.
+    /// With `last`, it posts exactly `room` requests and signals the final one.
+    fn post(&mut self, queue: usize, room: u32, last: bool) -> Result<u32>;
+
+    /// Takes completions, and answers and counts what the peer has sent. Says how much of `harvest` it filled.
+    fn poll(&mut self, harvest: &mut Harvest) -> Result<usize>;
+
+    /// Requests have been posted that no completion will cover until another is.
+    fn has_unsignalled(&self, queue: usize) -> bool;
+
+    fn posted(&self, queue: usize) -> u64;
+
+    /// On all its queues.
+    fn received(&self) -> u64;
+
+    /// Posts what makes the peer's accelerator see all that has been written to it. Says whether that takes a request.
+    fn post_flush(&mut self) -> Result<bool>;
+}

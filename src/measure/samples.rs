@@ -1,0 +1,109 @@
+//! Every sample of a latency, in memory of a fixed size.
+
+use hdrhistogram::Histogram;
+
+use super::row::Distribution;
+
+/// Over an hour, the longest timeout, at 4 GHz.
+const MOST_TICKS: u64 = 1 << 44;
+
+pub struct Samples {
+    histogram: Histogram<u64>,
+    min: u64,
+    max: u64,
+    sum: u64,
+    sum_of_squares: u128,
+}
+
+impl Default for Samples {
+    fn default() -> Self {
+        let histogram = Histogram::new_with_bounds(1, MOST_TICKS, 3).expect("the bounds are valid");
+        Self { histogram, min: u64::MAX, max: 0, sum: 0, sum_of_squares: 0 }
+    }
+}
+
+impl Samples {
+    /// Forgets the samples. It writes the whole histogram, so that no page of it faults in a timed loop.
+    pub fn clear(&mut self) {
+        self.histogram.reset();
+        (self.min, self.max, self.sum, self.sum_of_squares) = (u64::MAX, 0, 0, 0);
+    }
+
+    #[inline]
+    pub fn record(&mut self, ticks: u64) {
+        self.histogram.saturating_record(ticks);
+        (self.min, self.max) = (self.min.min(ticks), self.max.max(ticks));
+        self.sum += ticks;
+        self.sum_of_squares += u128::from(ticks) * u128::from(ticks);
+    }
+
+    pub fn count(&self) -> u64 {
+        self.histogram.len()
+    }
+
+    /// `None` without a sample. Percentiles are good to 0.1%, and the rest is exact.
+    pub fn distribution(&self, microseconds_per_tick: f64) -> Option<Distribution> {
+        let count = self.count();
+        // Squares are taken about the whole part of the mean, in integers, so that nothing cancels.
+        let (whole, rest) = (u128::from(self.sum.checked_div(count)?), self.sum % count);
+        let about_whole = self.sum_of_squares + u128::from(count) * whole * whole - 2 * whole * u128::from(self.sum);
+        let about_mean = about_whole as f64 - (rest as f64).powi(2) / count as f64;
+        let scaled = |ticks: f64| ticks * microseconds_per_tick;
+        let quantile = |quantile| {
+            let ticks = self.histogram.median_equivalent(self.histogram.value_at_quantile(quantile));
+            scaled(ticks.clamp(self.min, self.max) as f64)
+        };
+        Some(Distribution {
+            min: scaled(self.min as f64),
+            p50: quantile(0.5),
+            p99: (count >= 100).then(|| quantile(0.99)),
+            p99_9: (count >= 1000).then(|| quantile(0.999)),
+            max: scaled(self.max as f64),
+            mean: scaled(self.sum as f64 / count as f64),
+            stdev: (count > 1).then(|| scaled((about_mean.max(0.0) / (count - 1) as f64).sqrt())),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn of(nanoseconds: impl IntoIterator<Item = u64>) -> Option<Distribution> {
+        let mut samples = Samples::default();
+        nanoseconds.into_iter().for_each(|sample| samples.record(sample));
+        samples.distribution(1e-3)
+    }
+
+    #[test]
+    fn a_spread_of_under_a_microsecond_is_kept() {
+        let found = of([1100, 2100].repeat(5000)).unwrap();
+        assert!((found.stdev.unwrap() - 0.500_025).abs() < 1e-6 && (found.mean - 1.6).abs() < 1e-12, "{found:?}");
+    }
+
+    #[test]
+    fn one_stall_shows_in_max_and_mean() {
+        let found = of([vec![2000; 999], vec![50_000_000]].concat()).unwrap();
+        assert_eq!((found.min, found.p50, found.p99, found.max), (2.0, 2.0, Some(2.0), 50_000.0));
+        assert!((found.mean - 51.998).abs() < 1e-9);
+    }
+
+    #[test]
+    fn a_figure_needs_enough_samples() {
+        let known =
+            |count| of(1..=count).map(|found| [found.stdev, found.p99, found.p99_9].map(|figure| figure.is_some()));
+        assert_eq!(known(0), None);
+        assert_eq!(known(1), Some([false, false, false]));
+        assert_eq!(known(99), Some([true, false, false]));
+        assert_eq!(known(999), Some([true, true, false]));
+        assert_eq!(known(1000), Some([true, true, true]));
+    }
+
+    #[test]
+    fn percentiles_are_good_to_a_thousandth() {
+        let found = of((1..=10_000).map(|n| n * 1000)).unwrap();
+        for (found, true_value) in [(found.p50, 5000.0), (found.p99.unwrap(), 9900.0), (found.p99_9.unwrap(), 9990.0)] {
+            assert!((found / true_value - 1.0).abs() < 1e-3, "{found} for {true_value}");
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Where a row's messages lie in one end's buffer. Both ends compute it, which makes it part of the control protocol.
+//!
+//! The buffer is a source half, a target half, or both. A half has a page-aligned area for each queue pair, and an area
+//! has slots that start on cache lines: NICs slow down when queue pairs write to the same line.
+
+use std::ops::Range;
+
+use super::{Role, RowPlan};
+
+const CACHE_LINE: u64 = 64;
+const PAGE: u64 = 4096;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// From one slot to the next.
+    pub stride: u64,
+    /// In each area.
+    pub slots: u64,
+    area: u64,
+    /// The size of a half.
+    pub half: u64,
+    /// Where each half starts, if this end has it.
+    pub source: Option<u64>,
+    pub target: Option<u64>,
+    /// The size of the buffer.
+    pub bytes: u64,
+}
+
+impl Layout {
+    pub fn new(row: &RowPlan, role: Role) -> Self {
+        let (qps, stride) = (u64::from(row.qps), row.size.next_multiple_of(CACHE_LINE));
+        let slots = row.tuning.span.map_or(1, |span| (span / qps / stride).max(1));
+        let area = (slots * stride).next_multiple_of(PAGE);
+        let half = area * qps;
+        let source = row.gives_payload(role).then_some(0);
+        let target = row.gives_payload(role.other()).then_some(source.map_or(0, |_| half));
+        Self { stride, slots, area, half, source, target, bytes: target.unwrap_or(0) + half }
+    }
+
+    /// Where a queue pair's area starts in a half.
+    pub fn area(&self, queue: usize) -> u64 {
+        queue as u64 * self.area
+    }
+
+    /// Where a queue pair's message of this number lies in a half.
+    pub fn slot(&self, queue: usize, message: u64) -> u64 {
+        self.area(queue) + message % self.slots * self.stride
+    }
+
+    /// The runs of slots that these messages of a queue pair went through.
+    pub fn touched(&self, messages: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
+        let first = messages.start % self.slots;
+        let end = first + messages.end.saturating_sub(messages.start).min(self.slots);
+        [0..end.saturating_sub(self.slots), first..end.min(self.slots)].into_iter().filter(|run| !run.is_empty())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn touched_slots_are_those_of_the_messages(slots in 1..9u64, first in 0..30u64, count in 0..30u64) {
+            let layout = Layout { stride: 64, slots, area: 4096, half: 4096, source: None, target: None, bytes: 0 };
+            let expected: BTreeSet<u64> = (first..first + count).map(|message| message % slots).collect();
+            let touched: Vec<u64> = layout.touched(first..first + count).flatten().collect();
+            prop_assert_eq!(touched, Vec::from_iter(expected));
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! What both ends do for one row.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::units::{MAX_DURATION, show_size};
+use super::{Cadence, Notify, Op, Test, Verify};
+use crate::failure::fail;
+
+pub const MAX_QPS: u32 = 1024;
+pub const MAX_THREADS: u32 = 256;
+pub const MAX_DEPTH: u32 = 32768;
+pub const MAX_BATCH: u32 = 1024;
+const DEFAULT_DEPTH: u32 = 128;
+/// The specification's limit on a message.
+const MAX_SIZE: u64 = 1 << 31;
+const MAX_SPAN: u64 = 1 << 40;
+const MAX_ITERS: u64 = 1 << 48;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Client,
+    Server,
+}
+
+impl Role {
+    pub fn other(self) -> Self {
+        match self {
+            Role::Client => Role::Server,
+            Role::Server => Role::Client,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Role::Client => "client",
+            Role::Server => "server",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Length {
+    Time(Duration),
+    Count(u64),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RowPlan {
+    pub op: Op,
+    pub test: Test,
+    pub size: u64,
+    pub length: Length,
+    pub qps: u32,
+    pub threads: u32,
+    pub bidir: bool,
+    /// For writes that the target must learn of.
+    pub notify: Option<Notify>,
+    pub verify: Verify,
+    pub tuning: Tuning,
+    /// Of the payload's pattern.
+    pub seed: u64,
+}
+
+/// What is left out is chosen.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tuning {
+    pub depth: Option<u32>,
+    pub batch: Option<u32>,
+    pub signal_every: Option<u32>,
+    pub inline: Option<u32>,
+    pub span: Option<u64>,
+}
+
+impl RowPlan {
+    /// Both ends run this, since the server trusts no client.
+    pub fn check(&self) -> Result<()> {
+        let Self { size, qps, threads, tuning, .. } = *self;
+        let within = |flag: &str, value: u64, most: u64| {
+            if !(1..=most).contains(&value) {
+                fail!(Usage, "{flag} {value} is out of range; give 1 to {most}");
+            }
+            Ok(())
+        };
+        within("--size", size, MAX_SIZE)?;
+        within("--qps", qps.into(), MAX_QPS.into())?;
+        within("--threads", threads.into(), MAX_THREADS.into())?;
+        within("--depth", self.depth().into(), MAX_DEPTH.into())?;
+        within("--batch", tuning.batch.unwrap_or(1).into(), self.depth().min(MAX_BATCH).into())?;
+        within("--signal-every", tuning.signal_every.unwrap_or(1).into(), self.depth().into())?;
+        within("--span", tuning.span.unwrap_or(1), MAX_SPAN)?;
+        match self.length {
+            Length::Count(count) => within("--iters", count, MAX_ITERS)?,
+            Length::Time(time) if time.is_zero() || time > MAX_DURATION => fail!(Usage, "--duration is out of range"),
+            Length::Time(_) => {}
+        }
+        if threads > qps {
+            fail!(Usage, "--threads {threads} needs a queue pair for each thread; raise --qps from {qps}");
+        }
+        if tuning.span.is_some_and(|span| span < size * u64::from(qps)) {
+            let (one, all) = (show_size(size), show_size(size * u64::from(qps)));
+            fail!(Usage, "--span cannot hold a message of {one} for each of {qps} queue pairs; raise it to {all}");
+        }
+        let least = self.cadence(self.depth()).least_depth();
+        if least > self.depth() {
+            fail!(Usage, "this --batch and --signal-every could fill the queue and never signal; use --depth {least}");
+        }
+        self.check_shape()
+    }
+
+    /// No flags lead here, but another program's plan could.
+    fn check_shape(&self) -> Result<()> {
+        let fits = match self.test {
+            Test::Bw => self.notify != Some(Notify::Poll) && (self.op == Op::Write || self.notify.is_none()),
+            Test::Lat => self.threads == 1 && !self.bidir && self.notify.is_some() == (self.op == Op::Write),
+            Test::Reg => false,
+        };
+        if !fits {
+            fail!(Usage, "there is no {} {} test with these settings", self.op, self.test);
+        }
+        Ok(())
+    }
+
+    pub fn depth(&self) -> u32 {
+        self.tuning.depth.unwrap_or(DEFAULT_DEPTH)
+    }
+
+    /// For a queue that holds `in_flight` requests.
+    pub fn cadence(&self, in_flight: u32) -> Cadence {
+        match self.test {
+            Test::Bw => Cadence::choose(self.size, in_flight, self.tuning.batch, self.tuning.signal_every),
+            _ => Cadence::SINGLE,
+        }
+    }
+
+    pub fn is_ping_pong(&self) -> bool {
+        self.test == Test::Lat && self.op != Op::Read
+    }
+
+    /// Whether this end posts requests.
+    pub fn initiates(&self, role: Role) -> bool {
+        role == Role::Client || self.bidir || self.is_ping_pong()
+    }
+
+    /// Whether payload leaves this end's buffer.
+    pub fn gives_payload(&self, role: Role) -> bool {
+        self.initiates(if self.op == Op::Read { role.other() } else { role })
+    }
+
+    /// Whether this end posts receives.
+    pub fn receives(&self, role: Role) -> bool {
+        (self.op == Op::Send || self.notify == Some(Notify::Immediate)) && self.initiates(role.other())
+    }
+}

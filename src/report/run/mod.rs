@@ -1,0 +1,111 @@
+//! The result of `client` and `loopback`.
+
+mod chart;
+mod page;
+pub mod text;
+
+use super::{Cell, Report, Sheet};
+use crate::failure::Status;
+use crate::measure::row::{Distribution, Figures, Row};
+use crate::peer::result::RunResult;
+
+const COLUMNS: [&[&str]; 7] = [
+    &["op", "test", "size", "verified", "checked_bytes"],
+    &[
+        "messages",
+        "seconds",
+        "gbps",
+        "reverse_gbps",
+        "mpps",
+        "worst_interval_gbps",
+        "reverse_worst_interval_gbps",
+        "line_rate_share",
+        "ceiling_share",
+    ],
+    &["samples", "method", "min_us", "p50_us", "p99_us", "p99_9_us", "max_us", "mean_us", "stdev_us"],
+    &["route", "deregister_p50_us"],
+    &["qps", "threads", "depth", "batch", "signal_every", "inline", "span", "verify"],
+    &["transport", "local_host", "local_nic", "local_memory", "remote_host", "remote_nic", "remote_memory", "emulated"],
+    &["violations", "error"],
+];
+
+impl Report for RunResult {
+    const KIND: &'static str = "run";
+
+    fn status(&self) -> Status {
+        self.outcome()
+    }
+
+    fn text(&self) -> String {
+        let header = if self.remote.memory.is_some() { text::header(self) } else { String::new() };
+        let rows: String = (0..self.results.len()).map(|at| text::row(&self.results, at)).collect();
+        let error = self.error.iter().map(|error| format!("ended early: {}\n", crate::text::printable(&error.message)));
+        header + &rows + &text::footer(self) + &error.collect::<String>()
+    }
+
+    /// A run that ended early has a last line with its error.
+    fn sheet(&self) -> Sheet {
+        let line = |row: Option<&Row>, error: Option<&str>| {
+            let ends = [&self.local, &self.remote].into_iter().flat_map(|end| [&end.host, &end.nic, &end.memory]);
+            let emulated = self.local.emulated.clone().or(self.remote.emulated.clone());
+            let run = [Cell::text(self.transport)]
+                .into_iter()
+                .chain(ends.map(|text| text.clone().into()))
+                .chain([emulated.into()]);
+            let violations = row.filter(|row| !row.violations.is_empty()).map(|row| row.violations.join("; "));
+            let groups = row
+                .map(groups)
+                .unwrap_or_default()
+                .into_iter()
+                .chain([run.collect(), vec![violations.into(), error.into()]]);
+            let pad = |(mut cells, names): (Vec<Cell>, &[&str])| {
+                cells.resize(names.len(), Cell::Empty);
+                cells
+            };
+            groups.zip(COLUMNS).flat_map(pad).collect()
+        };
+        let rows = self.results.iter().map(|row| line(Some(row), None));
+        Sheet::new(&COLUMNS.concat(), rows.chain(self.error.iter().map(|error| line(None, Some(&error.message)))))
+    }
+
+    fn html(&self) -> String {
+        page::write(self)
+    }
+}
+
+/// The first five groups of [`COLUMNS`]. A group that the row does not have is empty.
+fn groups(row: &Row) -> [Vec<Cell>; 5] {
+    let spread = |samples: u64, method: Option<&str>, us: &Distribution| {
+        let figures = [Some(us.min), Some(us.p50), us.p99, us.p99_9, Some(us.max), Some(us.mean), us.stdev];
+        [samples.into(), method.into()].into_iter().chain(figures.map(Cell::from)).collect()
+    };
+    let (bandwidth, latency, registration) = match &row.figures {
+        Figures::Bw(bw) => {
+            let rates = [Some(bw.seconds), Some(bw.gbps), bw.reverse_gbps, Some(bw.mpps), bw.worst_interval_gbps];
+            let rest = [bw.reverse_worst_interval_gbps, bw.line_rate_share, bw.ceiling_share];
+            (
+                [bw.messages.into()].into_iter().chain(rates.into_iter().chain(rest).map(Cell::from)).collect(),
+                vec![],
+                vec![],
+            )
+        }
+        Figures::Lat(lat) => (vec![], spread(lat.samples, Some(lat.method.name()), &lat.latency_us), vec![]),
+        Figures::Reg(reg) => (
+            vec![],
+            spread(reg.samples, None, &reg.register_us),
+            vec![Cell::text(reg.route), reg.deregister_us.p50.into()],
+        ),
+    };
+    let it = &row.settings;
+    let counts =
+        [it.qps, it.threads, it.depth, it.batch, it.signal_every, it.inline].map(|count| count.map(u64::from).into());
+    let settings = counts.into_iter().chain([it.span.into(), it.verify.map(Cell::text).into()]).collect();
+    let what = vec![
+        row.op.map(Cell::text).into(),
+        Cell::text(row.test()),
+        row.size.into(),
+        row.verified.into(),
+        row.checked_bytes.into(),
+    ];
+    [what, bandwidth, latency, registration, settings]
+}

@@ -1,0 +1,180 @@
+//! A run for a terminal, in pieces that can be printed as it goes.
+
+use crate::measure::row::{Figures, Method, Row};
+use crate::peer::result::{End, RunResult};
+use crate::plan::units::{show_number, show_size};
+use crate::plan::{Connect, Route, Transport, Verify};
+use crate::report::{Cell, table};
+use crate::text::printable;
+
+const NARROWEST: usize = 8;
+
+/// What was chosen, as labelled lines.
+pub fn facts(result: &RunResult) -> Vec<(&'static str, String)> {
+    let mut facts = vec![("client", describe(&result.local)), ("server", describe(&result.remote))];
+    let path = [
+        (result.transport == Transport::Tcp).then(|| "TCP baseline, not RDMA".to_owned()),
+        result.local.link_layer.clone(),
+        result.mtu.map(|mtu| format!("MTU {mtu}")),
+        (result.connect == Some(Connect::Cm)).then(|| "through rdma_cm".into()),
+        result.ceiling.as_ref().map(|it| format!("ceiling {} Gb/s, set by {}", show_number(it.gbps), it.limit)),
+        (result.clock == "monotonic")
+            .then(|| "timed by the monotonic clock, which adds some 20 ns to a latency".into()),
+    ];
+    facts.push(("path", join(path)));
+    if let Some(what) = result.local.emulated.as_ref().or(result.remote.emulated.as_ref()) {
+        facts.push(("note", format!("emulated by a {what}: these are not the figures of hardware")));
+    }
+    facts
+}
+
+fn describe(end: &End) -> String {
+    let labelled = |label: &str, value: Option<String>| value.map(|value| format!("{label}{value}"));
+    let rate = end.rate_gbps.map_or("an unknown rate".into(), |gbps| format!("{gbps} Gb/s"));
+    let card = Some(join([end.accelerator.clone(), end.accelerator_pci.clone(), labelled("pool ", end.pool.clone())]));
+    let card = card.filter(|card| !card.is_empty()).map_or(String::new(), |card| format!(" ({card})"));
+    let gid = end.gid_index.map(|index| format!("GID {index} ({})", join([end.gid_type.clone(), end.gid.clone()])));
+    let cpus: Vec<String> = end.cpus.iter().map(usize::to_string).collect();
+    join([
+        end.host.clone(),
+        end.nic.as_ref().map(|nic| format!("{nic}:{} at {rate}", end.port.unwrap_or(1))),
+        gid,
+        end.memory.as_ref().map(|memory| format!("{memory} memory{card}")),
+        labelled("by ", end.registration.filter(|route| *route != Route::Host).map(|route| route.to_string())),
+        (!cpus.is_empty()).then(|| format!("CPU {}", cpus.join(","))),
+    ])
+}
+
+fn join(parts: impl IntoIterator<Item = Option<String>>) -> String {
+    parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ")
+}
+
+pub fn header(result: &RunResult) -> String {
+    labelled_lines(facts(result))
+}
+
+fn labelled_lines(lines: Vec<(&str, String)>) -> String {
+    lines.iter().map(|(label, text)| format!("{label:<7} {}\n", printable(text))).collect()
+}
+
+/// Rows that share it stand in one table.
+pub fn title(row: &Row) -> String {
+    let (op, settings) = (row.op.map(|op| op.to_string()).unwrap_or_default(), &row.settings);
+    let several =
+        |count: Option<u32>, noun: &str| count.filter(|count| *count > 1).map(|count| format!("{count} {noun}"));
+    match &row.figures {
+        Figures::Bw(_) => join([
+            Some(format!("{op} bandwidth")),
+            settings.bidir.then(|| "both ways at once".into()),
+            several(settings.qps, "queues"),
+            several(settings.threads, "threads"),
+            settings.depth.map(|depth| format!("depth {depth}")),
+            (settings.verify == Some(Verify::Every)).then(|| "including the time of checking every message".into()),
+        ]),
+        Figures::Lat(latency) => {
+            let method = match latency.method {
+                Method::RoundTrip => "a whole round trip",
+                Method::Poll => "half a ping-pong, seen by polling memory",
+                Method::Immediate => "half a ping-pong, seen by immediate data",
+                Method::Receive => "half a ping-pong, seen by receives",
+            };
+            join([Some(format!("{op} latency in µs, {method}")), several(settings.qps, "queues in turn")])
+        }
+        Figures::Reg(registration) => format!("registering in µs, route {}", registration.route),
+    }
+}
+
+/// A row's columns, each under its name.
+pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
+    let percent = |share: Option<f64>| share.map(|share| format!("{:.1}%", share * 100.0)).into();
+    let check = match row.verified {
+        // Rounded down to three digits or so.
+        Some(true) => {
+            let dropped = row.checked_bytes.checked_ilog2().unwrap_or(0).saturating_sub(3) / 10 * 10;
+            format!("ok {}", show_size(row.checked_bytes >> dropped << dropped))
+        }
+        Some(false) => "MISMATCH".into(),
+        None => "off".into(),
+    };
+    let mut cells = vec![("size", show_size(row.size).into())];
+    match &row.figures {
+        Figures::Bw(bw) => {
+            cells.push(("Gb/s", bw.gbps.into()));
+            cells.extend(row.settings.bidir.then(|| ("reverse Gb/s", bw.reverse_gbps.into())));
+            cells.extend([("of line", percent(bw.line_rate_share)), ("of ceiling", percent(bw.ceiling_share))]);
+            let worst = [bw.worst_interval_gbps, bw.reverse_worst_interval_gbps].into_iter().flatten().reduce(f64::min);
+            cells.extend([("worst Gb/s", worst.into()), ("Mmsg/s", bw.mpps.into())]);
+            cells.extend([("in flight", bw.in_flight.map(u64::from).into()), ("checked", check.into())]);
+        }
+        Figures::Lat(latency) => {
+            let us = &latency.latency_us;
+            cells.extend([
+                ("min", us.min.into()),
+                ("p50", us.p50.into()),
+                ("p99", us.p99.into()),
+                ("p99.9", us.p99_9.into()),
+            ]);
+            cells.extend([("max", us.max.into()), ("mean", us.mean.into()), ("stdev", us.stdev.into())]);
+            cells.extend([("samples", latency.samples.into()), ("checked", check.into())]);
+        }
+        Figures::Reg(registration) => {
+            let us = &registration.register_us;
+            cells.extend([
+                ("min", us.min.into()),
+                ("p50", us.p50.into()),
+                ("p99", us.p99.into()),
+                ("max", us.max.into()),
+            ]);
+            cells.extend([
+                ("deregister p50", registration.deregister_us.p50.into()),
+                ("samples", registration.samples.into()),
+            ]);
+        }
+    }
+    cells
+}
+
+/// Row number `at`, under a heading if it starts a table, and followed by what it missed and why it may be slow.
+pub fn row(rows: &[Row], at: usize) -> String {
+    let (row, earlier) = (&rows[at], &rows[..at]);
+    let (names, shown): (Vec<String>, Vec<String>) =
+        cells(row).into_iter().map(|(name, cell)| (name.into(), cell.shown())).unzip();
+    let layout: Vec<(usize, bool)> = names.iter().map(|name| (name.len().max(NARROWEST), true)).collect();
+    let mut text = String::new();
+    if earlier.last().is_none_or(|last| title(last) != title(row)) {
+        text = format!("\n{}\n{}", title(row), table::line(&names, &layout));
+    }
+    text += &table::line(&shown, &layout);
+    let repeats = !row.reasons.is_empty() && earlier.last().is_some_and(|last| last.reasons == row.reasons);
+    let reasons = if repeats { &["as above".to_owned()][..] } else { &row.reasons };
+    let notes = row.violations.iter().map(|note| ("FAIL", note)).chain(reasons.iter().map(|note| ("slow", note)));
+    notes.fold(text, |text, (label, note)| text + &format!("{label:>14}: {}\n", printable(note)))
+}
+
+/// What each end's port counted and reported during the run, where there is anything.
+pub fn incidents(result: &RunResult) -> Vec<(&'static str, String)> {
+    let of_end = |(label, end): (&'static str, &End)| {
+        let list = |what: &str, items: Vec<String>| {
+            (!items.is_empty()).then(|| (label, format!("{what}: {}", items.join(", "))))
+        };
+        let counters = end.counters.clone().unwrap_or_default();
+        let rose = counters.rose.iter().map(|rise| format!("{} +{}", rise.name, rise.by)).collect();
+        [
+            list("counters that rose", rose),
+            list("counters that are unknown", counters.unknown),
+            list("events", end.events.clone()),
+        ]
+    };
+    [("client", &result.local), ("server", &result.remote)].into_iter().flat_map(of_end).flatten().collect()
+}
+
+pub fn footer(result: &RunResult) -> String {
+    let mut lines = incidents(result);
+    let missed = result.results.iter().filter(|row| !row.violations.is_empty()).count();
+    if missed > 0 {
+        lines.push(("limits", format!("FAIL: {missed} of {} rows missed one", result.results.len())));
+    } else if result.limits.any() && result.error.is_none() {
+        lines.push(("limits", "every row met them".into()));
+    }
+    if lines.is_empty() { String::new() } else { format!("\n{}", labelled_lines(lines)) }
+}

@@ -1,0 +1,293 @@
+//! Connecting queue pairs through rdma_cm, which iWARP needs.
+//!
+//! The queue pairs stay ours, and are moved with the attributes that rdma_cm gives: see rdma_establish(3).
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::time::{Duration, Instant};
+use std::{io, mem};
+
+use anyhow::Result;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
+use rdma_sys::rdma_cm_event_type::*;
+use rdma_sys::*;
+use serde::{Deserialize, Serialize};
+
+use super::device::name_of;
+use super::path::Side;
+use super::queue::{QueuePair, RETRY_COUNT, RNR_RETRY, blank_attributes};
+use super::{Connection, Wiring, created, succeeded};
+use crate::failure::{fail, failure};
+
+const OPTION_ID: i32 = 0;
+const OPTION_ID_TOS: i32 = 0;
+
+/// Where the server listens, and the secret that a request must carry.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Rendezvous {
+    pub port: u16,
+    pub cookie: u64,
+}
+
+/// What rdma_cm chose for a connection. iWARP has neither.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Chosen {
+    pub gid_index: Option<u8>,
+    pub mtu: Option<u32>,
+}
+
+pub(super) struct Manager {
+    channel: NonNull<rdma_event_channel>,
+    ids: Vec<*mut rdma_cm_id>,
+}
+
+// SAFETY: librdmacm allows calls from any thread, and a shared Manager is not used until it is dropped.
+unsafe impl Send for Manager {}
+// SAFETY: as for Send.
+unsafe impl Sync for Manager {}
+
+struct Event {
+    kind: Type,
+    id: *mut rdma_cm_id,
+    status: i32,
+    cookie: Option<u64>,
+}
+
+/// One side's part in connecting.
+pub struct Attempt<'a> {
+    pub near: &'a Side,
+    pub wiring: &'a Wiring,
+    pub timeout: Duration,
+    /// Fails once the run is over.
+    pub check: &'a dyn Fn() -> Result<()>,
+}
+
+fn called(call: &str, code: i32) -> Result<()> {
+    succeeded(code).map_err(|error| {
+        failure!(NoPath, "{call} failed: {error}; rdma_cm needs an IP address on each port, and a route between them")
+    })
+}
+
+fn socket_address(ip: Option<IpAddr>, port: u16) -> Result<SockaddrStorage> {
+    let ip = ip.ok_or_else(|| failure!(NoPath, "rdma_cm needs an IP address on the port; give its interface one"))?;
+    Ok(SocketAddr::new(ip, port).into())
+}
+
+impl Manager {
+    fn new() -> Result<Self> {
+        // SAFETY: the call takes nothing.
+        let channel = created(unsafe { rdma_create_event_channel() }).map_err(|error: io::Error| {
+            failure!(NoDevice, "cannot start rdma_cm: {error}; install librdmacm1 and run `modprobe rdma_ucm`")
+        })?;
+        Ok(Self { channel, ids: Vec::new() })
+    }
+
+    fn create_id(&mut self) -> Result<*mut rdma_cm_id> {
+        let mut id = ptr::null_mut();
+        // SAFETY: the channel is open, and `id` outlives the call.
+        let code =
+            unsafe { rdma_create_id(self.channel.as_ptr(), &mut id, ptr::null_mut(), rdma_port_space::RDMA_PS_TCP) };
+        called("rdma_create_id", code)?;
+        self.ids.push(id);
+        Ok(id)
+    }
+
+    fn next_event(&mut self, attempt: &Attempt, deadline: Instant) -> Result<Event> {
+        // SAFETY: the descriptor is open as long as the channel.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(self.channel.as_ref().fd) };
+        while poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], 20u8) != Ok(1) {
+            (attempt.check)()?;
+            if Instant::now() > deadline {
+                fail!(NoPath, "rdma_cm got no answer in time; check that the two ports' addresses can ping each other");
+            }
+        }
+        let mut raw = ptr::null_mut();
+        // SAFETY: the event and its private data are read before they are handed back.
+        let event = unsafe {
+            called("rdma_get_cm_event", rdma_get_cm_event(self.channel.as_ptr(), &mut raw))?;
+            let (kind, request) = ((*raw).event, (*raw).param.conn);
+            let has_cookie = kind == RDMA_CM_EVENT_CONNECT_REQUEST && request.private_data_len >= 8;
+            let cookie = has_cookie.then(|| u64::from_be(request.private_data.cast::<u64>().read_unaligned()));
+            let event = Event { kind, id: (*raw).id, status: (*raw).status, cookie };
+            rdma_ack_cm_event(raw);
+            event
+        };
+        if event.kind == RDMA_CM_EVENT_CONNECT_REQUEST {
+            self.ids.push(event.id);
+        }
+        Ok(event)
+    }
+
+    /// Waits for an event that `wanted` takes. Other requests are turned away.
+    fn expect(&mut self, attempt: &Attempt, wanted: impl Fn(&Event) -> bool) -> Result<Event> {
+        let deadline = Instant::now() + attempt.timeout;
+        loop {
+            let event = self.next_event(attempt, deadline)?;
+            let words = match event.kind {
+                _ if wanted(&event) => return Ok(event),
+                RDMA_CM_EVENT_CONNECT_REQUEST => {
+                    // SAFETY: the request's id is alive until this manager destroys it.
+                    unsafe { rdma_reject(event.id, ptr::null(), 0) };
+                    continue;
+                }
+                RDMA_CM_EVENT_ADDR_ERROR => "could not resolve the peer's address",
+                RDMA_CM_EVENT_ROUTE_ERROR => "found no route to the peer",
+                RDMA_CM_EVENT_UNREACHABLE => "could not reach the peer",
+                RDMA_CM_EVENT_REJECTED => "was rejected by the peer",
+                _ => "could not connect",
+            };
+            let (kind, status) = (event.kind, event.status);
+            fail!(
+                NoPath,
+                "rdma_cm {words} (event {kind}, status {status}); check that the two ports can ping each other"
+            );
+        }
+    }
+}
+
+impl Drop for Manager {
+    fn drop(&mut self) {
+        // SAFETY: every event has been handed back, and each id is destroyed once, before its channel.
+        unsafe {
+            for id in self.ids.iter().rev() {
+                rdma_destroy_id(*id);
+            }
+            rdma_destroy_event_channel(self.channel.as_ptr());
+        }
+    }
+}
+
+/// With several ports in one subnet, the kernel's routes may lead through another.
+fn check_device(id: *mut rdma_cm_id, near: &Side) -> Result<()> {
+    // SAFETY: the id is alive, and has been bound to a device or to none.
+    let bound =
+        unsafe { (*id).verbs.as_ref().map(|context| format!("{}:{}", name_of(context.device), (*id).port_num)) };
+    match bound {
+        Some(bound) if bound == near.port.label() => Ok(()),
+        bound => fail!(
+            NoPath,
+            "rdma_cm chose {} in place of {}; give each port its own subnet or source route, or use --connect direct",
+            bound.as_deref().unwrap_or("no port"),
+            near.port.label()
+        ),
+    }
+}
+
+fn advance(id: *mut rdma_cm_id, queue: &QueuePair, states: &[ibv_qp_state::Type], wiring: &Wiring) -> Result<Chosen> {
+    let mut chosen = Chosen::default();
+    for &state in states {
+        let (mut attributes, mut mask) = (blank_attributes(state), 0);
+        // SAFETY: the id is alive, and the out-parameters outlive the call.
+        called("rdma_init_qp_attr", unsafe { rdma_init_qp_attr(id, &mut attributes, &mut mask) })?;
+        let mask = ibv_qp_attr_mask(mask as u32);
+        if mask.0 & ibv_qp_attr_mask::IBV_QP_PATH_MTU.0 != 0 {
+            let route = &attributes.ah_attr;
+            chosen = Chosen {
+                gid_index: (route.is_global != 0).then_some(route.grh.sgid_index),
+                mtu: Some(128 << attributes.path_mtu),
+            };
+        }
+        (attributes.max_rd_atomic, attributes.max_dest_rd_atomic) = (wiring.reads_initiated, wiring.reads_served);
+        queue
+            .modify(attributes, mask)
+            .map_err(|error| failure!(NoPath, "cannot ready a queue pair for rdma_cm: {error}"))?;
+    }
+    Ok(chosen)
+}
+
+fn parameters(queue: &QueuePair, wiring: &Wiring) -> rdma_conn_param {
+    rdma_conn_param {
+        responder_resources: wiring.reads_served,
+        initiator_depth: wiring.reads_initiated,
+        retry_count: RETRY_COUNT,
+        rnr_retry_count: RNR_RETRY,
+        qp_num: queue.id.number,
+        // SAFETY: the rest is numbers, and a pointer that may be null.
+        ..unsafe { mem::zeroed() }
+    }
+}
+
+fn set_type_of_service(id: *mut rdma_cm_id, mut value: u8) -> Result<()> {
+    // SAFETY: the id is alive, and the option is one byte that outlives the call.
+    called("rdma_set_option", unsafe { rdma_set_option(id, OPTION_ID, OPTION_ID_TOS, (&raw mut value).cast(), 1) })
+}
+
+impl Connection {
+    /// The server's first step.
+    pub fn listen(&mut self, attempt: &Attempt) -> Result<Rendezvous> {
+        let manager = self.cm.insert(Manager::new()?);
+        let (id, address) = (manager.create_id()?, socket_address(attempt.near.address.ip, 0)?);
+        set_type_of_service(id, attempt.wiring.traffic_class)?;
+        // SAFETY: the id is alive, and the address is only read. The port has one offset in both families.
+        let port = unsafe {
+            called("rdma_bind_addr", rdma_bind_addr(id, address.as_ptr().cast_mut()))?;
+            called("rdma_listen", rdma_listen(id, 8))?;
+            u16::from_be((*id).route.addr.src_addr_union.src_sin.sin_port)
+        };
+        check_device(id, attempt.near)?;
+        Ok(Rendezvous { port, cookie: getrandom::u64()? })
+    }
+
+    /// The server's second step.
+    pub fn accept(&mut self, attempt: &Attempt, rendezvous: Rendezvous) -> Result<Chosen> {
+        let manager = self.cm.as_mut().expect("listen comes first");
+        let (mut chosen, mut early) = (Chosen::default(), 0);
+        for queue in &self.queues {
+            // The next request can overtake the news that the last connection stands.
+            let id = loop {
+                let event = manager
+                    .expect(attempt, |e| e.cookie == Some(rendezvous.cookie) || e.kind == RDMA_CM_EVENT_ESTABLISHED)?;
+                match event.kind {
+                    RDMA_CM_EVENT_ESTABLISHED => early += 1,
+                    _ => break event.id,
+                }
+            };
+            check_device(id, attempt.near)?;
+            chosen = advance(id, queue, &[IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS], attempt.wiring)?;
+            // SAFETY: the id is alive, and the parameters outlive the call.
+            called("rdma_accept", unsafe { rdma_accept(id, &mut parameters(queue, attempt.wiring)) })?;
+        }
+        for _ in early..self.queues.len() {
+            manager.expect(attempt, |event| event.kind == RDMA_CM_EVENT_ESTABLISHED)?;
+        }
+        Ok(chosen)
+    }
+
+    /// The client's only step.
+    pub fn dial(&mut self, attempt: &Attempt, far: Option<IpAddr>, rendezvous: Rendezvous) -> Result<Chosen> {
+        let manager = self.cm.insert(Manager::new()?);
+        let (from, to) = (socket_address(attempt.near.address.ip, 0)?, socket_address(far, rendezvous.port)?);
+        let (milliseconds, cookie) = (attempt.timeout.as_millis() as i32, rendezvous.cookie.to_be_bytes());
+        let mut chosen = Chosen::default();
+        for queue in &self.queues {
+            let id = manager.create_id()?;
+            set_type_of_service(id, attempt.wiring.traffic_class)?;
+            // SAFETY: the id is alive, and the addresses are only read.
+            let code = unsafe { rdma_resolve_addr(id, from.as_ptr().cast_mut(), to.as_ptr().cast_mut(), milliseconds) };
+            called("rdma_resolve_addr", code)?;
+            manager.expect(attempt, |event| event.kind == RDMA_CM_EVENT_ADDR_RESOLVED)?;
+            check_device(id, attempt.near)?;
+            // SAFETY: the id is alive.
+            called("rdma_resolve_route", unsafe { rdma_resolve_route(id, milliseconds) })?;
+            manager.expect(attempt, |event| event.kind == RDMA_CM_EVENT_ROUTE_RESOLVED)?;
+            advance(id, queue, &[IBV_QPS_INIT], attempt.wiring)?;
+            let private_data = cookie.as_ptr().cast();
+            let mut request =
+                rdma_conn_param { private_data, private_data_len: 8, ..parameters(queue, attempt.wiring) };
+            // SAFETY: the id is alive, and the request and its cookie outlive the call.
+            called("rdma_connect", unsafe { rdma_connect(id, &mut request) })?;
+            let answered =
+                |event: &Event| [RDMA_CM_EVENT_CONNECT_RESPONSE, RDMA_CM_EVENT_ESTABLISHED].contains(&event.kind);
+            // iWARP's driver readies the queue pair by itself, and says ESTABLISHED at once.
+            if manager.expect(attempt, answered)?.kind == RDMA_CM_EVENT_CONNECT_RESPONSE {
+                chosen = advance(id, queue, &[IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS], attempt.wiring)?;
+                // SAFETY: the id is alive.
+                called("rdma_establish", unsafe { rdma_establish(id) })?;
+            }
+        }
+        Ok(chosen)
+    }
+}

@@ -1,0 +1,153 @@
+//! An open RDMA device.
+
+use std::ffi::CStr;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::{io, mem, slice};
+
+use anyhow::Result;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rdma_sys::*;
+
+use super::{created, status, succeeded};
+use crate::failure::{fail, failure};
+
+/// The vendor numbers of soft-RoCE and soft-iWARP, and of a device that claims no maker.
+const SOFTWARE_VENDORS: [u32; 3] = [0xff_ffff, 0x62_6d74, 0];
+const MAX_EVENTS: usize = 64;
+
+pub struct Device {
+    context: NonNull<ibv_context>,
+    pub name: String,
+    pub(super) iwarp: bool,
+    pub(super) attributes: ibv_device_attr,
+}
+
+// SAFETY: libibverbs allows calls on one context from any thread.
+unsafe impl Send for Device {}
+// SAFETY: as for Send.
+unsafe impl Sync for Device {}
+
+struct List {
+    entries: NonNull<*mut ibv_device>,
+    count: usize,
+}
+
+impl List {
+    fn get() -> Result<Self> {
+        let mut count = 0;
+        // SAFETY: `count` outlives the call.
+        let list = created(unsafe { ibv_get_device_list(&mut count) });
+        match list.map(|entries| Self { entries, count: count as usize }) {
+            Ok(list) if list.count > 0 => Ok(list),
+            _ => Err(absence()),
+        }
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (String, *mut ibv_device)> {
+        // SAFETY: the list holds `count` devices until it is freed.
+        let devices = unsafe { slice::from_raw_parts(self.entries.as_ptr(), self.count) };
+        // SAFETY: as above.
+        devices.iter().map(|&device| (unsafe { name_of(device) }, device))
+    }
+}
+
+impl Drop for List {
+    fn drop(&mut self) {
+        // SAFETY: the list came from ibv_get_device_list; open devices outlive it.
+        unsafe { ibv_free_device_list(self.entries.as_ptr()) }
+    }
+}
+
+/// # Safety
+/// `device` is alive.
+pub(super) unsafe fn name_of(device: *mut ibv_device) -> String {
+    // SAFETY: the name is a C string inside the device.
+    unsafe { CStr::from_ptr((*device).name.as_ptr()) }.to_string_lossy().into_owned()
+}
+
+/// The bindings answer alike for a missing library and a missing device, so the library is tried here.
+fn absence() -> anyhow::Error {
+    // SAFETY: the bindings have already run this library's initialisers, if it is there.
+    match unsafe { libloading::Library::new("libibverbs.so.1") } {
+        Err(error) => failure!(
+            NoDevice,
+            "cannot load libibverbs ({:#}); install libibverbs1 and ibverbs-providers (rdma-core), \
+             or take a baseline with --transport tcp",
+            anyhow::Error::new(error)
+        ),
+        Ok(_) => failure!(
+            NoDevice,
+            "libibverbs finds no RDMA device; `rdma-gpu-bench doctor` looks for the reason, \
+             and --transport tcp takes a baseline without one"
+        ),
+    }
+}
+
+impl Device {
+    /// In the order that people count them: mlx5_2 before mlx5_10.
+    pub fn names() -> Result<Vec<String>> {
+        let mut names: Vec<String> = List::get()?.iter().map(|(name, _)| name).collect();
+        names.sort_by_cached_key(|name| crate::text::natural_key(name));
+        Ok(names)
+    }
+
+    pub fn open(name: &str) -> Result<Arc<Self>> {
+        let list = List::get()?;
+        let Some((_, device)) = list.iter().find(|(found, _)| found == name) else {
+            fail!(NoDevice, "there is no RDMA device {name}; choose among {}", Self::names()?.join(", "));
+        };
+        let refused = |error: io::Error| {
+            failure!(NoDevice, "cannot open {name}: {error}; check the permissions of /dev/infiniband/uverbs*")
+        };
+        // SAFETY: `device` lives as long as `list`, and the attributes are plain numbers.
+        let mut opened = unsafe {
+            let iwarp = (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP;
+            let context = created(ibv_open_device(device)).map_err(refused)?;
+            Self { context, name: name.into(), iwarp, attributes: mem::zeroed() }
+        };
+        // SAFETY: the context is open.
+        succeeded(unsafe { ibv_query_device(opened.raw(), &mut opened.attributes) }).map_err(refused)?;
+        Ok(Arc::new(opened))
+    }
+
+    pub(super) fn raw(&self) -> *mut ibv_context {
+        self.context.as_ptr()
+    }
+
+    pub fn firmware(&self) -> String {
+        self.attributes.fw_ver.iter().take_while(|&&byte| byte != 0).map(|&byte| char::from(byte as u8)).collect()
+    }
+
+    pub fn is_software(&self) -> bool {
+        SOFTWARE_VENDORS.contains(&self.attributes.vendor_id)
+    }
+
+    /// The asynchronous events since the last call, in words.
+    pub fn events(&self) -> Vec<String> {
+        // SAFETY: the descriptor is open as long as the context.
+        let descriptor = unsafe { BorrowedFd::borrow_raw((*self.raw()).async_fd) };
+        let mut words = Vec::new();
+        for _ in 0..MAX_EVENTS {
+            let mut event = mem::MaybeUninit::<ibv_async_event>::zeroed();
+            let waiting = poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1);
+            // SAFETY: the type is read as a number, since a newer kernel may send one that the bindings' enum lacks.
+            unsafe {
+                if !waiting || ibv_get_async_event(self.raw(), event.as_mut_ptr()) != 0 {
+                    break;
+                }
+                words.extend(status::describe_event((&raw const (*event.as_ptr()).event_type).cast::<u32>().read()));
+                ibv_ack_async_event(event.as_mut_ptr());
+            }
+        }
+        words
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: every child holds an Arc of this device, so none is left.
+        unsafe { ibv_close_device(self.raw()) };
+    }
+}

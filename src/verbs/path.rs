@@ -1,0 +1,220 @@
+//! Which of the two ends' ports and GIDs to connect.
+
+use std::cmp::Reverse;
+use std::net::IpAddr;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::{Address, GidType, LinkLayer, Port};
+use crate::failure::fail;
+use crate::plan::{Connect, Fabric, Role};
+
+/// One end's candidates.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Offer {
+    pub ports: Vec<Port>,
+    /// The user named a GID, so packets carry it on InfiniBand too.
+    pub gid_forced: bool,
+    /// Its address on the control connection, which usually runs on another network.
+    pub hint: Option<IpAddr>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Side {
+    pub port: Port,
+    pub address: Address,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Path {
+    pub client: Side,
+    pub server: Side,
+    pub connect: Connect,
+    /// Packets carry a GRH.
+    pub global: bool,
+    pub mtu: u32,
+}
+
+impl Path {
+    pub fn side(&self, role: Role) -> &Side {
+        match role {
+            Role::Client => &self.client,
+            Role::Server => &self.server,
+        }
+    }
+
+    /// How many reads `role` may have under way on a queue pair.
+    pub fn reads_in_flight(&self, role: Role) -> u8 {
+        self.side(role).port.reads_initiated.min(self.side(role.other()).port.reads_served)
+    }
+}
+
+type Candidate<'a> = (&'a Port, &'a Address);
+
+fn candidates(offer: &Offer) -> impl Iterator<Item = Candidate<'_>> {
+    offer.ports.iter().flat_map(|port| port.addresses.iter().map(move |address| (port, address)))
+}
+
+fn connect_of(port: &Port, fabric: &Fabric) -> Connect {
+    fabric.connect.unwrap_or(if port.iwarp { Connect::Cm } else { Connect::Direct })
+}
+
+fn compatible((a, from): Candidate, (b, to): Candidate, fabric: &Fabric) -> bool {
+    let family = |address: &Address| address.ip.map(|ip| (ip.is_ipv4(), address.is_routable()));
+    let addressable = match connect_of(a, fabric) {
+        Connect::Cm => from.is_routable(),
+        Connect::Direct => !a.iwarp,
+    };
+    addressable && (a.link_layer, a.iwarp, from.kind, family(from)) == (b.link_layer, b.iwarp, to.kind, family(to))
+}
+
+fn same_fabric(from: &Address, to: &Address) -> bool {
+    from.kind == GidType::Ib && from.gid.to_bits() >> 64 == to.gid.to_bits() >> 64
+}
+
+pub fn choose(client: &Offer, server: &Offer, fabric: &Fabric) -> Result<Path> {
+    let merit = |((a, from), (b, to)): &(Candidate, Candidate)| {
+        let megabits = |port: &Port| port.rate_gbps.map_or(0, |gbps| (gbps * 1e3) as u64);
+        let hinted =
+            u8::from(from.ip.is_some() && from.ip == client.hint) + u8::from(to.ip.is_some() && to.ip == server.hint);
+        let ports = (Reverse(u16::from(a.rank) + u16::from(b.rank)), megabits(a).min(megabits(b)));
+        let routes = from.kind == GidType::Ib || from.is_routable();
+        let reach = (from.kind != GidType::RoceV1, routes, from.shares_subnet(to) || same_fabric(from, to));
+        // Among equals, NICs of one name are likeliest to be on one rail.
+        (ports, reach, hinted, from.ip.is_some_and(|ip| ip.is_ipv4()), (&a.nic, a.number) == (&b.nic, b.number))
+    };
+    let pairs = candidates(client).flat_map(|from| candidates(server).map(move |to| (from, to)));
+    let best = pairs.filter(|(from, to)| compatible(*from, *to, fabric)).min_by_key(|pair| Reverse(merit(pair)));
+    let Some(((a, from), (b, to))) = best else {
+        let needs = if fabric.connect == Some(Connect::Cm) { ", and rdma_cm needs an IP address on each" } else { "" };
+        fail!(
+            NoPath,
+            "the two ends have no ports of one link layer, GID type and address family{needs}. The client offers {}; \
+             the server {}. Choose others with --nic, --peer-nic or --gid-index",
+            summary(client),
+            summary(server)
+        );
+    };
+    let most = a.mtu.min(b.mtu);
+    if let Some(mtu) = fabric.mtu.filter(|mtu| *mtu > most) {
+        fail!(
+            Unsupported,
+            "--mtu {mtu} is above the ports' active MTU of {most}; raise the interfaces' MTU, or ask for less"
+        );
+    }
+    let forced = client.gid_forced || server.gid_forced || a.grh_required || b.grh_required;
+    Ok(Path {
+        client: Side { port: Port { addresses: Vec::new(), ..a.clone() }, address: from.clone() },
+        server: Side { port: Port { addresses: Vec::new(), ..b.clone() }, address: to.clone() },
+        connect: connect_of(a, fabric),
+        global: a.link_layer == LinkLayer::Ethernet || forced || !same_fabric(from, to),
+        mtu: fabric.mtu.unwrap_or(most),
+    })
+}
+
+fn summary(offer: &Offer) -> String {
+    let describe = |port: &Port| {
+        let best = port.addresses.iter().max_by_key(|address| (address.is_routable(), address.kind == GidType::RoceV2));
+        let address = best.map_or("no GID".into(), |at| format!("{} {}", at.kind, at.ip.unwrap_or(at.gid.into())));
+        format!(
+            "{} ({}, {address})",
+            port.label(),
+            if port.iwarp { "iWARP".into() } else { port.link_layer.to_string() }
+        )
+    };
+    offer.ports.iter().take(8).map(describe).collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv6Addr;
+
+    use super::*;
+
+    fn port(nic: &str, rate: f64, gids: &[(u8, GidType, &str)]) -> Port {
+        let address = |&(index, kind, gid): &(u8, GidType, &str)| {
+            let gid: Ipv6Addr = gid.parse().unwrap();
+            let ip = (kind != GidType::Ib).then(|| gid.to_canonical());
+            Address { index, gid, kind, ip, prefix: ip.map(|ip| if ip.is_ipv4() { 24 } else { 64 }) }
+        };
+        Port {
+            nic: nic.into(),
+            number: 1,
+            state: "active".into(),
+            link_layer: if gids[0].1 == GidType::Ib { LinkLayer::InfiniBand } else { LinkLayer::Ethernet },
+            iwarp: false,
+            rate_gbps: Some(rate),
+            mtu: 4096,
+            max_message: 1 << 30,
+            lid: 1,
+            grh_required: false,
+            reads_initiated: 16,
+            reads_served: 16,
+            addresses: gids.iter().map(address).collect(),
+            rank: 0,
+        }
+    }
+
+    fn roce(nic: &str, rate: f64, ip: &str) -> Port {
+        port(nic, rate, &[(3, GidType::RoceV2, &format!("::ffff:{ip}"))])
+    }
+
+    fn between(client: Vec<Port>, server: Vec<Port>) -> Result<Path> {
+        let offer = |ports| Offer { ports, ..Offer::default() };
+        choose(&offer(client), &offer(server), &Fabric::default())
+    }
+
+    #[test]
+    fn roce_v2_on_the_peers_subnet_wins() {
+        use GidType::{RoceV1, RoceV2};
+        let table = [
+            (0, RoceV1, "fe80::1"),
+            (1, RoceV2, "fe80::1"),
+            (5, RoceV2, "::ffff:10.0.1.1"),
+            (8, RoceV1, "::ffff:10.0.2.1"),
+        ];
+        let client = port("a", 100.0, &[&table[..], &[(9, RoceV2, "::ffff:10.0.2.1")]].concat());
+        let server =
+            port("b", 100.0, &[(1, RoceV2, "fe80::2"), (2, RoceV1, "::ffff:10.0.2.2"), (3, RoceV2, "::ffff:10.0.2.2")]);
+        let path = between(vec![client], vec![server]).unwrap();
+        assert_eq!((path.client.address.index, path.server.address.index, path.global), (9, 3, true));
+    }
+
+    #[test]
+    fn a_routable_ipv6_address_beats_a_link_local_one() {
+        let end = |last| port("a", 100.0, &[(1, GidType::RoceV2, "fe80::1"), (3, GidType::RoceV2, last)]);
+        assert_eq!(between(vec![end("fd00:1::1")], vec![end("fd00:2::1")]).unwrap().client.address.index, 3);
+    }
+
+    #[test]
+    fn a_front_end_nic_loses_unless_it_was_asked_for() {
+        let server = || vec![roce("fast", 400.0, "10.2.0.2"), roce("slow", 25.0, "10.0.0.2")];
+        let both = vec![roce("front", 25.0, "10.0.0.1"), roce("back", 400.0, "10.1.0.1")];
+        assert_eq!(between(both, server()).unwrap().client.port.nic, "back");
+        assert_eq!(between(vec![roce("front", 25.0, "10.0.0.1")], server()).unwrap().server.port.nic, "slow");
+    }
+
+    #[test]
+    fn infiniband_goes_by_lid_within_a_subnet() {
+        let end = |gid| port("a", 400.0, &[(0, GidType::Ib, gid)]);
+        assert!(!between(vec![end("fe80::1")], vec![end("fe80::2")]).unwrap().global);
+        assert!(between(vec![end("fe80::1")], vec![end("fec0::2")]).unwrap().global);
+        assert!(between(vec![Port { grh_required: true, ..end("fe80::1") }], vec![end("fe80::2")]).unwrap().global);
+    }
+
+    #[test]
+    fn each_limit_is_the_lesser_ends() {
+        let small = Port { mtu: 1024, reads_served: 4, reads_initiated: 128, ..roce("b", 100.0, "10.0.0.2") };
+        let path = between(vec![roce("a", 100.0, "10.0.0.1")], vec![small]).unwrap();
+        assert_eq!((path.mtu, path.reads_in_flight(Role::Client), path.reads_in_flight(Role::Server)), (1024, 4, 16));
+    }
+
+    #[test]
+    fn unlike_link_layers_are_named() {
+        let error = between(vec![roce("a", 100.0, "10.0.0.1")], vec![port("b", 100.0, &[(0, GidType::Ib, "fe80::2")])]);
+        assert!(
+            error.unwrap_err().to_string().contains("a:1 (Ethernet, RoCE v2 10.0.0.1); the server b:1 (InfiniBand")
+        );
+    }
+}

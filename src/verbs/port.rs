@@ -1,0 +1,231 @@
+//! A port and its addresses, as one end offers them to the other.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::{fmt, mem};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use rdma_sys::*;
+use serde::{Deserialize, Serialize};
+
+use super::{Device, succeeded};
+
+const LINK_LAYER_ETHERNET: u8 = 2;
+const GRH_REQUIRED: u8 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Port {
+    pub nic: String,
+    pub number: u8,
+    /// `active`, `down`, `init` or `armed`.
+    pub state: String,
+    pub link_layer: LinkLayer,
+    pub iwarp: bool,
+    pub rate_gbps: Option<f64>,
+    /// The active MTU in bytes.
+    pub mtu: u32,
+    pub max_message: u32,
+    pub lid: u16,
+    pub grh_required: bool,
+    /// How many reads it can have under way as their initiator, and as their target.
+    pub reads_initiated: u8,
+    pub reads_served: u8,
+    pub addresses: Vec<Address>,
+    /// How far it is from the accelerator that will be used. The least is preferred.
+    pub rank: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LinkLayer {
+    InfiniBand,
+    Ethernet,
+}
+
+/// An entry of the GID table.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Address {
+    pub index: u8,
+    pub gid: Ipv6Addr,
+    pub kind: GidType,
+    /// What rdma_cm knows it by, and the length of that subnet's prefix.
+    pub ip: Option<IpAddr>,
+    pub prefix: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum GidType {
+    Ib,
+    RoceV1,
+    RoceV2,
+}
+
+impl fmt::Display for LinkLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self:?}")
+    }
+}
+
+impl fmt::Display for GidType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            GidType::Ib => "IB",
+            GidType::RoceV1 => "RoCE v1",
+            GidType::RoceV2 => "RoCE v2",
+        })
+    }
+}
+
+impl Port {
+    pub fn is_active(&self) -> bool {
+        self.state == "active"
+    }
+
+    pub fn label(&self) -> String {
+        format!("{}:{}", self.nic, self.number)
+    }
+
+    /// For a port whose GIDs are not IP addresses: offers its first GID once for each address of `interface`.
+    pub fn reach_through(&mut self, interface: &str) {
+        let Some(first) = self.addresses.first().cloned() else { return };
+        let own = interface_addresses().into_iter().filter(|(name, ..)| name == interface);
+        self.addresses.extend(own.map(|(_, ip, prefix)| Address { ip: Some(ip), prefix, ..first.clone() }));
+    }
+}
+
+impl Address {
+    pub fn is_routable(&self) -> bool {
+        !matches!(self.ip, Some(IpAddr::V6(ip)) if ip.is_unicast_link_local()) && self.ip.is_some()
+    }
+
+    pub fn shares_subnet(&self, other: &Address) -> bool {
+        let differing = match (self.ip, other.ip) {
+            (Some(IpAddr::V4(a)), Some(IpAddr::V4(b))) => u128::from(a.to_bits() ^ b.to_bits()) << 96,
+            (Some(IpAddr::V6(a)), Some(IpAddr::V6(b))) => a.to_bits() ^ b.to_bits(),
+            _ => return false,
+        };
+        self.prefix.is_some_and(|prefix| differing.leading_zeros() >= prefix.into())
+    }
+}
+
+/// Each address of each network interface, with the length of its prefix.
+fn interface_addresses() -> Vec<(String, IpAddr, Option<u8>)> {
+    let ip = |address: nix::sys::socket::SockaddrStorage| {
+        let v4 = address.as_sockaddr_in().map(|address| IpAddr::V4(address.ip()));
+        v4.or(address.as_sockaddr_in6().map(|address| IpAddr::V6(address.ip())))
+    };
+    let length = |mask| match mask {
+        IpAddr::V4(mask) => mask.to_bits().count_ones() as u8,
+        IpAddr::V6(mask) => mask.to_bits().count_ones() as u8,
+    };
+    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    interfaces
+        .filter_map(|at| Some((at.interface_name, ip(at.address?)?, at.netmask.and_then(ip).map(length))))
+        .collect()
+}
+
+impl Device {
+    pub fn ports(&self) -> Result<Vec<Port>> {
+        let interfaces = interface_addresses();
+        let with_prefixes = |mut port: Port| {
+            for address in &mut port.addresses {
+                address.prefix = interfaces.iter().find(|(_, ip, _)| Some(*ip) == address.ip).and_then(|found| found.2);
+            }
+            port
+        };
+        (1..=self.attributes.phys_port_cnt).map(|number| self.port(number).map(with_prefixes)).collect()
+    }
+
+    fn query(&self, number: u8) -> Result<ibv_port_attr> {
+        // SAFETY: the attributes are plain numbers, and an older library leaves the newer ones as they are.
+        let mut attributes: ibv_port_attr = unsafe { mem::zeroed() };
+        // SAFETY: the context is open.
+        let queried = succeeded(unsafe { ibv_query_port(self.raw(), number, &mut attributes) });
+        queried.with_context(|| format!("cannot query port {number} of {}", self.name))?;
+        Ok(attributes)
+    }
+
+    fn port(&self, number: u8) -> Result<Port> {
+        let port = self.query(number)?;
+        let link_layer =
+            if port.link_layer == LINK_LAYER_ETHERNET { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
+        let roce = link_layer == LinkLayer::Ethernet && !self.iwarp;
+        let indexes = (0..=u8::MAX).take(port.gid_tbl_len as usize);
+        let speed = if port.active_speed_ex != 0 { port.active_speed_ex } else { port.active_speed.into() };
+        let state = match port.state {
+            ibv_port_state::IBV_PORT_ACTIVE | ibv_port_state::IBV_PORT_ACTIVE_DEFER => "active",
+            ibv_port_state::IBV_PORT_INIT => "init",
+            ibv_port_state::IBV_PORT_ARMED => "armed",
+            _ => "down",
+        };
+        Ok(Port {
+            nic: self.name.clone(),
+            number,
+            state: state.into(),
+            link_layer,
+            iwarp: self.iwarp,
+            rate_gbps: rate_gbps(port.active_width, speed),
+            mtu: 128 << port.active_mtu.min(ibv_mtu::IBV_MTU_4096),
+            max_message: port.max_msg_sz,
+            lid: port.lid,
+            grh_required: port.flags & GRH_REQUIRED != 0,
+            reads_initiated: self.attributes.max_qp_init_rd_atom.clamp(0, 255) as u8,
+            reads_served: self.attributes.max_qp_rd_atom.clamp(0, 255) as u8,
+            addresses: indexes.filter_map(|index| self.address(number, index, roce)).collect(),
+            rank: 0,
+        })
+    }
+
+    /// `None` is a hole in the table.
+    fn address(&self, port: u8, index: u8, roce: bool) -> Option<Address> {
+        // SAFETY: the context is open, and every out-parameter is plain data that outlives its call.
+        let (gid, version_two) = unsafe {
+            let (mut entry, mut sysfs_type): (ibv_gid_entry, _) = (mem::zeroed(), 0);
+            let version_two = match succeeded(ibv_query_gid_ex(self.raw(), port.into(), index.into(), &mut entry, 0)) {
+                Ok(()) => entry.gid_type == IBV_GID_TYPE_ROCE_V2,
+                // libibverbs before version 32.
+                Err(error) if error.raw_os_error() == Some(Errno::EOPNOTSUPP as i32) => {
+                    succeeded(ibv_query_gid(self.raw(), port, index.into(), &mut entry.gid)).ok()?;
+                    succeeded(ibv_query_gid_type(self.raw(), port, index.into(), &mut sysfs_type)).ok()?;
+                    sysfs_type == IBV_GID_TYPE_SYSFS_ROCE_V2
+                }
+                Err(_) => return None,
+            };
+            (Ipv6Addr::from(entry.gid.raw), version_two)
+        };
+        let kind = match (roce, version_two) {
+            (false, _) => GidType::Ib,
+            (true, false) => GidType::RoceV1,
+            (true, true) => GidType::RoceV2,
+        };
+        // An unused InfiniBand entry still carries the subnet's prefix.
+        let unused = if roce || self.iwarp { gid.is_unspecified() } else { gid.to_bits() as u64 == 0 };
+        (!unused).then(|| Address { index, gid, kind, ip: roce.then(|| gid.to_canonical()), prefix: None })
+    }
+
+    /// The port's partition keys by index, without their membership bit. 0 is an empty entry.
+    pub fn partitions(&self, port: u8) -> Result<Vec<u16>> {
+        let partition = |index: u16| {
+            let mut key = 0;
+            // SAFETY: the context is open, and `key` outlives the call.
+            unsafe { ibv_query_pkey(self.raw(), port, index.into(), &mut key) };
+            u16::from_be(key) & 0x7fff
+        };
+        Ok((0..self.query(port)?.pkey_tbl_len).map(partition).collect())
+    }
+}
+
+fn rate_gbps(width: u8, speed: u32) -> Option<f64> {
+    let lanes = [(1, 1.0), (2, 4.0), (4, 8.0), (8, 12.0), (16, 2.0)].into_iter().find(|(code, _)| *code == width)?.1;
+    let lane = [2.5, 5.0, 10.0, 10.0, 14.0, 25.0, 50.0, 100.0, 200.0].get(speed.checked_ilog2()? as usize)?;
+    Some(lanes * lane)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn rates_are_lanes_times_speed() {
+        let rates = [(2, 128), (16, 64), (1, 32), (2, 256), (2, 0), (3, 32)].map(|(w, s)| super::rate_gbps(w, s));
+        assert_eq!(rates, [Some(400.0), Some(100.0), Some(25.0), Some(800.0), None, None]);
+    }
+}

@@ -39,6 +39,8 @@ pub enum Code {
     PortDown,
     /// The NIC, the peer or the server's limits cannot meet the request.
     Unsupported,
+    /// The server has no room for this run at present.
+    Busy,
     /// Memory could not be allocated or copied.
     Memory,
     /// Memory could not be registered with the NIC.

@@ -1,8 +1,28 @@
-use crate::failure::{Status, fail};
+use anyhow::Result;
+
+use super::machine_flags::MachineFlags;
+use super::output_flags::OutputFlags;
+use crate::doctor::inventory::Inventory;
+use crate::doctor::stock::Stock;
+use crate::failure::Status;
+use crate::plan::Memory;
 
 #[derive(clap::Args)]
-pub struct Flags {}
+#[command(after_help = "Examples:
+  rdma-gpu-bench devices
+  rdma-gpu-bench devices --format json | jq .pairs")]
+pub struct Flags {
+    /// Start only this kind's runtime; `host` starts none [default: all]
+    #[arg(long, value_name = "KIND")]
+    mem: Option<Memory>,
+    #[command(flatten)]
+    machine: MachineFlags,
+    #[command(flatten)]
+    output: OutputFlags,
+}
 
-pub fn run(_: Flags) -> anyhow::Result<Status> {
-    fail!(Usage, "devices is not built yet")
+pub fn run(flags: Flags) -> Result<Status> {
+    let output = flags.output.open::<Inventory>()?;
+    let stock = Stock::take(flags.mem.map(|memory| memory.kind), &flags.machine.surroundings().pairs)?;
+    output.finish(Inventory::of(&stock))
 }

@@ -1,8 +1,42 @@
+use anyhow::Result;
+
+use super::machine_flags::MachineFlags;
+use super::output_flags::OutputFlags;
+use crate::doctor::stock::Stock;
+use crate::doctor::{Diagnosis, diagnose};
 use crate::failure::{Status, fail};
+use crate::peer::spare_device_memory;
+use crate::plan::{Memory, NicChoice};
 
 #[derive(clap::Args)]
-pub struct Flags {}
+#[command(after_help = "Examples:
+  sudo rdma-gpu-bench doctor                                    root can read ACS and the PCIe settings
+  rdma-gpu-bench doctor --mem rocm --nic mlx5_0,mlx5_1
 
-pub fn run(_: Flags) -> anyhow::Result<Status> {
-    fail!(Usage, "doctor is not built yet")
+It changes nothing. Exit status: 1 when a check fails; warnings and unknowns give 0.")]
+pub struct Flags {
+    /// The kind of memory that must work; `host` starts no runtime [default: whichever is there]
+    #[arg(long, value_name = "KIND")]
+    mem: Option<Memory>,
+    /// Look only at these NICs, and at the GPUs paired with them
+    #[arg(long, value_name = "NAME[:PORT]", value_delimiter = ',')]
+    nic: Vec<NicChoice>,
+    #[command(flatten)]
+    machine: MachineFlags,
+    #[command(flatten)]
+    output: OutputFlags,
+}
+
+pub fn run(flags: Flags) -> Result<Status> {
+    // SAFETY: no thread has been started.
+    unsafe { spare_device_memory() };
+    let (output, surroundings) = (flags.output.open::<Diagnosis>()?, flags.machine.surroundings());
+    let stock = Stock::take(flags.mem.map(|memory| memory.kind), &surroundings.pairs)?;
+    let exists = |choice: &&NicChoice| {
+        stock.machine.nic(&choice.name).is_some_and(|nic| choice.port.is_none_or(|port| nic.port(port).is_some()))
+    };
+    if let Some(unknown) = flags.nic.iter().find(|choice| !exists(choice)) {
+        fail!(NoDevice, "there is no RDMA device {unknown}; see `rdma-gpu-bench devices`");
+    }
+    output.finish(diagnose(&stock, &flags.nic, &surroundings))
 }

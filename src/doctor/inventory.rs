@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::stock::Stock;
 use crate::machine::pairing::Pair;
+use crate::machine::{self, Gpu, host_name, nic, pci};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -90,4 +92,94 @@ pub struct Function {
     /// Its link as it is trained now, in GT/s and lanes.
     pub link_speed: Option<f64>,
     pub link_width: Option<u32>,
+}
+
+impl Inventory {
+    pub fn of(stock: &Stock) -> Self {
+        let machine = &stock.machine;
+        let mut accelerators: Vec<Accelerator> =
+            stock.cards().map(|(kind, device, gpu)| Accelerator::listed(kind, device, gpu)).collect();
+        let unlisted = machine.gpus.iter().filter(|gpu| stock.card(gpu).is_none());
+        accelerators.extend(unlisted.map(|gpu| Accelerator::on_bus(gpu.kind, Some(gpu))));
+        let runtime = |(kind, runtime): &(backends::Kind, super::stock::Runtime)| Runtime {
+            kind: kind.to_string(),
+            absent: runtime.as_ref().err().map(ToString::to_string),
+            details: runtime.as_ref().map(|backend| named(backend.details())).unwrap_or_default(),
+        };
+        Self {
+            host: host_name(),
+            settings: super::host::settings(machine),
+            nics: machine.nics.iter().map(|nic| Nic::of(nic, stock)).collect(),
+            verbs_absent: stock.verbs_absent.clone(),
+            accelerators,
+            runtimes: stock.runtimes.iter().map(runtime).collect(),
+            pairs: stock.pairs.clone(),
+            tree: tree(machine),
+        }
+    }
+}
+
+fn named(details: Vec<(&str, String)>) -> BTreeMap<String, String> {
+    details.into_iter().map(|(name, value)| (name.into(), value)).collect()
+}
+
+impl Nic {
+    fn of(nic: &nic::Nic, stock: &Stock) -> Self {
+        let port = |port: &nic::Port| Port {
+            port: port.number,
+            state: port.state.clone(),
+            link_layer: port.link_layer.clone(),
+            rate_gbps: port.rate_gbps,
+            mtu: port.verbs.as_ref().map(|port| port.mtu),
+        };
+        let device = stock.device(&nic.name).and_then(|device| device.as_ref().ok());
+        Self {
+            name: nic.name.clone(),
+            pci: nic.function.as_ref().map(|function| function.address.clone()),
+            place: nic.function.as_ref().map(pci::Function::place),
+            numa_node: nic.numa_node(),
+            firmware: nic.folder.text("fw_ver").or(device.map(|device| device.firmware())),
+            board: nic.folder.text("board_id"),
+            usable: device.is_some(),
+            ports: nic.ports.iter().map(port).collect(),
+        }
+    }
+}
+
+impl Accelerator {
+    fn on_bus(kind: backends::Kind, gpu: Option<&Gpu>) -> Self {
+        let numa_node = gpu.and_then(|gpu| gpu.function.as_ref()?.numa_node);
+        Self { kind: kind.to_string(), pci: gpu.map(|gpu| gpu.pci.clone()), numa_node, ..Self::default() }
+    }
+
+    fn listed(kind: backends::Kind, device: &backends::Device, gpu: Option<&Gpu>) -> Self {
+        Self {
+            index: Some(device.index),
+            name: Some(device.name.clone()),
+            memory_bytes: device.memory_bytes,
+            pools: device.pools.clone(),
+            details: named(device.details.clone()),
+            links: device
+                .links
+                .iter()
+                .map(|link| Link { to: link.to, kind: link.kind.into(), count: link.count })
+                .collect(),
+            ..Self::on_bus(kind, gpu)
+        }
+    }
+}
+
+fn tree(machine: &machine::Machine) -> Vec<Function> {
+    let nics = machine.nics.iter().filter_map(|nic| nic.function.as_ref());
+    let mut by_path = BTreeMap::new();
+    for leaf in nics.chain(machine.gpus.iter().filter_map(|gpu| gpu.function.as_ref())) {
+        for (folder, parent) in leaf.lineage().into_iter().zip([&leaf.bus].into_iter().chain(&leaf.bridges)) {
+            by_path.entry(folder.0.clone()).or_insert_with(|| {
+                let (link_speed, link_width) =
+                    pci::Link::read(&folder, "current").map(|link| (link.speed, link.width)).unzip();
+                Function { pci: folder.name(), parent: parent.clone(), link_speed, link_width }
+            });
+        }
+    }
+    by_path.into_values().collect()
 }

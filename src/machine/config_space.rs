@@ -6,6 +6,7 @@ use super::sysfs::Folder;
 
 const EXPRESS: u8 = 0x10;
 const ACS: u16 = 0x000d;
+const ATS: u16 = 0x000f;
 const EXTENDED: usize = 0x100;
 const WHOLE: usize = 4096;
 
@@ -65,6 +66,11 @@ impl ConfigSpace {
         let word = self.word(self.capability(EXPRESS)?.ok_or(Unreadable)? + 8)?;
         // A function that has dropped off the bus reads as all ones.
         Some(DeviceControl(word)).filter(|_| word != u16::MAX).ok_or(Unreadable)
+    }
+
+    /// Address translation services, which let a device in a virtual machine reach its peers directly.
+    pub fn ats_enabled(&self) -> Result<bool, Unreadable> {
+        Ok(self.extended_capability(ATS)?.map_or(Ok(0), |at| self.word(at + 6))? & 0x8000 != 0)
     }
 
     /// The ACS bits that send peer traffic up to the root. Source validation alone does not.

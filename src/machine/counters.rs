@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::nic::Nic;
-use super::sysfs::Sysfs;
+use super::sysfs::{Folder, Sysfs};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Counters {
@@ -62,6 +62,11 @@ fn is_stuck(name: &str, value: u64) -> bool {
     value == (1 << bits) - 1
 }
 
+/// Such a file has a line for each kind of PCIe error, and then one like `TOTAL_ERR_COR 3`.
+pub fn aer_total(function: &Folder, name: &str) -> Option<u64> {
+    function.text(name)?.lines().find(|line| line.starts_with("TOTAL_"))?.rsplit(' ').next()?.parse().ok()
+}
+
 /// The counters of one port at one time. `None` could not be read.
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot(pub BTreeMap<String, Option<u64>>);
@@ -82,11 +87,7 @@ impl Snapshot {
         }
         for name in ["aer_dev_correctable", "aer_dev_nonfatal", "aer_dev_fatal"] {
             if let Some(function) = nic.function.as_ref().filter(|function| function.folder.join(name).exists()) {
-                // A line for each kind of error, and then one such as `TOTAL_ERR_COR 3`.
-                let total = |text: String| {
-                    text.lines().find(|line| line.starts_with("TOTAL_"))?.rsplit(' ').next()?.parse().ok()
-                };
-                values.insert(name.into(), function.folder.text(name).and_then(total));
+                values.insert(name.into(), aer_total(&function.folder, name));
             }
         }
         Self(values)

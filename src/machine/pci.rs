@@ -33,8 +33,9 @@ pub struct Link {
 #[derive(Clone, Debug)]
 pub struct Hop {
     pub address: String,
-    pub above: Option<String>,
+    /// The narrower of what its two ends report, and the end that reports it.
     pub trained: Option<Link>,
+    pub witness: String,
     /// The most that its lower end can do, and that both ends can.
     pub own_best: Option<Link>,
     pub best: Option<Link>,
@@ -89,10 +90,13 @@ impl Function {
             let (lower, upper) = (&ends[ends.len() - 1], ends.first().filter(|_| ends.len() == 2));
             let own_best = Link::read(lower, "max");
             let best = own_best.zip(upper.and_then(|upper| Link::read(upper, "max")));
+            let reports =
+                [Some(lower), upper].into_iter().flatten().filter_map(|end| Some((Link::read(end, "current")?, end)));
+            let narrowest = reports.min_by(|a, b| a.0.gbps().total_cmp(&b.0.gbps()));
             Hop {
                 address: lower.name(),
-                above: upper.map(Folder::name),
-                trained: Link::read(lower, "current").or_else(|| Link::read(upper?, "current")),
+                trained: narrowest.map(|(link, _)| link),
+                witness: narrowest.map_or(lower, |(_, end)| end).name(),
                 own_best,
                 best: best.map(|(a, b)| Link { speed: a.speed.min(b.speed), width: a.width.min(b.width) }),
             }

@@ -1,7 +1,7 @@
 //! Reading sysfs. A file that is missing, empty or unreadable is `None`.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub struct Sysfs {
     pub root: Folder,
@@ -14,6 +14,11 @@ impl Sysfs {
     /// `SYSFS_PATH` replaces /sys, as it does for libibverbs.
     pub fn new() -> Self {
         Self { root: Folder(std::env::var_os("SYSFS_PATH").unwrap_or("/sys".into()).into()) }
+    }
+
+    /// Another tree may be a copy of another machine's, of which this one's libraries and /proc know nothing.
+    pub fn is_live(&self) -> bool {
+        self.root.0 == Path::new("/sys")
     }
 
     pub fn pci(&self, address: &str) -> Folder {

@@ -161,7 +161,7 @@ impl Channel {
             }
             if let Some(patience) = patience.filter(|patience| began.elapsed() > *patience) {
                 fail!(
-                    Timeout,
+                    PeerLost,
                     "the {peer} is alive but has been stuck for {}; see its kernel's log",
                     show_duration(patience)
                 );

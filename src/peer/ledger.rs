@@ -93,7 +93,7 @@ impl Ledger {
             }
             if began.elapsed() > LONGEST_WAIT {
                 fail!(
-                    Timeout,
+                    Busy,
                     "other runs have had {port} for {}; try later, or use another NIC",
                     show_duration(LONGEST_WAIT)
                 );
@@ -129,7 +129,7 @@ impl Ledger {
         if !granted {
             let (bytes, others, most) = (show_size(bytes), show_size(others), show_size(self.max_memory));
             fail!(
-                Unsupported,
+                Busy,
                 "this run needs {bytes} of buffers and other clients hold {others} of --max-memory {most}; try later, or raise that"
             );
         }

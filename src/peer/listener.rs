@@ -148,7 +148,7 @@ impl Hall {
         let mut state = self.state();
         let room = if self.once { usize::from(state.finished.is_none()) } else { MAX_CLIENTS };
         let Some(seat) = (0..room).find(|seat| !state.seats.contains(seat)) else {
-            fail!(Unsupported, "the server is full: it serves {} at once; try later", room.max(1));
+            fail!(Busy, "the server is full: it serves {} at once; try later", room.max(1));
         };
         state.seats.push(seat);
         state.strangers.retain(|stranger| stranger.as_ptr() != Arc::as_ptr(socket));

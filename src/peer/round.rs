@@ -87,7 +87,12 @@ impl<'a, Q: Queues> Round<'a, Q> {
     }
 
     fn run(mut self, settings: Settings, chosen: Chosen) -> Result<Outcome> {
-        self.exercise(None)?;
+        self.exercise(None, &[Role::Client])?;
+        // Warmed up together, each direction would learn a pace that depends on the other's luck.
+        if self.row.bidir {
+            self.exercise(None, &[Role::Server])?;
+        }
+        let leaders = if self.row.bidir { &[Role::Client, Role::Server][..] } else { &[Role::Client] };
         self.samples.clear();
         let (began, mut messages, mut verdict) = (Instant::now(), 0, Verdict::default());
         let mut rounds = 0;
@@ -96,7 +101,7 @@ impl<'a, Q: Queues> Round<'a, Q> {
             if self.row.verify != Verify::Off {
                 self.payload.poison(&before)?;
             }
-            self.exercise(Some(length))?;
+            self.exercise(Some(length), leaders)?;
             if self.row.verify != Verify::Off {
                 let checked = self.check(&before)?;
                 verdict = Verdict { bytes: verdict.bytes.saturating_add(checked.bytes), mismatch: checked.mismatch };
@@ -139,17 +144,17 @@ impl<'a, Q: Queues> Round<'a, Q> {
     }
 
     /// A round of `length`, or the warm-up. When it returns, nothing is in flight in either direction.
-    fn exercise(&mut self, length: Option<Length>) -> Result<()> {
-        let (channel, leads) = (self.channel, self.role == Role::Client || self.row.bidir);
+    fn exercise(&mut self, length: Option<Length>, leaders: &[Role]) -> Result<()> {
+        let (channel, both) = (self.channel, leaders.len() == 2);
         let ready = || channel.send(Message::Ready);
-        let peer = if leads {
-            if self.row.bidir {
+        let peer = if leaders.contains(&self.role) {
+            if both {
                 ready()?;
             }
             take!(channel.receive()?, Message::Ready);
             let window = self.lead(length)?;
             channel.send(Message::Drained(Drained { posted: self.crew.posted(), window }))?;
-            if self.row.bidir && self.serves {
+            if both && self.serves {
                 self.crew.absorb(None, &|| Ok(()))?;
             }
             let peer = self.hear_drained()?;

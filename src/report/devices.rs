@@ -1,1 +1,174 @@
 //! The result of `devices`.
+
+use std::collections::BTreeMap;
+
+use super::{Cell, Report, Sheet, html, table};
+use crate::doctor::inventory::{Accelerator, Function, Inventory, Nic, Port};
+use crate::failure::Status;
+use crate::plan::units::show_size;
+use crate::text::printable;
+
+/// A saved tree may be any shape, and a real one is never this deep.
+const DEEPEST: usize = 16;
+
+impl Report for Inventory {
+    const KIND: &'static str = "devices";
+
+    fn status(&self) -> Status {
+        Status::Passed
+    }
+
+    fn text(&self) -> String {
+        let indented = |text: String| text.lines().map(|line| format!("  {line}\n")).collect::<String>();
+        let sections = [
+            ("NICs", nics(self)),
+            ("Accelerators", accelerators(self)),
+            ("PCI tree", tree(self)),
+            ("Pairs", pairs(self)),
+        ];
+        let shown = sections.into_iter().filter(|(_, text)| !text.is_empty());
+        shown.map(|(title, text)| format!("{title}\n{}", indented(text))).collect::<Vec<_>>().join("\n")
+    }
+
+    fn sheet(&self) -> Sheet {
+        let blank = |count| vec![Cell::Empty; count];
+        let nics = ports(self).map(|(nic, port)| [vec!["nic".into()], port_cells(nic, port), blank(3)].concat());
+        let accelerators = self.accelerators.iter().map(|card| {
+            let pair = self.pairs.iter().find(|pair| Some(&pair.gpu) == card.pci.as_ref());
+            let head =
+                vec![card.kind.clone().into(), card.name.clone().into(), card.index.map(|index| index as u64).into()];
+            let place = vec![card.pci.clone().into(), card.numa_node.map(u64::from).into()];
+            let tail = vec![
+                card.memory_bytes.into(),
+                pair.map(|pair| pair.nic.clone()).into(),
+                pair.map(|pair| pair.distance.words()).into(),
+            ];
+            [head, place, blank(5), tail].concat()
+        });
+        let columns = [
+            "kind",
+            "name",
+            "number",
+            "pci",
+            "numa_node",
+            "state",
+            "link_layer",
+            "gbps",
+            "mtu",
+            "firmware",
+            "memory_bytes",
+            "nic",
+            "distance",
+        ];
+        Sheet::new(&columns, nics.chain(accelerators))
+    }
+
+    fn html(&self) -> String {
+        let lines: Vec<String> = self.text().lines().map(html::escape).collect();
+        format!("<h1>{}</h1>\n<pre>{}</pre>\n", html::escape(&self.host), lines.join("\n"))
+    }
+}
+
+fn ports(inventory: &Inventory) -> impl Iterator<Item = (&Nic, Option<&Port>)> {
+    inventory.nics.iter().flat_map(|nic| {
+        nic.ports.iter().map(Some).chain(nic.ports.is_empty().then_some(None)).map(move |port| (nic, port))
+    })
+}
+
+fn port_cells(nic: &Nic, port: Option<&Port>) -> Vec<Cell> {
+    let Port { state, link_layer, rate_gbps, mtu, .. } = port.cloned().unwrap_or_default();
+    let place =
+        [port.map(|port| u64::from(port.port)).into(), nic.pci.clone().into(), nic.numa_node.map(u64::from).into()];
+    let link = [state.into(), link_layer.into(), rate_gbps.map(Cell::text).into(), mtu.map(u64::from).into()];
+    [&[nic.name.clone().into()][..], &place, &link, &[nic.firmware.clone().into()]].concat()
+}
+
+fn line(text: String) -> String {
+    printable(&text) + "\n"
+}
+
+fn nics(inventory: &Inventory) -> String {
+    let columns = ["name", "port", "PCI", "NUMA", "state", "link", "Gb/s", "MTU", "firmware"];
+    let sheet = Sheet::new(&columns, ports(inventory).map(|(nic, port)| port_cells(nic, port)));
+    let listed = if sheet.rows.is_empty() { String::new() } else { table::write(&sheet) };
+    let unusable: Vec<&str> = inventory.nics.iter().filter(|nic| !nic.usable).map(|nic| nic.name.as_str()).collect();
+    let unusable = (!unusable.is_empty())
+        .then(|| format!("libibverbs cannot use {}; `rdma-gpu-bench doctor` says why", unusable.join(", ")));
+    listed + &inventory.verbs_absent.clone().or(unusable).map(line).unwrap_or_default()
+}
+
+fn label(card: &Accelerator) -> String {
+    card.index.map_or(card.kind.clone(), |index| format!("{}:{index}", card.kind))
+}
+
+fn details(details: &BTreeMap<String, String>) -> String {
+    details.iter().map(|(name, value)| format!("{} {value}", name.replace('_', " "))).collect::<Vec<_>>().join(", ")
+}
+
+fn accelerators(inventory: &Inventory) -> String {
+    let mut text = String::new();
+    for card in &inventory.accelerators {
+        let facts = [
+            card.pci.clone(),
+            Some(card.name.clone().unwrap_or("not listed by a runtime".into())),
+            card.memory_bytes.map(|bytes| show_size(bytes >> 20 << 20)),
+            (!card.pools.is_empty()).then(|| format!("pools {}", card.pools.join(", "))),
+        ];
+        text += &line(format!("{}  {}", label(card), facts.into_iter().flatten().collect::<Vec<_>>().join("  ")));
+        let count = |count: Option<u32>| count.map_or(String::new(), |count| format!(" x{count}"));
+        let links =
+            card.links.iter().map(|link| format!("{}{} to {}:{}", link.kind, count(link.count), card.kind, link.to));
+        let more = [details(&card.details), links.collect::<Vec<_>>().join(", ")];
+        text.extend(more.iter().filter(|facts| !facts.is_empty()).map(|facts| line(format!("    {facts}"))));
+    }
+    let runtimes = inventory.runtimes.iter().map(|runtime| match &runtime.absent {
+        Some(reason) => line(format!("{}: none ({reason})", runtime.kind)),
+        None => line(format!("{}: {}", runtime.kind, details(&runtime.details))),
+    });
+    text + &runtimes.collect::<String>()
+}
+
+fn tree(inventory: &Inventory) -> String {
+    let is_root = |name: &&String| !inventory.tree.iter().any(|function| function.pci == **name);
+    let mut roots: Vec<&String> = inventory.tree.iter().map(|function| &function.parent).filter(is_root).collect();
+    roots.dedup();
+    roots.into_iter().map(|root| line(root.clone()) + &branches(inventory, root, "")).collect()
+}
+
+fn branches(inventory: &Inventory, parent: &str, indent: &str) -> String {
+    let children: Vec<&Function> = inventory
+        .tree
+        .iter()
+        .filter(|function| function.parent == parent && indent.chars().count() < 3 * DEEPEST)
+        .collect();
+    let branch = |(at, function): (usize, &&Function)| {
+        let (twig, below) = if at + 1 == children.len() { ("└─ ", "   ") } else { ("├─ ", "│  ") };
+        let link = function
+            .link_speed
+            .zip(function.link_width)
+            .map_or("unknown link".into(), |(speed, width)| format!("{speed} GT/s x{width}"));
+        let here = |pci: &Option<String>| pci.as_ref() == Some(&function.pci);
+        let nics = inventory.nics.iter().filter(|nic| here(&nic.pci)).map(|nic| (nic.name.clone(), nic.numa_node));
+        let cards =
+            inventory.accelerators.iter().filter(|card| here(&card.pci)).map(|card| (label(card), card.numa_node));
+        let name = |(name, node): (String, Option<u32>)| {
+            format!("  {name}{}", node.map_or(String::new(), |node| format!(" (NUMA {node})")))
+        };
+        let names: String = nics.chain(cards).map(name).collect();
+        line(format!("{indent}{twig}{}  {link}{names}", function.pci))
+            + &branches(inventory, &function.pci, &format!("{indent}{below}"))
+    };
+    children.iter().enumerate().map(branch).collect()
+}
+
+fn pairs(inventory: &Inventory) -> String {
+    let rows = inventory.pairs.iter().map(|pair| {
+        let card = inventory.accelerators.iter().find(|card| card.pci.as_ref() == Some(&pair.gpu));
+        vec![card.map(label).into(), pair.gpu.clone().into(), pair.nic.clone().into(), pair.distance.words().into()]
+    });
+    if inventory.pairs.is_empty() {
+        String::new()
+    } else {
+        table::write(&Sheet::new(&["GPU", "PCI", "NIC", "distance"], rows))
+    }
+}

@@ -18,7 +18,7 @@ pub use connection::{Connection, Inline, Shape};
 pub use device::Device;
 pub use memory::{Domain, Keys, Place, Registration};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-pub use port::{Address, GidType, LinkLayer, Port};
+pub use port::{Address, GidType, LinkLayer, Port, interface_addresses};
 pub use queue::{QueueId, Wiring};
 pub use status::describe_status;
 pub use work::{Completions, Opcode, Receiver, Sender};

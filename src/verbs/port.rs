@@ -109,7 +109,7 @@ impl Address {
 }
 
 /// Each address of each network interface, with the length of its prefix.
-fn interface_addresses() -> Vec<(String, IpAddr, Option<u8>)> {
+pub fn interface_addresses() -> Vec<(String, IpAddr, Option<u8>)> {
     let ip = |address: nix::sys::socket::SockaddrStorage| {
         let v4 = address.as_sockaddr_in().map(|address| IpAddr::V4(address.ip()));
         v4.or(address.as_sockaddr_in6().map(|address| IpAddr::V6(address.ip())))

@@ -85,7 +85,17 @@ impl<'a, Q: Queues> Crew<'a, Q> {
             Stream::new(goal, flight, (thread, threads), (lane.queues(), row.qps as usize), guard)
         };
         let streams = self.lanes.iter_mut().enumerate().map(prepare).collect();
-        let progress = self.each(streams, &|| Ok(()), |stream: Stream, lane, start| stream.run(lane, start, guard))?;
+        let running = AtomicUsize::new(threads);
+        let progress = self.each(streams, &|| Ok(()), |stream: Stream, lane, start| {
+            let progress = stream.run(lane, start, guard)?;
+            running.fetch_sub(1, Ordering::AcqRel);
+            // The peer's thread on these queues may need this one's answers while our other threads need the peer's.
+            while row.bidir && running.load(Ordering::Acquire) > 0 {
+                lane.poll(&mut Harvest::default())?;
+                guard.watch.check()?;
+            }
+            Ok(progress)
+        })?;
         Ok(self.window(&progress))
     }
 

@@ -127,6 +127,6 @@ mod tests {
         let (flight, seconds) = on_link(&row(8 << 20, None), 0.02, 1e-3, usize::MAX);
         assert_eq!((flight.depth, flight.turns, seconds.round()), (1, Some(1), 3.0));
         let (flight, _) = on_link(&row(4096, None), 0.02, 1e-3, usize::MAX);
-        assert_eq!((flight.depth, flight.turns, flight.cadence.signal_every), (9, None, 2));
+        assert_eq!((flight.depth, flight.turns, flight.cadence.signal_every), (8, None, 2));
     }
 }

@@ -230,7 +230,11 @@ impl Plan {
             test,
             size,
             length: self.length,
-            qps: self.qps.unwrap_or(if bandwidth { BANDWIDTH_QPS.next_multiple_of(self.threads.max(1)) } else { 1 }),
+            qps: self.qps.unwrap_or(if bandwidth {
+                BANDWIDTH_QPS.checked_next_multiple_of(self.threads).unwrap_or(1)
+            } else {
+                1
+            }),
             threads: if bandwidth { self.threads } else { 1 },
             bidir: self.bidir && bandwidth,
             notify: (op == Op::Write && !bandwidth).then_some(notify),

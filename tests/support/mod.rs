@@ -1,6 +1,8 @@
 //! Drives the binary as its users do, over the stand-ins in tests/lab.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
+pub mod relay;
+
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -225,4 +227,19 @@ impl Ran {
 #[track_caller]
 pub fn json_file(path: impl AsRef<Path>) -> Value {
     serde_json::from_str(&fs::read_to_string(path).unwrap()).unwrap()
+}
+
+/// The number at a JSON pointer, such as `/results/0/gbps`.
+#[track_caller]
+pub fn number(document: &Value, pointer: &str) -> f64 {
+    document.pointer(pointer).and_then(Value::as_f64).unwrap_or_else(|| panic!("no number at {pointer} in {document}"))
+}
+
+/// A result's rows, each of which passed its payload check.
+#[track_caller]
+pub fn verified_rows(result: &Value) -> &[Value] {
+    let rows = result["results"].as_array().unwrap();
+    assert!(result["error"].is_null() && !rows.is_empty(), "{result}");
+    rows.iter().for_each(|row| assert!(row["verified"] == true && number(row, "/checked_bytes") > 0.0, "{row}"));
+    rows
 }

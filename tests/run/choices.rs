@@ -1,0 +1,89 @@
+//! What is chosen for the user, and how it is overridden.
+
+use serde_json::{Value, json};
+
+use crate::support::{BINARY, Lab, Server, number, run, verified_rows};
+
+const BRIEF: &str = "--size 64 --iters 5 --format json";
+
+fn between(server_nic: &str, server_flags: &str, client_nic: &str, client_flags: &str) -> Value {
+    let lab = Lab::new();
+    let server = lab.server(&format!("host=2 {server_nic}"), server_flags);
+    lab.run(client_nic, &server.client(&format!("{BRIEF} {client_flags}"))).exits(0).json()
+}
+
+#[test]
+fn each_end_finds_its_roce_v2_gid_past_the_holes() {
+    let result = between("roce=1 gid_shift=7", "", "roce=1 gid_shift=2", "");
+    assert_eq!((&result["local"]["gid_index"], &result["remote"]["gid_index"]), (&json!(5), &json!(10)));
+    assert_eq!(between("roce=1 gid_shift=7", "", "roce=1", "--gid-index 3")["remote"]["gid_index"], 10);
+}
+
+#[test]
+fn infiniband_goes_by_lid_unless_either_end_names_a_gid() {
+    assert_eq!(between("", "", "", "")["local"]["gid_index"], Value::Null);
+    let result = between("", "", "", "--peer-gid-index 0");
+    assert_eq!((&result["local"]["gid_index"], &result["remote"]["gid_index"]), (&json!(0), &json!(0)));
+}
+
+#[test]
+fn ports_that_are_down_slow_or_of_another_kind_are_passed_over() {
+    let result = between("nics=3 0.roce=1 1.gbps=40", "", "nics=3 0.down=1 2.gbps=100", "");
+    assert_eq!((&result["local"]["nic"], &result["remote"]["nic"]), (&json!("model_1"), &json!("model_2")));
+}
+
+#[test]
+fn the_servers_nic_is_a_default_that_the_client_can_override() {
+    assert_eq!(between("nics=3", "--nic model_1", "", "")["remote"]["nic"], "model_1");
+    assert_eq!(between("nics=3", "--nic model_1", "", "--peer-nic model_2:1")["remote"]["nic"], "model_2");
+    let result = Lab::new().run("nics=2 1.gbps=40", &format!("loopback --nic model_1 {BRIEF}")).exits(0).json();
+    assert_eq!(result["remote"]["nic"], "model_1");
+}
+
+#[test]
+fn the_inline_limit_is_found_by_stepping_down_and_a_read_has_none() {
+    let result = between("max_inline=0", "", "max_inline=100", "--test lat --op write,read");
+    let setting = |row: usize, name: &str| &result["results"][row]["settings"][name];
+    assert_eq!(
+        (setting(0, "inline"), setting(1, "inline"), setting(1, "reads_in_flight")),
+        (&json!(96), &json!(0), &json!(16))
+    );
+    assert_eq!((setting(0, "relaxed_ordering"), setting(1, "relaxed_ordering")), (&json!(false), &json!(true)));
+}
+
+#[test]
+fn what_was_asked_for_is_in_force() {
+    let flags = "--test bw --qps 6 --threads 2 --depth 50 --batch 5 --signal-every 10 --inline 64 --span 6K \
+                 --no-relaxed-ordering --mtu 1024 --sl 3 --tclass 106 --pkey-index 0";
+    let result = between("", "", "", flags);
+    let expected = json!({"qps": 6, "threads": 2, "depth": 50, "batch": 5, "signal_every": 10, "inline": 64, "span": 6144,
+        "reads_in_flight": null, "bidir": false, "relaxed_ordering": false, "verify": "end"});
+    assert_eq!((&result["results"][0]["settings"], &result["mtu"]), (&expected, &json!(1024)));
+}
+
+#[test]
+fn two_ends_on_one_machine_take_different_cpus_inside_the_allowed_set() {
+    let lab = Lab::new();
+    for result in [between("", "", "", ""), lab.run("", &format!("loopback {BRIEF}")).exits(0).json()] {
+        assert_ne!(number(&result, "/local/cpus/0"), number(&result, "/remote/cpus/0"));
+    }
+    let cpu = number(&between("", "", "", ""), "/local/cpus/0");
+    assert_ne!(number(&between("", "", "", &format!("--peer-cpu {cpu}")), "/local/cpus/0"), cpu);
+    let confined = run(&mut lab.program(Some(""), "taskset", &format!("-c {cpu} {BINARY} loopback --test bw {BRIEF}")))
+        .exits(0)
+        .json();
+    assert_eq!((number(&confined, "/local/cpus/0"), number(&confined, "/remote/cpus/0")), (cpu, cpu));
+    lab.run("", "loopback --cpu 1023").exits(3).says("CPU 1023 is not among");
+}
+
+#[test]
+fn names_ipv4_and_ipv6_all_reach_a_server() {
+    let lab = Lab::new();
+    for (listen, host) in [("127.0.0.1", ""), ("localhost", "localhost"), ("::1", "::1"), ("[::1]", "[::1]")] {
+        let server = Server::start(&mut lab.command("", &format!("server --port 0 --listen {listen}")));
+        for transport in ["verbs", "tcp"] {
+            let client = format!("client {host} --port {} --transport {transport} {BRIEF}", server.port);
+            verified_rows(&lab.run("", &client).exits(0).json());
+        }
+    }
+}

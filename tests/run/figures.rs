@@ -1,0 +1,158 @@
+//! What a row holds. The model's speed is true from above, so no bound here depends on how busy the machine is.
+
+use serde_json::{Value, json};
+
+use crate::support::{Lab, number, verified_rows};
+
+fn rows(nic: &str, flags: &str) -> Vec<Value> {
+    verified_rows(&Lab::new().run(nic, &format!("loopback --format json {flags}")).exits(0).json()).to_vec()
+}
+
+#[test]
+fn every_operation_and_test_is_verified_on_each_transport() {
+    for (nic, transport, written) in [("", "verbs", "poll"), ("roce=1", "verbs", "poll"), ("", "tcp", "receive")] {
+        let rows = rows(nic, &format!("--transport {transport} --op write,read,send --size 1,1000,1M --iters 37"));
+        assert_eq!(rows.len(), 18);
+        for row in &rows[..9] {
+            assert_eq!(
+                (&row["test"], &row["messages"], &row["reverse_gbps"]),
+                (&json!("bw"), &json!(37), &Value::Null)
+            );
+            let (bits, seconds) = (37.0 * 8.0 * number(row, "/size"), number(row, "/seconds"));
+            assert!((number(row, "/gbps") * 1e9 * seconds / bits - 1.0).abs() < 1e-9, "{row}");
+            assert!((number(row, "/mpps") * 1e6 * seconds / 37.0 - 1.0).abs() < 1e-9, "{row}");
+            assert_eq!(number(row, "/checked_bytes"), 4.0 * number(row, "/size"));
+        }
+        for (rows, method) in rows[9..].chunks(3).zip([written, "round-trip", "receive"]) {
+            let expected = (&json!(method), &json!(37), &Value::Null);
+            rows.iter()
+                .for_each(|row| assert_eq!((&row["method"], &row["samples"], &row["latency_us"]["p99"]), expected));
+        }
+    }
+}
+
+#[test]
+fn threads_queues_spans_and_cadences_keep_the_count_and_the_payload() {
+    let shapes = [
+        "--qps 5 --threads 2",
+        "--qps 3 --span 1M",
+        "--qps 1 --depth 1",
+        "--batch 32 --signal-every 100",
+        "--batch 1 --signal-every 128 --span 64K",
+        "--batch 24 --signal-every 8 --inline 200",
+        "--bidir --threads 2 --span 40K",
+        "--bidir --transport tcp --threads 2 --span 40K",
+        "--verify every --span 20K",
+    ];
+    for shape in shapes {
+        for row in rows("", &format!("--test bw --op write,read,send --size 100 --iters 1003 {shape}")) {
+            assert_eq!(row["messages"], 1003, "{shape}");
+        }
+        rows("", &format!("--test bw --op write,read,send --size 100 --duration 10ms {shape}"));
+    }
+    for shape in ["--qps 3 --span 2K", "--depth 1", "--notify immediate --qps 2", "--verify every --qps 2 --span 1K"] {
+        for row in rows("", &format!("--test lat --op write,read,send --size 100 --iters 1003 {shape}")) {
+            assert!(row["samples"] == 1003 && row["latency_us"]["p99_9"].is_number(), "{shape}: {row}");
+        }
+    }
+}
+
+#[test]
+fn a_row_says_how_much_was_checked() {
+    let checked =
+        |flags: &str| number(&rows("", &format!("--test bw --size 4K --qps 2 {flags}"))[0], "/checked_bytes") / 4096.0;
+    assert_eq!(checked("--iters 1"), 1.0);
+    assert_eq!(checked("--iters 100 --span 40K"), 10.0);
+    assert_eq!(checked("--iters 100 --verify every"), 100.0);
+    let unchecked =
+        Lab::new().run("corrupt=3", "loopback --size 64 --iters 5 --verify off --format json").exits(0).json();
+    assert_eq!(
+        (&unchecked["results"][0]["verified"], &unchecked["results"][0]["checked_bytes"]),
+        (&Value::Null, &json!(0))
+    );
+}
+
+#[test]
+fn no_row_reads_faster_than_the_link() {
+    for shape in ["--op write,read,send", "--threads 2", "--qps 1 --depth 512"] {
+        for row in rows("slot=37", &format!("--test bw --size 1M --duration 100ms {shape}")) {
+            assert!(number(&row, "/gbps") < 37.0 * 1.02, "{row}");
+        }
+    }
+    // Both directions of a loopback share the modelled link.
+    let row = &rows("slot=37", "--test bw --size 256K --duration 500ms --bidir")[0];
+    assert!(number(row, "/gbps") + number(row, "/reverse_gbps") < 37.0 * 1.1, "{row}");
+    let rows = rows("latency=10", "--test lat --op write,read,send --size 8 --iters 200");
+    for (row, least) in rows.iter().zip([10.0, 20.0, 10.0]) {
+        assert!(number(row, "/latency_us/p50") > least * 0.99, "{row}");
+    }
+}
+
+#[test]
+fn a_ping_pong_is_halved_and_a_read_is_not() {
+    let rows = rows("latency=5000", "--test lat --op send,read --size 8 --iters 9");
+    let in_flights = |row| (number(row, "/latency_us/min") / 5000.0).round();
+    assert_eq!((in_flights(&rows[0]), in_flights(&rows[1])), (1.0, 2.0));
+}
+
+#[test]
+fn one_stall_shows_in_max_mean_and_the_worst_interval() {
+    let row = &rows("stall=50000 stall_at=1500", "--test lat --op read --size 8 --iters 2000")[0];
+    assert!(number(row, "/latency_us/max") >= 50_000.0 && number(row, "/latency_us/mean") >= 25.0, "{row}");
+    let ran = Lab::new().run(
+        "stall=200000 stall_at=6000",
+        "loopback --test bw --size 1M --iters 20000 --min-interval-gbps 100 --format json",
+    );
+    assert!(number(&ran.exits(1).json(), "/results/0/worst_interval_gbps") < 100.0);
+}
+
+#[test]
+fn a_row_too_short_for_intervals_has_no_worst_and_cannot_meet_a_limit_on_it() {
+    let ran = Lab::new().run("", "loopback --test bw --size 1M --iters 20 --min-interval-gbps 1 --format json");
+    assert_eq!(ran.exits(1).says("too short").json()["results"][0]["worst_interval_gbps"], Value::Null);
+}
+
+#[test]
+fn a_slow_link_is_sent_only_what_fits_the_row() {
+    // A message takes 84 ms, and a full queue of them would take 43 s.
+    let row = &rows("slot=0.1", "--test bw --size 1M")[0];
+    assert!(number(row, "/messages") <= 6.0 && row["in_flight"] == 2 && number(row, "/gbps") <= 0.101, "{row}");
+}
+
+#[test]
+fn a_size_has_the_same_settings_alone_as_in_a_sweep() {
+    let sweep = rows("", "--size 8,16K,1M --iters 50");
+    for (at, size) in ["8", "16K", "1M"].into_iter().enumerate() {
+        let alone = rows("", &format!("--size {size} --iters 50"));
+        assert_eq!(
+            (&alone[0]["settings"], &alone[1]["settings"]),
+            (&sweep[at]["settings"], &sweep[3 + at]["settings"])
+        );
+    }
+}
+
+#[test]
+fn limits_hold_every_row_and_each_direction() {
+    let lab = Lab::new();
+    let result = lab.run("", "loopback --min-gbps 0.001 --max-latency 1s --iters 10 --format json").exits(0).json();
+    assert_eq!(
+        result["results"].as_array().unwrap().iter().map(|row| number(row, "/size")).collect::<Vec<_>>(),
+        [8388608.0, 8.0]
+    );
+    lab.run("", "loopback --test bw --size 1,1M --iters 100 --min-gbps 0.1").exits(1).says("1 of 2 rows");
+    lab.run("", "loopback --test lat --iters 10 --max-latency 1us").exits(1).says("over --max-latency 1us");
+    lab.run("slot=1", "loopback --test bw --size 1M --iters 5 --bidir --min-gbps 2")
+        .exits(1)
+        .says("reverse bandwidth of");
+}
+
+#[test]
+fn registering_is_timed_by_size() {
+    let result = Lab::new().run("", "loopback --test reg --size 4K,1M --iters 7 --format json").exits(0).json();
+    let row = &result["results"][1];
+    assert_eq!(
+        (&row["test"], &row["size"], &row["route"], &row["samples"]),
+        (&json!("reg"), &json!(1 << 20), &json!("host"), &json!(7))
+    );
+    assert!(number(row, "/register_us/p50") > 0.0 && row["verified"].is_null());
+}

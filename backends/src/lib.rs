@@ -227,3 +227,17 @@ fn check_range(bytes: u64, offset: u64, length: usize) -> Result<()> {
         _ => Err(Error::new(ErrorKind::Invalid, format!("{length} bytes at {offset} leave a buffer of {bytes}"))),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_kind_that_is_left_out_asks_for_a_rebuild() {
+        let built = [cfg!(feature = "rocm"), cfg!(feature = "mlu"), cfg!(feature = "cuda")];
+        for (kind, built) in Kind::ACCELERATORS.iter().zip(built) {
+            let advice = format!("rebuild with `--features {kind}`");
+            assert_eq!(open(*kind).is_err_and(|error| error.to_string().contains(&advice)), !built, "{kind}");
+        }
+    }
+}

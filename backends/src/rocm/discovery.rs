@@ -32,8 +32,8 @@ pub struct HostPool {
 pub fn start(api: &Api) -> Result<Vec<Gpu>> {
     // SAFETY: it has no preconditions.
     unsafe { call!(api, hsa_init()) }.map_err(|error| match node_trouble(api) {
-        // The runtime blames its resources for a driver that it cannot open, which would mislead.
-        Some(trouble) => Error::new(ErrorKind::Unavailable, format!("{trouble} (hsa_init failed)")),
+        // The runtime blames its resources for a driver that it cannot open, so the true cause goes first.
+        Some(trouble) => Error::new(ErrorKind::Unavailable, format!("{trouble}; {error}")),
         None => advised(ErrorKind::Unavailable, &error, "see what rocminfo and dmesg say"),
     })?;
     let agents = api.agents()?;

@@ -8,9 +8,9 @@ use backends::{Device, Kind};
 use super::output_flags::OutputFlags;
 use crate::failure::{Failure, Status, fail, failure};
 use crate::interrupt;
-use crate::measure::copy::{CopyPlan, CopyResult, Length, measure};
+use crate::measure::copy::{CopyPlan, CopyResult, measure};
 use crate::plan::units::{Sizes, parse_duration, parse_size, parse_sizes};
-use crate::plan::{Accelerator, Memory};
+use crate::plan::{Accelerator, Length, Memory};
 use crate::text::say;
 
 const EXAMPLES: &str = "\
@@ -91,13 +91,12 @@ impl Flags {
         cards.sort_unstable();
         cards.dedup();
         Ok(CopyPlan {
-            approach: Box::new(|_| ()),
-            announce: Box::new(|subject| say(subject)),
+            announce: |subject| say(subject),
             backend,
             cards,
             sizes: self.size.0.clone(),
             latency_size: self.latency_size,
-            length: self.iters.map_or(Length::Time(self.duration), Length::Copies),
+            length: self.iters.map_or(Length::Time(self.duration), Length::Count),
             pool: self.pool.clone(),
             engines: self.engines,
             timeout: self.timeout,

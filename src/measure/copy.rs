@@ -1,7 +1,7 @@
 //! Copies that accelerators make themselves, and the result that they give.
 
 mod matrix;
-mod samples;
+mod placement;
 mod timing;
 
 use std::collections::BTreeMap;
@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use super::row::Distribution;
 use crate::failure::Failure;
 pub use matrix::{CopyPlan, measure};
-pub use timing::Length;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct CopyResult {

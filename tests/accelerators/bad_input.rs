@@ -3,8 +3,10 @@
 use crate::models::*;
 use crate::support::Lab;
 
+/// Both a copy and an RDMA run stop with these words.
 #[track_caller]
 fn refused(lab: &Lab, arguments: &str, words: &[&str]) {
+    stops(lab, &format!("loopback --test bw --qps 1 {arguments}"), words);
     stops(lab, &format!("copy {arguments}"), words);
 }
 
@@ -37,7 +39,7 @@ fn a_broken_library_is_not_passed_over_for_another() {
 
 #[test]
 fn no_driver_or_no_permission() {
-    refused(&rocm().with("KFD_MODEL_DENY", "2"), "--mem rocm", &["hsa_init", "/dev/kfd is missing", "amdgpu"]);
+    refused(&rocm().with("KFD_MODEL_DENY", "2"), "--mem rocm", &["OUT_OF_RESOURCES", "/dev/kfd is missing", "amdgpu"]);
     refused(&hygon().with("KFD_MODEL_DENY", "2"), "--mem rocm", &["/dev/kfd is missing", "hycu"]);
     refused(&rocm().with("KFD_MODEL_DENY", "1"), "--mem rocm", &["no permission on /dev/kfd", "group"]);
     refused(&cuda().with("MODEL_CUDA_INIT", "34"), "--mem cuda", &["cuInit", "(34)", "stub"]);
@@ -67,8 +69,10 @@ fn no_such_index_address_or_pool() {
 fn out_of_memory() {
     let lab = rocm().with("KFD_MODEL_VRAM_MIB", "64");
     refused(&lab, "--mem rocm --size 128M", &["hsa_amd_memory_pool_allocate", "HSA_STATUS_ERROR", "ask for less"]);
-    refused(&mlu(), "--mem mlu --size 9G", &["cnMalloc answered CN_MEMORY_ERROR_OUT_OF_MEMORY", "ask for less"]);
-    refused(&cuda(), "--mem cuda --size 9G", &["cuMemAlloc_v2 answered CUDA_ERROR_OUT_OF_MEMORY", "ask for less"]);
+    for command in ["copy --size 9G", "loopback --test bw --size 1M --span 9G"] {
+        stops(&mlu(), &format!("{command} --mem mlu"), &["cnMalloc answered CN_MEMORY_ERROR_OUT_OF_MEMORY", "less"]);
+        stops(&cuda(), &format!("{command} --mem cuda"), &["cuMemAlloc_v2 answered CUDA_ERROR_OUT_OF_MEMORY", "less"]);
+    }
 }
 
 #[test]
@@ -77,4 +81,20 @@ fn an_old_runtime() {
     refused(&rocm(), "--mem rocm --pool extended", &["no pool \"extended\"", "coarse or fine"]);
     rocm().run_without_nic("copy --mem rocm --engines 2").exits(3).says("ROCm 5.6");
     mlu().with("MODEL_OLD", "1").run_without_nic("copy --mem mlu").exits(3).says("lacks cnMallocHost; update");
+}
+
+#[test]
+fn a_peer_that_lacks_the_kind_says_so_and_keeps_serving() {
+    let lab = Lab::new().with("RDMA_GPU_BENCH_MLU_LIBRARY", "./absent.so");
+    let server = lab.server("", "");
+    let client = lab.with("RDMA_GPU_BENCH_MLU_LIBRARY", "").under("model-mlu");
+    stops(&client, &server.client("--mem mlu"), &["absent.so", "RDMA_GPU_BENCH_MLU_LIBRARY"]);
+    client.run("", &server.client("--mem mlu --peer-mem host --size 4K --iters 1")).exits(0);
+}
+
+#[test]
+fn flags_that_would_have_the_cpu_read_a_card() {
+    for flags in ["--inline 64", "--notify poll"] {
+        cuda().run("", &format!("loopback --mem cuda --size 8 {flags}")).exits(2).says("device memory");
+    }
 }

@@ -1,17 +1,18 @@
 //! `copy`, as users run it.
 
+use std::fs;
+
+use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 use crate::models::*;
+use crate::rows;
 use crate::support::{BINARY, Lab, Ran, Running, json_file};
 
 fn copy(lab: &Lab, arguments: &str) -> Ran {
     lab.run_without_nic(&format!("copy --iters 3 --format json {arguments}"))
-}
-
-fn rows<'a>(result: &'a Value, list: &str) -> &'a [Value] {
-    result[list].as_array().unwrap()
 }
 
 /// `from>to` of each row, sorted.
@@ -103,7 +104,7 @@ fn every_format_shows_the_same_figures() {
     let shown = rdma_gpu_bench::plan::units::show_number(gbps);
     let host_line = ran.stdout.lines().find(|line| line.starts_with("host")).unwrap();
     assert_eq!(host_line.split_whitespace().take(3).collect::<Vec<_>>(), ["host", "-", &shown]);
-    let file = |name| std::fs::read_to_string(lab.path(name)).unwrap();
+    let file = |name| fs::read_to_string(lab.path(name)).unwrap();
     let csv = file("r.csv");
     let first: Vec<_> = csv.lines().nth(1).unwrap().split(',').collect();
     assert_eq!(
@@ -154,6 +155,22 @@ fn ctrl_c_keeps_the_rows_before_it() {
     running.signal(Signal::SIGINT);
     let result = running.finish().exits(130).json();
     assert_eq!([&result["error"]["code"], &result["results"][1]["verified"]], [&json!("interrupted"), &json!(true)]);
+}
+
+#[test]
+fn the_copying_thread_keeps_to_the_cpus_of_its_card() {
+    let lab = cuda().with("MODEL_CUDA_HANG", "1");
+    let allowed = sched_getaffinity(Pid::this()).unwrap();
+    let cpu = (0..CpuSet::count()).rfind(|cpu| allowed.is_set(*cpu) == Ok(true)).unwrap();
+    let card = lab.path("sys/bus/pci/devices/0000:1a:00.0");
+    fs::create_dir_all(&card).unwrap();
+    fs::write(card.join("local_cpulist"), format!("{cpu}\n")).unwrap();
+    let mut running =
+        Running::start(&mut lab.program(None, BINARY, "copy --mem cuda:0 --size 4K --iters 1 --timeout 1h"));
+    running.wait_for("from cuda:0 to cuda:0");
+    let threads = fs::read_dir(format!("/proc/{}/task", running.pid())).unwrap();
+    let mut states = threads.filter_map(|thread| fs::read_to_string(thread.unwrap().path().join("status")).ok());
+    assert!(states.any(|state| state.contains(&format!("Cpus_allowed_list:\t{cpu}\n"))));
 }
 
 #[test]

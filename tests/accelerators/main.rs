@@ -7,5 +7,12 @@ mod support;
 mod bad_input;
 mod conformance;
 mod copy;
+mod devices;
 mod models;
+mod rdma;
+mod registration;
 mod runtimes;
+
+fn rows<'a>(result: &'a serde_json::Value, list: &str) -> &'a [serde_json::Value] {
+    result[list].as_array().unwrap()
+}

@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use backends::{Backend, CopyRequest, Place};
 
-use super::timing::{Length, Loaded, Progress, both_ways};
+use super::placement::Allowed;
+use super::timing::{Loaded, Progress, both_ways};
 use super::{Card, CopyLatency, CopyResult, CopyRow, Way};
 use crate::failure::{Code, Failure, fail};
 use crate::interrupt;
+use crate::plan::Length;
 use crate::plan::units::{show_duration, show_size};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
@@ -25,10 +27,8 @@ pub struct CopyPlan {
     pub pool: Option<String>,
     pub engines: Option<u32>,
     pub timeout: Duration,
-    /// Called on the copying thread before it turns to a card, so that its pinned memory can be near that card.
-    pub approach: Box<dyn Fn(usize) + Send + Sync>,
-    /// Told of each pair as its turn comes.
-    pub announce: Box<dyn Fn(&str) + Send + Sync>,
+    /// Told of each measurement as its turn comes.
+    pub announce: fn(&str),
 }
 
 struct Matrix {
@@ -103,8 +103,9 @@ impl Matrix {
     }
 
     fn walk(&self) -> Result<()> {
+        let allowed = Allowed::now()?;
         for (turn, &card) in self.plan.cards.iter().enumerate() {
-            (self.plan.approach)(card);
+            allowed.approach(&self.plan.backend.devices()[card])?;
             let own = Place::Device(card);
             self.pair(&[(Place::Host, own), (own, Place::Host)])?;
             self.pair(&[(own, own)])?;

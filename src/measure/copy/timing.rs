@@ -8,10 +8,11 @@ use anyhow::Result;
 use backends::Copier;
 
 use super::Rate;
-use super::samples::Samples;
 use crate::interrupt;
 use crate::measure::pattern::{Mismatch, Pattern};
 use crate::measure::row::Distribution;
+use crate::measure::samples::Samples;
+use crate::plan::Length;
 use crate::plan::units::gbps;
 
 /// The queue drains between batches, for some microseconds: batches this long lose under a thousandth to that.
@@ -20,21 +21,12 @@ const BATCH: Duration = Duration::from_millis(20);
 const STEP: u64 = 16 << 20;
 const LATENCY_WARM_UP: u64 = 32;
 
-/// How long one figure is measured for.
-#[derive(Clone, Copy)]
-pub enum Length {
-    Time(Duration),
-    Copies(u64),
-}
-
-impl Length {
-    /// The most copies that may still be made. There is always a first one.
-    fn left(self, copies: u64, elapsed: Duration) -> u64 {
-        match self {
-            Length::Time(time) if copies > 0 && elapsed >= time => 0,
-            Length::Time(_) => u64::MAX,
-            Length::Copies(count) => count - copies,
-        }
+/// The most copies that may still be made. There is always a first one.
+fn left(length: Length, copies: u64, elapsed: Duration) -> u64 {
+    match length {
+        Length::Time(time) if copies > 0 && elapsed >= time => 0,
+        Length::Time(_) => u64::MAX,
+        Length::Count(count) => count - copies,
     }
 }
 
@@ -95,7 +87,7 @@ impl<'a> Loaded<'a> {
     pub fn warm_up(&mut self, length: Length) -> Result<()> {
         let (longest, most) = match length {
             Length::Time(time) => (BATCH.min(time), u64::MAX),
-            Length::Copies(count) => (BATCH, count),
+            Length::Count(count) => (BATCH, count),
         };
         // The first copy also sets up queues and page tables, so its time says nothing of the pace.
         self.copier.copy(1)?;
@@ -112,7 +104,7 @@ impl<'a> Loaded<'a> {
 
     pub fn bandwidth(&mut self, length: Length) -> Result<Rate> {
         let (began, mut copies, mut elapsed) = (Instant::now(), 0, Duration::ZERO);
-        while let batch @ 1.. = self.batch.min(length.left(copies, elapsed)) {
+        while let batch @ 1.. = self.batch.min(left(length, copies, elapsed)) {
             self.copier.copy(batch)?;
             (copies, elapsed) = (copies + batch, began.elapsed());
             self.progress.step()?;
@@ -128,15 +120,14 @@ impl<'a> Loaded<'a> {
             self.progress.step()?;
         }
         self.poison()?;
-        let (mut samples, mut count, began) = (Samples::new(), 0, Instant::now());
-        while length.left(count, began.elapsed()) > 0 {
+        let (mut samples, began) = (Samples::default(), Instant::now());
+        while left(length, samples.count(), began.elapsed()) > 0 {
             let called = Instant::now();
             self.copier.copy(1)?;
-            samples.record(called.elapsed());
-            count += 1;
+            samples.record(called.elapsed().as_nanos() as u64);
             self.progress.step()?;
         }
-        Ok((count, samples.distribution()))
+        Ok((samples.count(), samples.distribution(1e-3).expect("there is always a first copy")))
     }
 
     /// A window that opens once the other direction runs, and then more copies until the other's window has closed.

@@ -137,7 +137,7 @@ fn a_thousand_runs_leave_the_server_as_it_was() {
     let client = server.client("--mem mlu --test bw --size 64K --qps 1 --iters 1");
     // One shell under the stand-ins, whose scripts would take longer than the runs.
     let serve = |runs: u32| {
-        let script = format!("for _ in $(seq {runs}); do \"$0\" {client} >/dev/null || exit; done");
+        let script = format!("seq {runs} | xargs -P3 -I% \"$0\" {client} >/dev/null");
         let ran = run(lab.program(Some(NIC), "bash", "-c").args([&script, BINARY])).exits(0);
         assert!(!ran.stderr.contains("leaked"), "{}", ran.stderr);
         eventually("the server to reap its children", || server.process.children().is_empty().then_some(()));

@@ -78,10 +78,11 @@ fn the_cost_is_measured_by_size_and_route() {
 
 #[test]
 fn a_span_of_3g_is_allocated_and_registered() {
-    for (lab, kind, route) in [(small_bar(rocm()), "rocm", "peermem"), (mlu(), "mlu", "dmabuf")] {
-        let result = brief(&lab, "", &format!("--mem {kind}:0 --peer-mem {kind}:1 --span 3G")).exits(0).json();
-        let row = &result["results"][0];
-        assert!(row["verified"] == true && row["settings"]["span"] == 3u64 << 30, "{row}");
-        assert_eq!(result["local"]["registration"], route);
-    }
+    // One run has both routes, since filling the buffers takes long. The model NIC sees only the last stand-in's
+    // peer memory.
+    let lab = small_bar(mlu().under("model-rocm"));
+    let result = brief(&lab, "", "--mem rocm --peer-mem mlu --span 3G").exits(0).json();
+    let row = &result["results"][0];
+    assert!(row["verified"] == true && row["settings"]["span"] == 3u64 << 30, "{row}");
+    assert_eq!([&result["local"]["registration"], &result["remote"]["registration"]], ["peermem", "dmabuf"]);
 }

@@ -80,11 +80,15 @@ impl LimitFlags {
 
     fn read(path: &Path) -> Result<Self> {
         let text = super::read_text(path, 1)?;
-        toml::from_str(&text).map_err(|error| {
+        let limits: Self = toml::from_str(&text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             let line = before.matches('\n').count() + 1;
             failure!(Usage, "{}, line {line}: {}", path.display(), error.message())
-        })
+        })?;
+        if !limits.are_given() {
+            fail!(Usage, "{} sets no limit; write one as in `expect-gbps = 400`", path.display());
+        }
+        Ok(limits)
     }
 
     fn over(&self, limits: Limits) -> Limits {

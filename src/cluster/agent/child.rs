@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Lines};
 use std::net::IpAddr;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStderr, Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -13,15 +14,17 @@ use serde::de::DeserializeOwned;
 
 use crate::cluster::process::tie;
 
-fn command(token: &str) -> Result<Command> {
-    let mut command = Command::new(std::env::current_exe()?);
+fn command(token: &str) -> Command {
+    // This very binary, even if its file has been replaced since.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("rdma-gpu-bench");
     tie(&mut command, Signal::SIGKILL).env("RDMA_GPU_BENCH_TOKEN", token).stdin(Stdio::null()).stderr(Stdio::piped());
-    Ok(command)
+    command
 }
 
 /// The result that the command prints, whatever its exit status.
 pub fn run<T: DeserializeOwned>(arguments: &[String], token: &str, patience: Duration) -> Result<T> {
-    let child = command(token)?.args(arguments).args(["--format", "json"]).stdout(Stdio::piped()).spawn()?;
+    let child = command(token).args(arguments).args(["--format", "json"]).stdout(Stdio::piped()).spawn()?;
     let (pid, (sender, ended)) = (Pid::from_raw(child.id() as i32), mpsc::channel());
     // A process that is stuck in a driver cannot be killed, so only another thread may wait for it.
     std::thread::spawn(move || sender.send(child.wait_with_output()));
@@ -48,7 +51,7 @@ pub struct Server {
 impl Server {
     pub fn start(address: IpAddr, token: &str) -> Result<Self> {
         let arguments = ["server", "--listen", &address.to_string(), "--port", "0"];
-        let mut child = command(token)?.args(arguments).stdout(Stdio::null()).spawn()?;
+        let mut child = command(token).args(arguments).stdout(Stdio::null()).spawn()?;
         let mut log = BufReader::new(child.stderr.take().context("the server has no stderr")?).lines();
         let mut last_words = String::new();
         while let Some(Ok(line)) = log.next() {

@@ -77,13 +77,16 @@ impl Links {
             setrlimit(Resource::RLIMIT_NOFILE, needed, most)?;
         }
         match self.launch.launcher {
-            Launcher::Slurm if !hosts.is_empty() => self.start_step(&hosts)?,
+            Launcher::Slurm => self.start_step(&hosts)?,
             _ => self.unstarted = hosts.into(),
         }
         Ok(())
     }
 
     fn start_step(&mut self, hosts: &[(usize, String)]) -> Result<()> {
+        if hosts.is_empty() {
+            return Ok(());
+        }
         let unavailable = slurm::unavailable(&hosts.iter().map(|(_, name)| name.as_str()).collect::<Vec<_>>());
         let (mut names, mut nodes) = (Vec::new(), HashMap::new());
         for (host, name) in hosts {
@@ -141,10 +144,7 @@ impl Links {
             said.iter()
                 .filter(|line| protocol::decode::<Reply>(line).is_none())
                 .for_each(|line| link.last_words.hear(line));
-            pipe.hang_up();
-            // A stopped process must run to take its signal, and to end its children.
-            [Signal::SIGTERM, Signal::SIGCONT].into_iter().for_each(|signal| pipe.signal(signal));
-            self.closing.push(pipe);
+            self.close(pipe);
         }
         self.events.push((host, Event::Lost(link.last_words.after(reason))));
     }
@@ -155,7 +155,7 @@ impl Links {
         for host in self.wait()? {
             self.read(host);
         }
-        self.read_step();
+        self.read_step()?;
         while let Ok((host, hello, pipe)) = self.knocks.1.try_recv() {
             match (pipe, self.open.get_mut(&host)) {
                 (Ok(pipe), Some(link)) => {
@@ -205,15 +205,12 @@ impl Links {
         let (lines, is_closed) = (pipe.lines(), pipe.is_closed());
         lines.iter().for_each(|line| self.hear(host, line));
         if let Some(link) = self.open.get(&host).filter(|_| is_closed) {
-            self.lose(host, if link.greeted { "its agent ended during the run" } else { NOT_STARTED });
+            self.lose(host, if link.greeted { "its agent ended during the run" } else { "its agent did not start" });
         }
     }
 
-    fn read_step(&mut self) {
-        let Some((mut step, nodes)) = self.step.take() else { return };
-        if step.pipe.flush() {
-            self.open.values_mut().filter(|link| !link.greeted).for_each(|link| link.heard = Instant::now());
-        }
+    fn read_step(&mut self) -> Result<()> {
+        let Some((mut step, nodes)) = self.step.take() else { return Ok(()) };
         for (node, heard) in step.heard() {
             match (nodes.get(&node), heard) {
                 (Some(&host), Heard::Line(line)) => self.hear(host, &line),
@@ -223,12 +220,36 @@ impl Links {
                 (None, _) => {}
             }
         }
-        if step.pipe.is_closed() {
-            step.heard();
+        let since = if step.is_launched() { step.stirred } else { Instant::now() };
+        self.open.values_mut().filter(|link| !link.greeted).for_each(|link| link.heard = link.heard.max(since));
+        if !step.is_launched() && (step.pipe.is_closed() || step.stirred.elapsed() > self.launch.greeting_patience()) {
+            return self.start_step_again(step, nodes);
+        } else if step.pipe.is_closed() {
             let reason = step.last_words.after("srun ended");
-            self.open.keys().copied().collect::<Vec<_>>().into_iter().for_each(|host| self.lose(host, &reason));
+            nodes.values().for_each(|host| self.lose(*host, &reason));
         }
         self.step = Some((step, nodes));
+        Ok(())
+    }
+
+    /// One node that cannot be started makes srun end the step on all, so the others get another.
+    fn start_step_again(&mut self, mut step: Step, nodes: HashMap<String, usize>) -> Result<()> {
+        step.heard();
+        let (begun, reason) = (step.begun(), step.last_words.after("Slurm did not start its agent"));
+        let nodes = nodes.into_iter().map(|(node, host)| (host, node));
+        let (mut hosts, dead): (Vec<_>, Vec<_>) = nodes.partition(|(_, node)| begun.contains(node.as_str()));
+        dead.iter().for_each(|(host, _)| self.lose(*host, &reason));
+        self.close(step.pipe);
+        hosts.sort_unstable();
+        hosts.iter().for_each(|(host, _)| drop(self.open.remove(host)));
+        self.start_step(&hosts)
+    }
+
+    fn close(&mut self, mut pipe: Pipe) {
+        pipe.hang_up();
+        // A stopped process must run to take its signal, and to end its children.
+        [Signal::SIGTERM, Signal::SIGCONT].into_iter().for_each(|signal| pipe.signal(signal));
+        self.closing.push(pipe);
     }
 
     fn hear(&mut self, host: usize, line: &str) {
@@ -282,7 +303,7 @@ impl Links {
             let reason = format!("no answer for {:?}", patience(link));
             match (link.greeted, &self.step) {
                 (true, _) => format!("{reason}: it is frozen, or cut off"),
-                (false, Some((step, _))) => step.last_words.after(&reason),
+                (false, Some(_)) => format!("{reason} after Slurm had started it"),
                 (false, None) => format!("{reason} while logging in, which must need no password"),
             }
         };
@@ -290,8 +311,6 @@ impl Links {
         silent.into_iter().for_each(|(host, reason)| self.lose(host, &reason));
     }
 }
-
-const NOT_STARTED: &str = "its agent did not start";
 
 /// An agent ends when its input does. Signals are for launchers that cannot pass that on.
 impl Drop for Links {

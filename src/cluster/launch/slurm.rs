@@ -3,8 +3,9 @@
 //! srun sends its input to every task, and stops for all when one does not read. So the step carries only the
 //! binary and the greetings, and each agent is then reached through a door of its own.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::process::{Command, Stdio};
+use std::time::Instant;
 
 use anyhow::Result;
 
@@ -58,6 +59,11 @@ pub struct Step {
     pub last_words: LastWords,
     /// By the label that srun puts before each of a task's lines.
     tasks: HashMap<String, String>,
+    nodes: usize,
+    /// What tasks have said before all had begun.
+    held: Vec<(String, Heard)>,
+    /// When it was started, or last took some of the binary.
+    pub stirred: Instant,
 }
 
 pub enum Heard {
@@ -88,25 +94,38 @@ impl Step {
         if let Binary::Sent(bytes) = &launch.binary {
             pipe.send(bytes.clone());
         }
-        Ok(Self { pipe, last_words: LastWords::default(), tasks: HashMap::new() })
+        let (last_words, tasks, held) = Default::default();
+        Ok(Self { pipe, last_words, tasks, nodes: hosts.len(), held, stirred: Instant::now() })
     }
 
-    /// What has come from each node.
+    /// Until a task has begun on every node, srun may still give up and kill the others.
+    pub fn is_launched(&self) -> bool {
+        self.tasks.len() >= self.nodes
+    }
+
+    /// The nodes on which a task has begun.
+    pub fn begun(&self) -> HashSet<&str> {
+        self.tasks.values().map(String::as_str).collect()
+    }
+
+    /// What has come from each node, once the step is launched.
     pub fn heard(&mut self) -> Vec<(String, Heard)> {
-        let mut heard = Vec::new();
+        if self.pipe.flush() {
+            self.stirred = Instant::now();
+        }
         for line in self.pipe.lines() {
             let labelled = line.trim_start().split_once(": ").filter(|(label, _)| label.parse::<u32>().is_ok());
             let Some((label, text)) = labelled else {
-                self.last_words.hear(&line);
+                self.last_words.hear(if line.ends_with(": Killed") { "" } else { &line });
                 continue;
             };
             match (text.split_once(BEGAN), text.split_once(ENDED), self.tasks.get(label)) {
                 (Some((_, node)), ..) => drop(self.tasks.insert(label.into(), node.into())),
-                (_, Some((_, status)), Some(node)) => heard.push((node.clone(), Heard::Ended(status.into()))),
-                (.., Some(node)) => heard.push((node.clone(), Heard::Line(text.into()))),
+                (_, Some((_, status)), Some(node)) => self.held.push((node.clone(), Heard::Ended(status.into()))),
+                (.., Some(node)) => self.held.push((node.clone(), Heard::Line(text.into()))),
                 _ => self.last_words.hear(text),
             }
         }
-        heard
+        if self.is_launched() { std::mem::take(&mut self.held) } else { Vec::new() }
     }
 }

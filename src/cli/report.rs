@@ -9,8 +9,13 @@ use crate::cluster::evidence::Evidence;
 use crate::cluster::limits::{LimitFlags, Limits};
 use crate::cluster::verdict::Acceptance;
 use crate::cluster::{hosts, journal, judge, read_text};
+use crate::doctor::Diagnosis;
+use crate::doctor::inventory::Inventory;
 use crate::failure::{Status, fail, failure};
 use crate::measure::copy::CopyResult;
+use crate::peer::result::RunResult;
+use crate::plan::Test;
+use crate::plan::units::parse_gbps;
 use crate::report::Report;
 use crate::report::json::{self, Head};
 
@@ -21,6 +26,7 @@ Limits that are not given stay as they were. The exit status is that of the resu
 Examples:
   rdma-gpu-bench report result.json --out sign-off.html
   rdma-gpu-bench report result.json --expect-gbps 400 --fail-percent 95
+  rdma-gpu-bench report run.json --min-gbps 360 --max-latency 5us
   rdma-gpu-bench report accept-20270104T091500Z-4242.jsonl --out result.json";
 
 /// All pairs of a thousand hosts come to about a third of it.
@@ -31,30 +37,57 @@ const MAX_MEBIBYTES: u64 = 8192;
 pub struct Flags {
     /// The JSON result of any command, or the journal of `accept`
     #[arg(value_name = "RESULT")]
-    file: PathBuf,
+    result: PathBuf,
     #[command(flatten)]
     limits: LimitFlags,
+    /// For a run of `client` or `loopback`: the least bandwidth, in each direction
+    #[arg(long, value_name = "GBPS", value_parser = parse_gbps, help_heading = "Limits")]
+    min_gbps: Option<f64>,
+    /// For a run: the least bandwidth of the worst interval
+    #[arg(long, value_name = "GBPS", value_parser = parse_gbps, help_heading = "Limits")]
+    min_interval_gbps: Option<f64>,
     #[command(flatten)]
     output: OutputFlags,
 }
 
 pub fn run(flags: Flags) -> Result<Status> {
-    let saved = Saved::open(&flags.file)?;
+    let saved = Saved::open(&flags.result)?;
+    let (of_a_run, of_a_cluster) = (flags.min_gbps.or(flags.min_interval_gbps).is_some(), flags.limits.are_given());
     match saved.head.kind.as_str() {
-        Acceptance::KIND if !flags.limits.are_given() => flags.show(&saved, saved.acceptance()?),
+        RunResult::KIND if !flags.limits.need_a_cluster() => flags.show(&saved, flags.judge_run(saved.body()?)?),
+        Acceptance::KIND | journal::KIND if of_a_run => {
+            fail!(Usage, "a cluster's limits are --expect-gbps and --fail-percent")
+        }
+        Acceptance::KIND if !of_a_cluster => flags.show(&saved, saved.acceptance()?),
         Acceptance::KIND | journal::KIND => {
             let (evidence, limits) = saved.evidence()?;
             let limits = flags.limits.apply(limits)?;
             limits.check_cover(&evidence.settings)?;
             flags.show(&saved, judge::judge(evidence, limits))
         }
-        kind if flags.limits.are_given() => fail!(Usage, "these limits do not apply to a result of kind {kind:?}"),
+        kind if of_a_run || of_a_cluster => fail!(Usage, "these limits do not apply to a result of kind {kind:?}"),
+        Inventory::KIND => flags.show(&saved, saved.body::<Inventory>()?),
+        Diagnosis::KIND => flags.show(&saved, saved.body::<Diagnosis>()?),
         CopyResult::KIND => flags.show(&saved, saved.body::<CopyResult>()?),
-        kind => fail!(Usage, "{} is of kind {kind:?}, which this version cannot show", flags.file.display()),
+        kind => fail!(Usage, "{} is of kind {kind:?}, which this version cannot show", flags.result.display()),
     }
 }
 
 impl Flags {
+    fn judge_run(&self, mut run: RunResult) -> Result<RunResult> {
+        let max_latency_us = self.limits.max_latency_us();
+        let given = [(self.min_gbps.or(self.min_interval_gbps), Test::Bw), (max_latency_us, Test::Lat)];
+        for (_, test) in given.iter().filter(|(limit, _)| limit.is_some()) {
+            if !run.results.iter().any(|row| row.test() == *test) {
+                fail!(Usage, "a limit covers no row, because the run has no {test} test");
+            }
+        }
+        run.limits.min_gbps = self.min_gbps.or(run.limits.min_gbps);
+        run.limits.min_interval_gbps = self.min_interval_gbps.or(run.limits.min_interval_gbps);
+        run.limits.max_latency_us = max_latency_us.or(run.limits.max_latency_us);
+        run.results.iter_mut().for_each(|row| row.judge(&run.limits));
+        Ok(run)
+    }
     fn show<R: Report>(&self, saved: &Saved, body: R) -> Result<Status> {
         let mut output = self.output.open::<R>()?;
         output.head = Head { kind: R::KIND.into(), ..saved.head.clone() };

@@ -56,7 +56,7 @@ pub struct LimitFlags {
     /// Fail above this latency at p50, as in 8us
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     #[serde(alias = "max_latency", deserialize_with = "time")]
-    pub max_latency: Option<Duration>,
+    max_latency: Option<Duration>,
     /// A TOML file with these flags as its keys; a flag outranks it
     #[arg(long = "limits", value_name = "FILE")]
     #[serde(skip)]
@@ -78,6 +78,15 @@ impl LimitFlags {
         *self != Self::default()
     }
 
+    /// Whether any is given but `--max-latency`, which a single run has too.
+    pub fn need_a_cluster(&self) -> bool {
+        *self != Self { max_latency: self.max_latency, ..Self::default() }
+    }
+
+    pub fn max_latency_us(&self) -> Option<f64> {
+        self.max_latency.map(|time| time.as_nanos() as f64 / 1e3)
+    }
+
     fn read(path: &Path) -> Result<Self> {
         let text = super::read_text(path, 1)?;
         let limits: Self = toml::from_str(&text).map_err(|error| {
@@ -97,7 +106,7 @@ impl LimitFlags {
             fail_percent: self.fail_percent.unwrap_or(limits.fail_percent),
             warn_percent: self.warn_percent.unwrap_or(limits.warn_percent),
             latency_factor: self.latency_factor.unwrap_or(limits.latency_factor),
-            max_latency_us: self.max_latency.map(|time| time.as_nanos() as f64 / 1e3).or(limits.max_latency_us),
+            max_latency_us: self.max_latency_us().or(limits.max_latency_us),
         }
     }
 }

@@ -66,6 +66,10 @@ fn evidence_of(check: &Check) -> String {
 }
 
 fn fault_of(check: &Check) -> Fault {
+    // These stand in the way of a test, and say nothing of the hardware.
+    if check.subject == "host" && ["runtime", "memlock", "nofile"].contains(&check.id.as_str()) {
+        return Fault::untested(Part::Host, evidence_of(check)).action(&check.action);
+    }
     let part = match check {
         Check { accelerator_only: true, .. } => Part::GpuPath,
         _ if names_a_port(check) => Part::Port,

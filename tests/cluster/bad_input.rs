@@ -25,6 +25,7 @@ fn wrong_flags_and_files_are_refused_with_their_cause() {
         ("--hosts n[1-999999999]", "at most 16384"),
         ("--hosts n[1-9000] --all-pairs", "--all-pairs takes at most"),
         ("--hosts n1 --limits limits.toml", "line 2: unknown field `fial-percent`"),
+        ("--hosts n1 --limits comments", "sets no limit"),
         ("--hosts n1 --fail-percent 0.9", "as in 90"),
         ("--hosts n1 --launch 'kubectl exec'", "{host}"),
         ("--hosts n1 --test reg", "bw, lat"),

@@ -2,6 +2,10 @@
 
 mod bad_input;
 mod blame;
+mod faults;
+mod launching;
+mod model;
+mod reports;
 #[path = "../../benches/simulation/mod.rs"]
 mod simulation;
 #[path = "../support/mod.rs"]

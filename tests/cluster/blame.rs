@@ -68,6 +68,21 @@ fn each_defect_is_laid_at_its_part_and_partners_pass() {
 }
 
 #[test]
+fn late_nics_are_named_in_one_direction_and_several_at_once() {
+    let prepare = |cluster: &mut Simulation| {
+        cluster.accident = Box::new(|from, to, _, _, reading| {
+            reading.latency_us =
+                reading.latency_us.map(|latency| if from.0 == 1 && from != to { latency * 4.0 } else { latency });
+        });
+    };
+    for hosts in [4, 5, 8] {
+        always(hosts, 1, prepare, &["fail 1 mlx5_0 cable"]);
+    }
+    let three = [1, 6, 11].map(|host| ((host, 0), Defect::Late(3.0)));
+    always(16, 1, with(&three), &["fail 1 mlx5_0 cable", "fail 6 mlx5_0 cable", "fail 11 mlx5_0 cable"]);
+}
+
+#[test]
 fn a_nic_under_the_median_and_over_the_limit_is_a_warning() {
     let prepare = |cluster: &mut Simulation| {
         cluster.noise = 0.002;
@@ -167,6 +182,18 @@ fn nics_that_are_slow_only_together_are_their_hosts_fault() {
     let defects = [0, 1, 2, 3].map(|rail| ((2, rail), Defect::Uplink(0.6)));
     always(8, 4, with(&defects), &["fail 2 - host"]);
     always(8, 4, with(&defects[..2]), &["fail 2 mlx5_0 host", "fail 2 mlx5_1 host"]);
+}
+
+#[test]
+fn long_paths_that_most_nics_have_are_not_a_fault() {
+    let prepare = |cluster: &mut Simulation| {
+        cluster.accident = Box::new(|from, to, _, _, reading| {
+            let tiers = if from != to && (from.0 + to.0) % 63 == 0 { 2.5 } else { 1.0 };
+            reading.latency_us = reading.latency_us.map(|latency| latency * tiers);
+        });
+        cluster.plant((9, 0), Defect::Late(10.0));
+    };
+    always(64, 1, prepare, &["fail 9 mlx5_0 cable"]);
 }
 
 #[test]

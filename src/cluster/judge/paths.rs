@@ -10,9 +10,9 @@ use crate::cluster::evidence::Stage;
 use crate::cluster::hosts::compress;
 use crate::cluster::verdict::{Grade, Part, Remark};
 
-/// Flows collide now and then on any fabric. From this share of a rail's measurements on it is worth a warning.
-pub const CONGESTED: f64 = 0.1;
-const CONGESTED_AT_LEAST: usize = 4;
+/// Flows collide now and then on any fabric. What this share of a rail's measurements show is no accident.
+pub const COMMON: f64 = 0.1;
+pub const COMMON_AT_LEAST: usize = 4;
 
 impl Case<'_> {
     pub(super) fn judge_paths(&mut self) {
@@ -67,6 +67,6 @@ impl Case<'_> {
         let fault = Fault::new(if 2 * short >= all { flaw.grade } else { Grade::Warn }, Part::Fabric, evidence);
         let fault =
             fault.action("Look for oversubscribed or missing uplinks; if more --qps help, flows collide on them.");
-        (short >= CONGESTED_AT_LEAST && short as f64 >= CONGESTED * all as f64).then_some(fault)
+        (short >= COMMON_AT_LEAST && short as f64 >= COMMON * all as f64).then_some(fault)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Case;
 use super::fault::{Basis, Fault, SharedFault};
-use super::paths::CONGESTED;
+use super::paths::COMMON;
 use super::trial::{Flaw, Symptom, Trial, typical};
 use super::unexplained::ONE_OF_TWO;
 use super::yardstick::CLEARLY;
@@ -44,7 +44,7 @@ impl<'a> Case<'a> {
         let slow: BTreeMap<usize, String> = nics.iter().copied().filter_map(slow_figure).collect();
         let rest = self.scheduled(rail).filter(|trial| !trial.ends().any(|nic| slow.contains_key(&nic)));
         let (also_slow, rest) = (rest.clone().filter(|trial| is_slow(trial)).count(), rest.count());
-        if 2 * slow.len() >= nics.len() || also_slow as f64 >= CONGESTED * rest as f64 {
+        if 2 * slow.len() >= nics.len() || also_slow as f64 >= COMMON * rest as f64 {
             return;
         }
         for (nic, figure) in slow {

@@ -1,10 +1,13 @@
 //! A NIC is blamed for what happens between hosts only on the word of two partners that are known to be good.
 
-use super::Case;
+use std::collections::HashSet;
+
 use super::fault::{Basis, Fault};
 use super::loopback::is_of_the_port;
+use super::paths::{COMMON, COMMON_AT_LEAST};
 use super::trial::{Flaw, Symptom, Trial, partners, typical};
 use super::yardstick::{CLEARLY, Yardstick, clearly_better};
+use super::{Case, median};
 use crate::cluster::count;
 use crate::cluster::evidence::{Class, Kind, Reading, Side, Stage};
 use crate::cluster::fleet::Rail;
@@ -27,7 +30,11 @@ impl<'a> Case<'a> {
             scheduled.filter(sound).map(Trial::reading).filter(|reading| reading.error.is_none()).collect()
         };
         let yardstick = |rail: &Rail| {
-            Yardstick::for_wire(&rail.nics.iter().map(readings).collect::<Vec<_>>(), rail.rate_gbps, self.limits)
+            let readings: Vec<_> = rail.nics.iter().map(readings).collect();
+            let yardstick = Yardstick::for_wire(&readings, rail.rate_gbps, self.limits);
+            let far =
+                yardstick.median_us.and_then(|median| self.far_latency(rail, median * self.limits.latency_factor));
+            far.map_or(yardstick, |far| yardstick.for_long_paths(far, self.limits))
         };
         self.wire = self.fleet.rails.iter().map(yardstick).collect();
         for index in 0..self.trials.len() {
@@ -36,6 +43,22 @@ impl<'a> Case<'a> {
                 self.trials[index].outcome = self.outcome(trial, &self.yardstick(trial));
             }
         }
+    }
+
+    /// The latency of the rail's long paths, as across a fabric's tiers: those over `ceiling`, if they are common
+    /// even without the NICs that are late with everyone.
+    fn far_latency(&self, rail: &Rail, ceiling: f64) -> Option<f64> {
+        let scheduled = |nic, side| self.direction(nic, side).filter(|trial| !trial.is_alone());
+        let latencies = |nic, side| scheduled(nic, side).filter_map(|trial| trial.reading().latency_us);
+        let is_late =
+            |nic: &usize| Side::BOTH.iter().any(|side| latencies(*nic, *side).all(|latency| latency > ceiling));
+        let late: HashSet<usize> = rail.nics.iter().copied().filter(is_late).collect();
+        let trials = rail.nics.iter().flat_map(|nic| scheduled(*nic, Side::From));
+        let rest = trials.filter(|trial| !trial.ends().any(|nic| late.contains(&nic)));
+        let (far, near): (Vec<f64>, Vec<f64>) =
+            rest.filter_map(|trial| trial.reading().latency_us).partition(|latency| *latency > ceiling);
+        let is_common = far.len() >= COMMON_AT_LEAST && far.len() as f64 >= COMMON * (far.len() + near.len()) as f64;
+        median(far).filter(|_| is_common)
     }
 
     pub(super) fn yardstick(&self, trial: &Trial) -> Yardstick {

@@ -75,6 +75,11 @@ impl Yardstick {
         }
     }
 
+    /// With latency held against `far_us` in place of the median.
+    pub fn for_long_paths(self, far_us: f64, limits: &Limits) -> Self {
+        Self { ceiling_us: Self::new(None, None, Some(far_us), limits).ceiling_us, ..self }
+    }
+
     /// For a path between two rails: the slower one's bandwidth, and any latency, since it has more hops.
     pub fn across(&self, other: &Self) -> Self {
         let slower = if self.floor_gbps <= other.floor_gbps { self } else { other };

@@ -29,7 +29,7 @@ Examples:
   rdma-gpu-bench report run.json --min-gbps 360 --max-latency 5us
   rdma-gpu-bench report accept-20270104T091500Z-4242.jsonl --out result.json";
 
-/// All pairs of a thousand hosts come to about a third of it.
+/// All pairs of a thousand hosts come to about half of it.
 const MAX_MEBIBYTES: u64 = 8192;
 
 #[derive(clap::Args)]

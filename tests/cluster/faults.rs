@@ -48,6 +48,11 @@ fn each_fault_alone_is_named() {
     for (host, settings, finding) in FAULTS {
         let model = Model::new(4);
         model.plant(host, settings);
+        // The model has no port of 50 Gb/s, so half the rate takes a faster fleet.
+        if settings == "1.gbps=40" {
+            model.plant("all", "nics=4 gbps=200 nap=2000");
+            model.plant(host, "1.gbps=100");
+        }
         assert_found(&model.accept(EIGHT_HOSTS).exits(1).json(), &[finding], 31);
     }
 }

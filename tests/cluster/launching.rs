@@ -74,7 +74,7 @@ fn a_banner_does_no_harm_and_a_host_that_cannot_start_says_why() {
     model.on_login("n3", "command='/no/such/rdma-gpu-bench agent'");
     model.on_login("n4", r#"echo '@rdma-gpu-bench@{"hello":{"protocol":99,"version":"9.0.0","machine":""}}'; cat"#);
     model.on_login("n5", "printf \"n5's password: \"; read -r typed; echo \"$typed\" >typed");
-    let result = model.accept("--hosts n[1-5] --timeout 3s").exits(3).json();
+    let result = model.accept("--hosts n[1-5] --timeout 2s").exits(3).json();
     assert_found(&result, &["untested n3 - host", "untested n4 - host", "untested n5 - host"], 2);
     for (finding, cause) in ["No such file", "9.0.0 speaks protocol 99", "n5's password:"].iter().enumerate() {
         assert!(evidence(&result, finding).contains(cause), "{}", evidence(&result, finding));

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::model::{assert_found, findings};
+use crate::model::{assert_found, evidence, findings};
 use crate::support::{Lab, in_project, json_file};
 
 const FOUND: [&str; 3] = ["fail n2 model_1 cable", "fail n3 model_0 gpu-path", "untested n5 - host"];
@@ -123,7 +123,12 @@ fn a_devices_name_stays_text() {
 #[test]
 fn the_result_of_every_other_command_opens() {
     let lab = Lab::new().under("model-mlu");
-    for command in ["devices", "doctor --mem host", "copy --mem mlu --size 4K", "loopback --size 64K --duration 20ms"] {
+    for command in [
+        "devices",
+        "doctor --mem host",
+        "copy --mem mlu --size 4K --duration 5ms",
+        "loopback --size 64K --duration 20ms",
+    ] {
         let first = lab.run("", &format!("{command} --out saved.json --out first.html"));
         let again = lab.run_without_nic("report saved.json --out again.json --out again.html");
         assert_eq!((again.code, read(&lab, "again.json")), (first.code, read(&lab, "saved.json")), "{command}");
@@ -132,4 +137,27 @@ fn the_result_of_every_other_command_opens() {
     lab.run_without_nic("report saved.json --min-gbps 0.001 --max-latency 10s").exits(0);
     lab.run_without_nic("report saved.json --min-gbps 9000").exits(1).says("under --min-gbps 9000");
     lab.run_without_nic("report saved.json --fail-percent 50").exits(2).says("do not apply");
+}
+
+#[test]
+fn doctor_and_the_fleet_diff_have_their_say() {
+    let lab = lab();
+    let mut result = json_file(lab.path("accept.json"));
+    let check = |id: &str, status: &str, nics: &[&str]| {
+        json!({"id": id, "subject": "host", "status": status, "evidence": id, "action": "mend it", "nics": nics,
+               "accelerator_only": !nics.is_empty()})
+    };
+    result["hosts"][0]["survey"]["checks"] =
+        json!([check("governor", "warn", &[]), check("bar", "fail", &["model_1"])]);
+    result["hosts"][2]["survey"]["checks"] =
+        json!([check("acs", "fail", &["model_0"]), check("bar", "fail", &["eth9"])]);
+    result["hosts"][3]["survey"]["ports"][0]["facts"]["firmware"] = "0.9".into();
+    fs::write(lab.path("edited.json"), result.to_string()).unwrap();
+
+    let result = lab.run_without_nic("report edited.json --fail-percent 50 --format json").exits(1).json();
+    assert_found(&result, &[&["fail n1 model_1 gpu-path"], &FOUND[..]].concat(), 5);
+    assert!(evidence(&result, 2).contains("in loopback") && evidence(&result, 2).contains("doctor's acs check"));
+    assert_eq!(result["notes"][0]["hosts"], json!(["n1"]));
+    let text = "1 of 4 has other firmware on model_0: 0.9 where most have 1.0.0";
+    assert_eq!(result["differences"], json!([{"text": text, "hosts": ["n4"]}]));
 }

@@ -19,8 +19,8 @@ impl Case<'_> {
                 let Some(nics) = self.nics_concerned(host, check) else { continue };
                 let (covered, apart): (Vec<usize>, Vec<usize>) =
                     nics.iter().partition(|nic| failed_together.contains(nic));
-                apart.into_iter().for_each(|nic| self.heed(nic, check));
-                if check.status == Health::Warn || !covered.is_empty() {
+                let taken_up = apart.into_iter().filter(|nic| self.heed(*nic, check)).count();
+                if check.status == Health::Warn && taken_up == 0 || !covered.is_empty() {
                     notes.entry(&check.id).or_insert((check, Vec::new())).1.push(record.name.clone());
                 } else if nics.is_empty() {
                     self.blame_host(host, fault_of(check));
@@ -29,7 +29,7 @@ impl Case<'_> {
         }
         self.notes.extend(notes.into_values().map(|(check, mut hosts)| {
             hosts.dedup();
-            Remark { text: format!("as on {}, {}. {}", hosts[0], evidence_of(check), check.action), hosts }
+            Remark { text: format!("on {}, {}; {}", hosts[0], evidence_of(check), check.action), hosts }
         }));
     }
 
@@ -41,14 +41,17 @@ impl Case<'_> {
         (!is_beside_the_point && nics.is_empty() == check.nics.is_empty()).then_some(nics)
     }
 
-    fn heed(&mut self, nic: usize, check: &Check) {
+    /// Whether the NIC now has a fault that speaks of the check.
+    fn heed(&mut self, nic: usize, check: &Check) -> bool {
         match &mut self.faults[nic] {
+            Some(known) if known.part == Part::Port && known.grade == Grade::Fail && check.id == "port" => {}
             Some(known) if known.grade == Grade::Fail || check.status == Health::Warn => {
                 known.evidence += &format!("; {}", evidence_of(check));
             }
             _ if check.status == Health::Fail => self.blame(nic, fault_of(check)),
-            _ => {}
+            _ => return false,
         }
+        true
     }
 }
 

@@ -133,7 +133,8 @@ fn a_late_nic_is_named() {
 fn a_shaped_wire_is_found_over_real_verbs() {
     let model = Model::new(0);
     // Each host of the guest sees one device: libibverbs leaves out those whose device file is hidden.
-    let launcher = "mkdir /tmp/$1 && cp -a /dev/infiniband/uverbs${1#n} /tmp/$1 && mount --bind /tmp/$1 /dev/infiniband\n\
+    let launcher = "mkdir /tmp/$1 && cp -a /dev/infiniband/uverbs${1#n} /tmp/$1\n\
+                    mount --bind /tmp/$1 /dev/infiniband\n\
                     SYSFS_PATH=$PWD/sys exec sh -c \"$2\"";
     fs::write(model.lab.path("launcher"), launcher).unwrap();
     let script = "tc qdisc add dev wire1 root netem rate 2mbit\n\

@@ -50,7 +50,8 @@ fn through_a_real_slurm() {
                   until grep -qs '\"stage\":\"pairs' killed.jsonl || ! kill -0 $!; do sleep 0.1; done
                   kill -KILL $! && while [[ $(squeue -h) ]]; do sleep 0.1; done
                   export LOST=$(<$(dirname $SLURM_CONF)/n5.pid)
-                  salloc -w n1,n4,n5 sh -c 'kill -KILL $LOST; sh accept --binary $PWD/remote --timeout 2s --out lost.json'
+                  salloc -w n1,n4,n5 sh -c 'kill -KILL $LOST; sh accept --binary $PWD/remote --timeout 2s \
+                  --out lost.json'
                   true";
     with_daemon(&model, "slurm", 5, script).exits(0);
     model.leaves_nothing_running();

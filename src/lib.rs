@@ -10,6 +10,7 @@ mod machine;
 #[doc(hidden)]
 pub mod measure;
 mod peer;
+mod perftest;
 #[doc(hidden)]
 pub mod plan;
 #[doc(hidden)]

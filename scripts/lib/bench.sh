@@ -17,13 +17,13 @@ ours() {
 # theirs SETTINGS COLUMN PERFTEST-COMMAND...: one column of the row that a perftest client prints.
 theirs() {
   local port=$((20000 + RANDOM % 10000)) server
-  tests/lab/model-nic "$1" timeout 120 "${@:3}" -F -p "$port" >/dev/null &
+  tests/lab/model-nic "$1" timeout 120 "${@:3}" -F -p "$port" &>/dev/null &
   server=$!
   until [[ -n $(ss -Hltn "sport = $port") ]]; do
     kill -0 "$server"
     sleep 0.05
   done
-  tests/lab/model-nic "$1" timeout 120 "${@:3}" -F -p "$port" 127.0.0.1 |
+  tests/lab/model-nic "$1" timeout 120 "${@:3}" -F -p "$port" 127.0.0.1 2>&1 |
     awk -v column="$2" '$1 ~ /^[0-9]+$/ && NF >= 5 { print $column; found = 1 } END { exit !found }'
   wait "$server"
 }

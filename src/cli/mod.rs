@@ -9,6 +9,7 @@ mod doctor;
 mod loopback;
 mod machine_flags;
 mod output_flags;
+mod perftest;
 mod report;
 mod run_flags;
 mod server;
@@ -18,7 +19,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::failure::Failure;
+use crate::failure::{Failure, Status};
 use crate::text::say;
 
 /// RDMA latency and bandwidth between host, ROCm, MLU and CUDA buffers, with the payload checked
@@ -50,12 +51,19 @@ enum Command {
     Accept(Box<accept::Flags>),
     /// Show a saved result in another format, or judge it anew
     Report(report::Flags),
+    /// Stand in for one of perftest's programs, with its flags, its text and its handshake
+    Perftest(perftest::Flags),
     #[command(hide = true)]
     Agent(agent::Flags),
 }
 
-pub fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+fn run() -> anyhow::Result<Status> {
+    let words: Vec<_> = std::env::args_os().collect();
+    if let Some(program) = words.first().and_then(perftest::program_of) {
+        return perftest::stand_in(program, words);
+    }
+    match Command::parse() {
+        Command::Perftest(flags) => perftest::run(flags),
         Command::Server(flags) => server::run(flags),
         Command::Client(flags) => client::run(*flags),
         Command::Loopback(flags) => loopback::run(*flags),
@@ -65,8 +73,11 @@ pub fn main() -> ExitCode {
         Command::Accept(flags) => accept::run(*flags),
         Command::Report(flags) => report::run(flags),
         Command::Agent(flags) => agent::run(flags),
-    };
-    let status = outcome.unwrap_or_else(|error| {
+    }
+}
+
+pub fn main() -> ExitCode {
+    let status = run().unwrap_or_else(|error| {
         let failure = Failure::of(&error);
         say(format_args!("error: {failure}"));
         failure.status()

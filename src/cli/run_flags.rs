@@ -236,6 +236,7 @@ impl Ends {
             cpus: self.peer_cpu.unwrap_or_default(),
             huge_pages: self.peer_hugepages,
             register: Some(self.peer_register.unwrap_or(self.register)),
+            ..Placement::default()
         };
         let local = Placement {
             memory: Some(self.mem),
@@ -246,6 +247,7 @@ impl Ends {
             cpus: self.cpu.unwrap_or_default(),
             huge_pages: self.hugepages,
             register: Some(self.register),
+            ..Placement::default()
         };
         (local, peer)
     }

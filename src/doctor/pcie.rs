@@ -98,7 +98,8 @@ pub fn errors(scope: &Scope) -> Vec<Check> {
 }
 
 pub fn settings(scope: &Scope) -> Vec<Check> {
-    let looks: [(&str, fn(DeviceControl, &str) -> Finding); 3] =
+    type Look = fn(DeviceControl, &str) -> Finding;
+    let looks: [(&str, Look); 3] =
         [("max-read-request", read_request), ("max-payload", payload), ("relaxed-ordering", relaxed_ordering)];
     scope.of_functions(|function, nic| {
         let Some(nic) = nic else { return Vec::new() };

@@ -66,10 +66,14 @@ impl<'a, Q: Queues> Crew<'a, Q> {
         (0..self.row.qps as usize).map(|queue| self.lanes[queue % threads].posted(queue / threads)).collect()
     }
 
-    /// Goes on with smaller messages over the same queues.
-    pub fn resize(&mut self, size: u64) {
-        self.row.size = size;
-        self.lanes.iter_mut().for_each(|lane| lane.tune(size, self.row.cadence(self.row.depth())));
+    pub fn received(&self) -> u64 {
+        self.lanes.iter().map(Q::received).sum()
+    }
+
+    /// Goes on over the same queues with a row that differs in its size, which fits the slots, and its cadence.
+    pub fn resize(&mut self, row: RowPlan) {
+        self.row = row;
+        self.lanes.iter_mut().for_each(|lane| lane.tune(row.size, row.cadence(row.depth())));
     }
 
     /// The seconds that a message takes.

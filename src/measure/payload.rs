@@ -16,8 +16,9 @@ use crate::plan::{Layout, Notify, Role, RowPlan};
 pub struct Payload {
     pub buffer: Arc<dyn Buffer>,
     pub layout: Layout,
-    /// Of a message. It may be lowered, since the slots still fit.
-    pub size: u64,
+    /// Of a message, and how many messages of other sizes each queue pair carried before.
+    size: u64,
+    earlier: u64,
     given: Pattern,
     expected: Pattern,
     /// The last byte of each message counts the laps through the slots, and its target watches that.
@@ -45,6 +46,17 @@ pub struct Awaited<'a> {
     offset: u64,
 }
 
+impl Verdict {
+    /// This verdict, which is `role`'s, and its peer's as one.
+    pub fn with_peers(self, peer: Verdict, role: Role) -> Self {
+        let on = |role: Role, mismatch: Option<String>| Some(format!("in the {}'s memory, {}", role.name(), mismatch?));
+        Self {
+            bytes: self.bytes.saturating_add(peer.bytes),
+            mismatch: on(role, self.mismatch).or(on(role.other(), peer.mismatch)),
+        }
+    }
+}
+
 impl Payload {
     /// Every byte is written here, before any NIC can read it: it may have held another tenant's data.
     pub fn new(arena: &Arena, row: &RowPlan, role: Role) -> Result<Self> {
@@ -54,6 +66,7 @@ impl Payload {
             buffer: arena.allocate(layout.bytes)?,
             layout,
             size: row.size,
+            earlier: 0,
             given: pattern(role),
             expected: pattern(role.other()),
             marked: row.notify == Some(Notify::Poll),
@@ -82,15 +95,33 @@ impl Payload {
     pub fn poison(&self, arrived: &[u64]) -> Result<()> {
         let Some(target) = self.layout.target else { return Ok(()) };
         self.expected.poison().fill(&*self.buffer, target, 0..self.layout.half)?;
-        if let Some(markers) = self.markers() {
-            for (queue, &arrived) in arrived.iter().enumerate() {
-                for next in arrived..arrived + self.layout.slots {
-                    let awaited = markers.awaited(queue, next);
-                    awaited.byte.store(awaited.value.wrapping_sub(1), Ordering::Release);
-                }
+        self.arm(arrived);
+        Ok(())
+    }
+
+    /// Sets each marker to the value before the one that is awaited.
+    fn arm(&self, arrived: &[u64]) {
+        let Some(markers) = self.markers() else { return };
+        for (queue, &arrived) in arrived.iter().enumerate() {
+            for next in arrived..arrived + self.layout.slots {
+                let awaited = markers.awaited(queue, next);
+                awaited.byte.store(awaited.value.wrapping_sub(1), Ordering::Release);
             }
         }
-        Ok(())
+    }
+
+    /// Goes on with messages of `size`, which fit the slots, counting them anew after `earlier` ones.
+    pub fn restart(&mut self, size: u64, earlier: u64) {
+        assert!(size <= self.layout.stride);
+        (self.size, self.earlier) = (size, earlier);
+    }
+
+    /// For a peer that goes from one of these rising sizes to the next without a word.
+    pub fn arm_for(&mut self, sizes: &[u64]) {
+        for &size in sizes {
+            self.restart(size, 0);
+            self.arm(&vec![0; self.qps]);
+        }
     }
 
     /// Compares the slots that these messages of each queue pair were written to.
@@ -138,7 +169,7 @@ impl<'a> Markers<'a> {
     /// The marker of a queue pair's message in one half, and its value. The first is 1, as perftest's is.
     #[inline]
     fn of(&self, half: u64, queue: usize, message: u64) -> (&'a AtomicU8, u8) {
-        let layout = &self.payload.layout;
+        let (layout, message) = (&self.payload.layout, message - self.payload.earlier);
         let (lap, slot) =
             if layout.slots == 1 { (message, 0) } else { (message / layout.slots, message % layout.slots) };
         assert!(queue < self.payload.qps);

@@ -36,6 +36,17 @@ pub trait Queues: Send {
     /// With `last`, it posts exactly `room` requests and signals the final one.
     fn post(&mut self, queue: usize, room: u32, last: bool) -> Result<u32>;
 
+    /// Posts one signalled request, in the single cadence.
+    fn post_one(&mut self, queue: usize) -> Result<()> {
+        self.post(queue, 1, false).map(drop)
+    }
+
+    /// A shorter way than [`Queues::poll`] and [`Queues::post`] while the queues are to stay as full as they are:
+    /// polls this often, and replaces what completes. Says how many requests that was, or `None` if it has no such way.
+    fn cruise(&mut self, _polls: u32) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
     /// Takes completions, and answers and counts what the peer has sent. Says how much of `harvest` it filled.
     fn poll(&mut self, harvest: &mut Harvest) -> Result<usize>;
 

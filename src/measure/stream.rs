@@ -113,26 +113,19 @@ impl Stream {
             f64::INFINITY
         };
         let period = guard.clock.ticks(CLOCK_PERIOD);
-        let (mut in_flight, mut completed, mut harvest) = (0, 0, Harvest::default());
+        let (mut in_flight, mut completed) = (0, 0);
         let (mut polls, mut last_look, mut closing) = (1, 0, matches!(self.goal, Goal::Count(_)));
         for (own, flow) in self.flows.iter_mut().enumerate() {
             in_flight += flow.refill(queues, own)?;
         }
-        let (mut filled, mut cut) = (0, None);
+        let (takes_turns, mut cut) = (self.flows.iter().enumerate().any(|(own, flow)| flow.heir != own), None);
         while in_flight > 0 {
-            for _ in 0..polls {
-                filled = queues.poll(&mut harvest)?;
-                for done in &harvest[..filled] {
-                    let heir = self.flows[done.queue as usize].heir;
-                    let flow = &mut self.flows[heir];
-                    flow.room += done.count;
-                    completed += u64::from(done.count);
-                    in_flight = in_flight - u64::from(done.count) + flow.refill(queues, heir)?;
-                }
-                if in_flight == 0 {
-                    break;
-                }
-            }
+            let cruised = if closing || takes_turns { None } else { queues.cruise(polls)? };
+            let harvested = match cruised {
+                Some(count) => count,
+                None => self.turn_over(queues, polls, &mut in_flight)?,
+            };
+            completed += harvested;
             let now = guard.clock.now().saturating_sub(start);
             polls = match now.saturating_sub(last_look) {
                 quick if quick < period / 2 => (polls * 2).min(MOST_POLLS_UNTIMED),
@@ -146,7 +139,7 @@ impl Stream {
                 return Err(stalled(guard.timeout));
             }
             guard.watch.check()?;
-            if !closing && self.is_due(now, duration, in_flight, filled == 0, guard) {
+            if !closing && self.is_due(now, duration, in_flight, harvested == 0, guard) {
                 closing = true;
                 cut = matches!(self.goal, Goal::Cutoff(_)).then_some((now, completed));
                 in_flight += self.close(queues)?;
@@ -154,6 +147,26 @@ impl Stream {
         }
         cut.into_iter().for_each(|(time, total)| self.progress.cut(time, total));
         Ok(self.progress)
+    }
+
+    /// Polls this often, hands the room that frees up to the queue that is due, and says how many requests completed.
+    #[inline(never)]
+    fn turn_over(&mut self, queues: &mut impl Queues, polls: u32, in_flight: &mut u64) -> Result<u64> {
+        let (mut harvest, mut completed) = (Harvest::default(), 0);
+        for _ in 0..polls {
+            let filled = queues.poll(&mut harvest)?;
+            for done in &harvest[..filled] {
+                let heir = self.flows[done.queue as usize].heir;
+                let flow = &mut self.flows[heir];
+                flow.room += done.count;
+                completed += u64::from(done.count);
+                *in_flight = *in_flight - u64::from(done.count) + flow.refill(queues, heir)?;
+            }
+            if *in_flight == 0 {
+                break;
+            }
+        }
+        Ok(completed)
     }
 
     #[inline]

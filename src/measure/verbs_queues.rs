@@ -149,7 +149,7 @@ impl VerbsQueues {
                 queue.sender.signal(at, signals.then(|| id(own, std::mem::take(&mut queue.unsignalled))));
                 queue.sender.aim(at, queue.local.next(&self.layout), queue.remote.next(&self.layout));
             }
-            queue.sender.post(first, 1)?;
+            queue.sender.post_tail(first)?;
         }
         if self.steady {
             self.settle_chain(own);
@@ -158,30 +158,8 @@ impl VerbsQueues {
     }
 
     #[inline(always)]
-    fn post_steadily(&mut self, own: usize, mut batches: u32) -> io::Result<()> {
-        let (Cadence { batch, signal_every }, queue) = (self.cadence, &mut self.queues[own]);
-        if signal_every <= batch {
-            return queue.sender.post(0, batches);
-        }
-        loop {
-            let silent = ((signal_every - queue.unsignalled) / batch - 1).min(batches);
-            queue.sender.post(0, silent)?;
-            queue.unsignalled += silent * batch;
-            if batches == silent {
-                return Ok(());
-            }
-            queue.sender.signal(batch as usize - 1, Some(id(own, signal_every)));
-            queue.sender.post(0, 1)?;
-            queue.sender.signal(batch as usize - 1, None);
-            (queue.unsignalled, batches) = (0, batches - silent - 1);
-        }
-    }
-
-    #[inline(always)]
     fn poll_once(&mut self, harvest: &mut Harvest, filled: &mut usize) -> Result<()> {
-        let Some(completions) = self.completions.poll() else {
-            return Err(refused("poll", &io::Error::other("its completion queue has failed")));
-        };
+        let completions = self.completions.poll().ok_or_else(broken_queue)?;
         for completion in completions {
             let (id, queue) = (completion.id(), ((completion.id() & !RECEIVE) >> 32) as u32);
             if let Some(fault) = completion.fault() {
@@ -220,6 +198,23 @@ impl VerbsQueues {
 }
 
 impl Queue {
+    /// Posts the steady chain `batches` times, and signals its end where the cadence, which is longer, says so.
+    #[inline(always)]
+    fn post_group(&mut self, own: usize, mut batches: u32, Cadence { batch, signal_every }: Cadence) -> io::Result<()> {
+        loop {
+            let until_signal = signal_every - self.unsignalled;
+            let silent = (if batch == 1 { until_signal } else { until_signal / batch } - 1).min(batches);
+            self.sender.post(silent)?;
+            self.unsignalled += silent * batch;
+            if batches == silent {
+                return Ok(());
+            }
+            self.sender.signal(batch as usize - 1, Some(id(own, signal_every)));
+            self.sender.post(1)?;
+            self.sender.signal(batch as usize - 1, None);
+            (self.unsignalled, batches) = (0, batches - silent - 1);
+        }
+    }
     fn new(connection: &Arc<Connection>, row: &RowPlan, layout: &Layout, far: &Far, number: usize, own: usize) -> Self {
         let cursor = |half: Option<u64>| {
             let start = half.unwrap_or(0) + layout.area(number);
@@ -232,7 +227,7 @@ impl Queue {
         });
         Self {
             number,
-            sender: Sender::new(connection, number, Opcode::Write, 0, 0),
+            sender: Sender::new(connection, number, Opcode::Write, 0, 1),
             local: cursor(if row.op == Op::Read { layout.target } else { layout.source }),
             remote: Cursor { area: far.areas[number].clone(), slot: 0 },
             posted: 0,
@@ -250,6 +245,11 @@ fn id(queue: usize, requests: u32) -> u64 {
 #[cold]
 fn refused(what: &str, error: &io::Error) -> anyhow::Error {
     failure!(Completion, "the NIC refused a {what}: {error}; see the kernel's log, and run `rdma-gpu-bench doctor`")
+}
+
+#[cold]
+fn broken_queue() -> anyhow::Error {
+    refused("poll", &io::Error::other("its completion queue has failed"))
 }
 
 #[cold]
@@ -288,11 +288,47 @@ impl Queues for VerbsQueues {
         let count = if last { room } else { batches * batch };
         self.queues[queue].posted += u64::from(count);
         match self.steady && !last {
-            true => self.post_steadily(queue, batches),
+            true if self.cadence.signal_every <= batch => self.queues[queue].sender.post(batches),
+            true => self.queues[queue].post_group(queue, batches, self.cadence),
             false => self.post_one_by_one(queue, count, last),
         }
         .map_err(|error| refused("request", &error))?;
         Ok(count)
+    }
+
+    #[inline(always)]
+    fn post_one(&mut self, queue: usize) -> Result<()> {
+        if !self.steady {
+            return self.post(queue, 1, false).map(drop);
+        }
+        let queue = &mut self.queues[queue];
+        queue.posted += 1;
+        queue.sender.post(1).map_err(|error| refused("request", &error))
+    }
+
+    #[inline(never)]
+    fn cruise(&mut self, polls: u32) -> Result<Option<u64>> {
+        let Cadence { batch, signal_every } = self.cadence;
+        if !self.steady || signal_every < batch || self.connection.receive_depth > 0 {
+            return Ok(None);
+        }
+        let (batches, mut groups) = (signal_every / batch, 0);
+        for _ in 0..polls {
+            let completions = self.completions.poll().ok_or_else(broken_queue)?;
+            groups += completions.len() as u64;
+            for completion in completions {
+                if let Some(fault) = completion.fault() {
+                    return Err(failed(completion.id(), fault));
+                }
+                let own = (completion.id() >> 32) as usize;
+                let queue = &mut self.queues[own];
+                queue.posted += u64::from(signal_every);
+                let posted =
+                    if batches == 1 { queue.sender.post(1) } else { queue.post_group(own, batches, self.cadence) };
+                posted.map_err(|error| refused("request", &error))?;
+            }
+        }
+        Ok(Some(groups * u64::from(signal_every)))
     }
 
     #[inline(always)]
@@ -331,7 +367,7 @@ impl Queues for VerbsQueues {
         let mut read = Sender::new(&self.connection, self.queues[0].number, Opcode::Read, 1, 1);
         read.aim(0, scratch.local.place(0), remote);
         read.signal(0, Some(id(0, 1)));
-        read.post(0, 1).map_err(|error| refused("request", &error))?;
+        read.post(1).map_err(|error| refused("request", &error))?;
         Ok(true)
     }
 }

@@ -64,6 +64,7 @@ impl<'a, Q: Queues> Volley<'a, Q> {
     }
 
     /// Records whole round trips, and returns with nothing in flight.
+    #[inline(never)]
     pub fn run(mut self, part: Part, until: Until, samples: &mut Samples) -> Result<()> {
         match part {
             Part::Alone => self.lead(until, samples, |volley, since| volley.drain(0, since))?,
@@ -92,7 +93,9 @@ impl<'a, Q: Queues> Volley<'a, Q> {
             self.post(now)?;
             // The message is on its way meanwhile.
             samples.record(sample);
-            self.guard.watch.check()?;
+            if left.is_multiple_of(SPINS.into()) {
+                self.guard.watch.check()?;
+            }
         }
     }
 
@@ -124,8 +127,8 @@ impl<'a, Q: Queues> Volley<'a, Q> {
         if let Some(markers) = &self.markers {
             markers.set(self.queue, self.message);
         }
-        self.in_flight += self.queues.post(self.queue, 1, false)?;
-        Ok(())
+        self.in_flight += 1;
+        self.queues.post_one(self.queue)
     }
 
     #[inline(always)]

@@ -13,8 +13,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
-use super::frame;
-pub use super::frame::Before;
+use super::frame::{self, Before};
 use crate::failure::{Failure, fail, failure};
 use crate::interrupt;
 use crate::plan::units::show_duration;

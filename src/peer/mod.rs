@@ -2,7 +2,7 @@
 
 mod channel;
 pub mod client;
-mod frame;
+pub mod frame;
 pub mod greeting;
 pub mod ledger;
 pub mod link;

@@ -245,13 +245,7 @@ impl<'a, Q: Queues> Round<'a, Q> {
         take!(self.channel.exchange(Message::Flushed)?, Message::Flushed);
         let own = self.payload.check(before.iter().zip(&self.landed).map(|(from, to)| *from..*to))?;
         let peer = take!(self.channel.exchange(Message::Checked(own.clone()))?, Message::Checked(peer) => peer);
-        let on = |role: Role, verdict: &Verdict| {
-            Some(format!("in the {}'s memory, {}", role.name(), verdict.mismatch.as_ref()?))
-        };
-        Ok(Verdict {
-            bytes: own.bytes.saturating_add(peer.bytes),
-            mismatch: on(self.role, &own).or(on(self.role.other(), &peer)),
-        })
+        Ok(own.with_peers(peer, self.role))
     }
 
     fn report(&self, mut settings: Settings, verdict: &Verdict) -> Result<Row> {

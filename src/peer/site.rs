@@ -56,6 +56,7 @@ impl Site {
         }
         let mut request = Request::new(index, 0);
         (request.pool, request.huge_pages) = (placement.pool.clone(), placement.huge_pages);
+        request.pcie_mapping = placement.pcie_mapping;
         request.numa_node = nic.and_then(|nic| nic.numa_node());
         let arena = Arena::new(survey.backend.clone(), request);
         let claim = Claim::new(&survey.machine.sysfs, nic, threads as usize, &placement.cpus, peer_cpus)?;
@@ -139,6 +140,12 @@ impl Site {
         }
     }
 
+    /// A count that rises while the peer's traffic arrives, if the port has one.
+    pub fn packets_received(&self) -> Option<u64> {
+        let port = &self.machine.nic(self.end.nic.as_ref()?)?.port(self.end.port?)?.folder;
+        port.number("counters/port_rcv_packets").or_else(|| port.number("hw_counters/rcvd_pkts"))
+    }
+
     /// What has happened to the port since the run began. Never called inside a timed part.
     pub(super) fn context(&mut self, with_faults: bool) -> Context {
         let Some(rdma) = &self.rdma else { return Context::default() };
@@ -169,7 +176,7 @@ impl Rdma {
         let routes = routes(arena.kind(), placement.register.unwrap_or(Register::Auto));
         Ok(Self {
             partition: placement.pkey_index.map(partition).transpose()?,
-            registrar: Registrar::new(&Domain::new(device.clone())?, arena, routes)?,
+            registrar: Registrar::new(&Domain::new(device.clone(), placement.data_direct)?, arena, routes)?,
             wiring: Wiring::new(&path, role, &survey.fabric, placement.pkey_index.unwrap_or(0)),
             counters: nic.map(|nic| Snapshot::read(&survey.machine.sysfs, nic, port.number)).unwrap_or_default(),
             path,

@@ -45,6 +45,11 @@ pub struct Placement {
     pub cpus: Vec<usize>,
     pub huge_pages: bool,
     pub register: Option<Register>,
+    /// Two ways of registering a CUDA dma-buf that only perftest's flags ask for, each at its own end.
+    #[serde(skip)]
+    pub pcie_mapping: bool,
+    #[serde(skip)]
+    pub data_direct: bool,
 }
 
 /// What both ends must agree on.

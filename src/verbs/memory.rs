@@ -12,6 +12,7 @@ use backends::{Buffer, DmaBuf};
 use rdma_sys::*;
 use serde::{Deserialize, Serialize};
 
+use super::data_direct::DataDirect;
 use super::{Device, created};
 
 /// The largest base page of any platform: a part of a dma-buf must start on one.
@@ -20,6 +21,7 @@ const PART_ALIGNMENT: u64 = 64 << 10;
 pub struct Domain {
     raw: NonNull<ibv_pd>,
     pub device: Arc<Device>,
+    data_direct: Option<DataDirect>,
 }
 
 // SAFETY: libibverbs allows calls on one domain from any thread.
@@ -28,11 +30,13 @@ unsafe impl Send for Domain {}
 unsafe impl Sync for Domain {}
 
 impl Domain {
-    pub fn new(device: Arc<Device>) -> Result<Arc<Self>> {
+    /// With `data_direct`, its dma-bufs are registered through the NIC's direct path to the GPU.
+    pub fn new(device: Arc<Device>, data_direct: bool) -> Result<Arc<Self>> {
+        let data_direct = data_direct.then(|| DataDirect::load(&device)).transpose()?;
         // SAFETY: the context is open.
         let raw = created(unsafe { ibv_alloc_pd(device.raw()) });
         let raw = raw.with_context(|| format!("cannot allocate a protection domain on {}", device.name))?;
-        Ok(Arc::new(Self { raw, device }))
+        Ok(Arc::new(Self { raw, device, data_direct }))
     }
 
     pub(super) fn raw(&self) -> *mut ibv_pd {
@@ -56,7 +60,7 @@ pub struct Keys {
 }
 
 /// The start of one message.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Place {
     pub address: u64,
     pub key: u32,
@@ -115,7 +119,18 @@ impl Registration {
                 match dmabuf {
                     Some(export) => {
                         let (offset, fd) = (export.offset + offset, export.fd.as_raw_fd());
-                        ibv_reg_dmabuf_mr(domain.raw(), offset, length, start, fd, access.0 as i32)
+                        match &domain.data_direct {
+                            Some(direct) => (direct.register)(
+                                domain.raw(),
+                                offset,
+                                length,
+                                start,
+                                fd,
+                                access.0 as i32,
+                                DataDirect::ACCESS,
+                            ),
+                            None => ibv_reg_dmabuf_mr(domain.raw(), offset, length, start, fd, access.0 as i32),
+                        }
                     }
                     // Plain ibv_reg_mr would drop relaxed ordering.
                     None => {

@@ -2,6 +2,7 @@
 
 mod cm;
 mod connection;
+mod data_direct;
 mod device;
 mod memory;
 pub mod path;

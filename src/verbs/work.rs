@@ -57,6 +57,7 @@ unsafe impl Send for Completions {}
 impl Sender {
     /// `count` unsignalled requests of `length` bytes, which are not yet aimed. They are inline where they can be.
     pub fn new(connection: &Arc<Connection>, queue: usize, opcode: Opcode, length: u32, count: usize) -> Self {
+        assert!(count > 0);
         let inline = opcode != Opcode::Read && length <= connection.inline;
         let opcode = match opcode {
             Opcode::Write => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
@@ -98,10 +99,21 @@ impl Sender {
         request.wr_id = id.unwrap_or(0);
     }
 
-    /// Posts the chain from `first` on, `times` over.
+    /// Posts the whole chain, `times` over.
+    #[inline(always)]
+    pub fn post(&mut self, times: u32) -> io::Result<()> {
+        self.post_from(0, times)
+    }
+
+    /// Posts the chain from request `first` on.
     #[inline]
-    pub fn post(&mut self, first: usize, times: u32) -> io::Result<()> {
+    pub fn post_tail(&mut self, first: usize) -> io::Result<()> {
         assert!(first < self.requests.len());
+        self.post_from(first, 1)
+    }
+
+    #[inline(always)]
+    fn post_from(&mut self, first: usize, times: u32) -> io::Result<()> {
         let (call, qp, chain) = (self.call, self.qp, self.requests.as_mut_ptr().wrapping_add(first));
         let mut refused = mem::MaybeUninit::uninit();
         for _ in 0..times {

@@ -118,19 +118,20 @@ impl Runtime for Cuda {
         }
     }
 
-    fn export_dmabuf(&self, block: &Block) -> Result<DmaBuf> {
+    fn export_dmabuf(&self, block: &Block, pcie_mapping: bool) -> Result<DmaBuf> {
         if !discovery::exports(&self.api, self.cards[block.device]) {
             let advice = "that takes NVIDIA's open kernel module, CUDA 11.7 and Linux 5.12, or newer ones";
             let message = format!("the driver cannot export a dma-buf of cuda:{}; {advice}", block.device);
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         self.enter(block.device)?;
-        let kind = CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+        // The flag 1 is CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE, since CUDA 12.8.
+        let (kind, flags) = (CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, u64::from(pcie_mapping));
         // SAFETY: for this kind of handle the call stores a new descriptor.
         unsafe {
             export_pages(
                 block,
-                |fd, address, bytes| call!(self.api, optional cuMemGetHandleForAddressRange(fd, address, bytes, kind, 0)),
+                |fd, address, bytes| call!(self.api, optional cuMemGetHandleForAddressRange(fd, address, bytes, kind, flags)),
             )
         }
     }

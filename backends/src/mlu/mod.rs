@@ -107,7 +107,7 @@ impl Runtime for Mlu {
         }
     }
 
-    fn export_dmabuf(&self, block: &Block) -> Result<DmaBuf> {
+    fn export_dmabuf(&self, block: &Block, _: bool) -> Result<DmaBuf> {
         if block.pool == Some(PEERABLE) {
             let message = "Cambricon offers no dma-buf of the peerable pool; use the default pool";
             return Err(Error::new(ErrorKind::Unsupported, message));

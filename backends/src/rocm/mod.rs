@@ -170,7 +170,7 @@ impl Runtime for Rocm {
         unsafe { self.exchange(device, address, data.as_mut_ptr(), data.len(), Direction::Out) }
     }
 
-    fn export_dmabuf(&self, block: &Block) -> Result<DmaBuf> {
+    fn export_dmabuf(&self, block: &Block, _: bool) -> Result<DmaBuf> {
         if !self.api.exports() {
             let message = match self.api.hsa_amd_portable_export_dmabuf {
                 None => format!("{} cannot export a dma-buf; use ROCm 5.6 or newer", self.api.library.path.display()),

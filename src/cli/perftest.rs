@@ -1,0 +1,72 @@
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches};
+
+use super::machine_flags::surroundings;
+use crate::failure::{Status, fail, failure};
+use crate::machine::pairing::PairMap;
+use crate::peer::spare_device_memory;
+use crate::perftest::{self, Program};
+use crate::report::print;
+
+#[derive(clap::Args)]
+#[command(
+    arg_required_else_help = true,
+    after_help = "Examples:
+  rdma-gpu-bench perftest ib_write_bw -d mlx5_0 --report_gbits              the server; it may be a real perftest
+  rdma-gpu-bench perftest ib_write_bw -d mlx5_0 --report_gbits --use_mlu=0 node2
+  rdma-gpu-bench perftest ib_read_lat --help                                the flags that are taken
+  rdma-gpu-bench perftest --link ~/bin                                      then call it as ib_write_bw"
+)]
+pub struct Flags {
+    /// Make the six symlinks ib_{write,read,send}_{bw,lat} in this folder
+    #[arg(long, value_name = "FOLDER", conflicts_with = "command")]
+    link: Option<PathBuf>,
+    /// One of those six, and perftest's flags for it
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true, allow_hyphen_values = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(flags: Flags) -> Result<Status> {
+    if let Some(folder) = &flags.link {
+        return link(folder);
+    }
+    match flags.command.first().and_then(program_of) {
+        Some(program) => stand_in(program, flags.command),
+        None => fail!(Usage, "name one of {}", Program::all().map(Program::name).collect::<Vec<_>>().join(", ")),
+    }
+}
+
+/// The program that a command's first word names.
+pub fn program_of(word: &OsString) -> Option<Program> {
+    Program::named(Path::new(word).file_name()?.to_str()?)
+}
+
+pub fn stand_in(program: Program, command: Vec<OsString>) -> Result<Status> {
+    let matches = perftest::flags::Flags::command().get_matches_from(command);
+    let flags = perftest::flags::Flags::from_arg_matches(&matches)?;
+    if flags.on_device() {
+        // SAFETY: no thread has been started.
+        unsafe { spare_device_memory() };
+    }
+    crate::interrupt::catch()?;
+    perftest::run(program, flags, &surroundings(PairMap::default()))
+}
+
+/// A real perftest of the same name is left alone.
+fn link(folder: &Path) -> Result<Status> {
+    let binary = std::env::current_exe()?;
+    let links: Vec<PathBuf> = Program::all().map(|program| folder.join(program.name())).collect();
+    let is_ours = |link: &PathBuf| link.canonicalize().is_ok_and(|target| target == binary);
+    if let Some(taken) = links.iter().find(|link| link.symlink_metadata().is_ok() && !is_ours(link)) {
+        fail!(Usage, "{} exists; remove it, or choose a folder that comes earlier on PATH", taken.display());
+    }
+    for link in links.iter().filter(|link| !is_ours(link)) {
+        let made = std::fs::create_dir_all(folder).and_then(|()| std::os::unix::fs::symlink(&binary, link));
+        made.map_err(|error| failure!(Usage, "cannot make {}: {error}", link.display()))?;
+        print(&format!("{} -> {}\n", link.display(), binary.display()))?;
+    }
+    Ok(Status::Passed)
+}

@@ -1,0 +1,189 @@
+//! perftest's flags and defaults as the product's plans.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use backends::Kind;
+
+use super::flags::{Bare, Flags};
+use crate::failure::fail;
+use crate::plan::{
+    Accelerator, Connect, Fabric, Length, Memory, NicChoice, Notify, Op, Placement, Register, Role, RowPlan, Test,
+    Tuning, Verify,
+};
+
+const LARGEST_OF_ALL: u32 = 23;
+pub const DEFAULT_SECONDS: u32 = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Program {
+    pub op: Op,
+    pub test: Test,
+}
+
+pub struct Job {
+    pub program: Program,
+    pub flags: Flags,
+    pub role: Role,
+    pub placement: Placement,
+    pub fabric: Fabric,
+    pub sizes: Vec<u64>,
+    /// On each queue pair, unless the run is timed.
+    pub iters: Option<u32>,
+}
+
+impl Program {
+    pub fn all() -> impl Iterator<Item = Self> {
+        [Op::Write, Op::Read, Op::Send].into_iter().flat_map(|op| [Test::Bw, Test::Lat].map(|test| Self { op, test }))
+    }
+
+    pub fn name(self) -> String {
+        format!("ib_{}_{}", self.op, self.test)
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::all().find(|program| program.name() == name)
+    }
+}
+
+impl Job {
+    pub fn new(program: Program, flags: Flags) -> Result<Self> {
+        refuse_what_does_not_apply(program, &flags)?;
+        let bandwidth = program.test == Test::Bw;
+        let sizes = match flags.all {
+            true => (1..=LARGEST_OF_ALL).map(|power| 1 << power).collect(),
+            false => vec![flags.size.unwrap_or(if bandwidth { 65536 } else { 2 })],
+        };
+        let usual_iters = if bandwidth && program.op == Op::Write { 5000 } else { 1000 };
+        let job = Self {
+            program,
+            role: if flags.host.is_some() { Role::Client } else { Role::Server },
+            placement: placement(&flags),
+            fabric: Fabric {
+                connect: flags.rdma_cm.then_some(Connect::Cm),
+                mtu: flags.mtu,
+                traffic_class: flags.tos.or(flags.tclass),
+                service_level: flags.sl,
+                relaxed_ordering: !flags.disable_pcie_relaxed,
+                timeout: flags.timeout,
+                ..Fabric::default()
+            },
+            sizes,
+            iters: (flags.duration.is_none() && !flags.run_infinitely).then_some(flags.iters.unwrap_or(usual_iters)),
+            flags,
+        };
+        job.fabric.check()?;
+        job.sizes.iter().try_for_each(|size| job.row(*size).check())?;
+        if job.row(1).notify == Some(Notify::Poll) && job.placement.kind() != Kind::Host {
+            fail!(
+                Usage,
+                "ib_write_lat has the CPU watch its buffer, which is device memory; add --write_with_imm on both ends"
+            );
+        }
+        Ok(job)
+    }
+
+    pub fn duration(&self) -> Duration {
+        Duration::from_secs(self.flags.duration.unwrap_or(DEFAULT_SECONDS).into())
+    }
+
+    pub fn largest(&self) -> u64 {
+        self.sizes[self.sizes.len() - 1]
+    }
+
+    pub fn row(&self, size: u64) -> RowPlan {
+        let (Program { op, test }, flags) = (self.program, &self.flags);
+        let bandwidth = test == Test::Bw;
+        let batch = flags.post_list.unwrap_or(1);
+        let depth =
+            flags.tx_depth.unwrap_or(if bandwidth { 128 } else { 1 }).min(self.iters.unwrap_or(u32::MAX).max(batch));
+        let usual_signal = match batch {
+            2.. => batch,
+            _ if size > 8192 => 1,
+            _ => 100,
+        };
+        let signal_every = flags.cq_mod.unwrap_or(usual_signal).min(depth);
+        let inline = flags.inline_size.or(bandwidth.then_some(0));
+        let watched = (op == Op::Write && !bandwidth).then_some(Notify::Poll);
+        RowPlan {
+            op,
+            test,
+            size,
+            length: self
+                .iters
+                .map_or(Length::Time(self.duration()), |iters| Length::Count(u64::from(iters) * u64::from(flags.qp))),
+            qps: flags.qp,
+            threads: 1,
+            bidir: flags.bidirectional,
+            notify: flags.write_with_imm.then_some(Notify::Immediate).or(watched),
+            verify: Verify::End,
+            tuning: Tuning {
+                depth: Some(depth),
+                batch: Some(batch),
+                signal_every: Some(signal_every),
+                inline,
+                span: None,
+            },
+            seed: 0,
+        }
+    }
+}
+
+fn refuse_what_does_not_apply(Program { op, test }: Program, flags: &Flags) -> Result<()> {
+    let (latency, inlines) = (test == Test::Lat, flags.inline_size.is_some_and(|bytes| bytes > 0));
+    let one_way = "concerns bandwidth tests only";
+    let refusals = [
+        (
+            !flags.connection.eq_ignore_ascii_case("RC"),
+            "-c",
+            "takes only RC here: UC, UD, XRC, DC and SRD are not supported",
+        ),
+        (latency && flags.bidirectional, "-b", one_way),
+        (latency && flags.qp != 1, "-q", one_way),
+        (latency && flags.post_list.is_some_and(|count| count != 1), "-l", one_way),
+        (latency && flags.cq_mod.is_some_and(|count| count != 1), "-Q", one_way),
+        (latency && flags.run_infinitely, "--run_infinitely", one_way),
+        (latency && flags.limit_bw.or(flags.limit_msgrate).is_some(), "-w or -y", one_way),
+        (
+            flags.output.is_some_and(|bare| (bare == Bare::Latency) != latency),
+            "--output",
+            "names a figure that this test does not have",
+        ),
+        (flags.write_with_imm && op != Op::Write, "--write_with_imm", "concerns write tests only"),
+        (inlines && op == Op::Read, "-I", "cannot be met: a read is never inline"),
+        (inlines && flags.on_device(), "-I", "would have the CPU read device memory"),
+        (flags.all && flags.size.is_some(), "-s", "cannot be used with -a"),
+        (
+            flags.rdma_cm && (flags.mtu.is_some() || flags.sl.is_some() || flags.pkey_index.is_some()),
+            "-m, -S or --pkey_index",
+            "is rdma_cm's to choose under -R",
+        ),
+        (
+            flags.use_cuda_dmabuf && flags.use_cuda.is_none() && flags.use_cuda_bus_id.is_none(),
+            "--use_cuda_dmabuf",
+            "needs --use_cuda",
+        ),
+        (flags.ib_port.is_some_and(|port| port != 1) && flags.device.is_none(), "-i", "needs -d"),
+    ];
+    match refusals.iter().find(|(holds, ..)| *holds) {
+        Some((_, flag, reason)) => fail!(Usage, "{flag} {reason}"),
+        None => Ok(()),
+    }
+}
+
+fn placement(flags: &Flags) -> Placement {
+    let by_index = [(Kind::Cuda, flags.use_cuda), (Kind::Rocm, flags.use_rocm), (Kind::Mlu, flags.use_mlu)];
+    let by_index = by_index.into_iter().find_map(|(kind, index)| Some((kind, Accelerator::Index(index?))));
+    let device = by_index.or(flags.use_cuda_bus_id.clone().map(|address| (Kind::Cuda, Accelerator::Pci(address))));
+    Placement {
+        memory: device.map(|(kind, accelerator)| Memory { kind, accelerator: Some(accelerator) }),
+        nic: flags.device.clone().map(|name| NicChoice { name, port: flags.ib_port }),
+        gid_index: flags.gid_index,
+        pkey_index: flags.pkey_index,
+        huge_pages: flags.use_hugepages,
+        register: (flags.use_cuda_dmabuf || flags.use_rocm_dmabuf || flags.use_mlu_dmabuf).then_some(Register::Dmabuf),
+        pcie_mapping: flags.use_cuda_pcie_mapping,
+        data_direct: flags.use_data_direct,
+        ..Placement::default()
+    }
+}

@@ -1,0 +1,79 @@
+//! The block of parameters that perftest 6.28 and later compare. Neither end adopts the other's.
+
+use std::io::{self, Read};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::job::{DEFAULT_SECONDS, Job};
+use crate::failure::fail;
+use crate::peer::frame::Before;
+use crate::plan::{Op, Test};
+
+/// A build without mlx5dv leaves the last 8 bytes out.
+pub const LENGTH: usize = 320;
+const SHORT_LENGTH: usize = 312;
+/// Inside a raw `ibv_device_attr`, in the host's byte order.
+const MAX_QP_RD_ATOM: usize = 224;
+
+/// A field's name, offset and width, and this job's value. They are big-endian.
+fn fields(job: &Job) -> [(&'static str, usize, usize, u64); 17] {
+    let (flags, bandwidth) = (&job.flags, job.program.test == Test::Bw);
+    let verb = match job.program.op {
+        Op::Send => 0,
+        Op::Write => 2 + u64::from(flags.write_with_imm),
+        Op::Read => 4,
+    };
+    [
+        ("-a and --run_infinitely", 0, 4, if flags.run_infinitely { 2 } else { flags.all.into() }),
+        ("-c", 4, 4, 0),
+        ("the operation", 8, 4, verb),
+        ("the test", 12, 4, bandwidth.into()),
+        ("-A", 16, 4, 0),
+        ("-D or -n", 20, 4, job.iters.is_none().into()),
+        ("--report_gbits", 24, 4, (!flags.report_gbits).into()),
+        ("-s", 32, 8, job.largest()),
+        ("-n", 40, 8, job.iters.unwrap_or(0).into()),
+        ("--aes_xts", 48, 4, 0),
+        ("-q", 52, 4, flags.qp.into()),
+        ("-D", 56, 4, flags.duration.unwrap_or(DEFAULT_SECONDS).into()),
+        ("-R", 60, 4, flags.rdma_cm.into()),
+        ("--write_with_imm", 64, 4, flags.write_with_imm.into()),
+        ("--no_enhanced_reorder", 68, 4, 0),
+        ("--sig_offload", 72, 4, 0),
+        ("--data_validation", 76, 4, 0),
+    ]
+}
+
+pub fn encode(job: &Job, reads_served: u8, length: usize) -> Vec<u8> {
+    let mut block = vec![0; length];
+    for (_, at, width, value) in fields(job) {
+        block[at..at + width].copy_from_slice(&value.to_be_bytes()[8 - width..]);
+    }
+    block[MAX_QP_RD_ATOM..][..4].copy_from_slice(&i32::from(reads_served).to_ne_bytes());
+    block
+}
+
+/// A client's block, of either length. It was written at once, so the rest is there or is not coming.
+pub fn read_either(from: &mut Before) -> io::Result<Vec<u8>> {
+    let mut block = vec![0; SHORT_LENGTH];
+    from.read_exact(&mut block)?;
+    from.deadline = std::time::Instant::now() + Duration::from_millis(200);
+    let mut rest = [0; LENGTH - SHORT_LENGTH];
+    block.extend(from.read_exact(&mut rest).map_or(&[][..], |()| &rest));
+    Ok(block)
+}
+
+/// In 6.28 the last field is padding, which may hold anything.
+pub fn compare(job: &Job, theirs: &[u8], version: u32) -> Result<()> {
+    for (name, at, width, ours) in fields(job).into_iter().filter(|field| field.1 < 76 || version > 628) {
+        let theirs = theirs[at..at + width].iter().fold(0, |value, byte| value << 8 | u64::from(*byte));
+        if theirs != ours {
+            fail!(
+                Unsupported,
+                "the two ends differ in {name} ({ours} here, {theirs} there); give both the same program and flags"
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! The programs and their flags.
+
+use nix::sys::signal::Signal;
+
+use crate::support::{Lab, json_file, run};
+use crate::{both, pair, rows, server, start};
+
+#[test]
+fn every_program_checks_its_payload_between_two_of_its_kind() {
+    let lab = Lab::new();
+    for (op, more) in [("write", ""), ("read", ""), ("send", ""), ("write", "--write_with_imm")] {
+        let program = |test: &str| format!("ib_{op}_{test} {more} ");
+        for (test, flags, count) in [
+            ("bw", "-n 300 -q 2 -s 100", 1),
+            ("bw", "-a -n 20 -b", 23),
+            ("lat", "-a -n 5", 23),
+            ("lat", "-n 300 --perform_warm_up", 1),
+        ] {
+            let (_, client) = both(&lab, "", &(program(test) + flags));
+            assert_eq!(rows(&client.says("Payload check   : ON")).len(), count, "{op} {test} {flags}");
+        }
+        for test in ["bw", "lat"] {
+            let command = program(test) + "-s 100 -n 40";
+            let (server, client) = pair(&lab, "corrupt=7", &command, &command);
+            [server, client].into_iter().for_each(|end| drop(end.exits(1).says("mismatch at offset 7 ")));
+        }
+    }
+}
+
+#[test]
+fn timed_runs_end_together_with_perftest_and_with_the_product() {
+    let lab = Lab::new();
+    for command in ["ib_send_bw -D 1", "ib_send_bw -D 1 -b", "ib_write_lat -D 1", "ib_send_lat -D 1"] {
+        assert_eq!(rows(&both(&lab, "", command).1).len(), 1, "{command}");
+    }
+    for command in ["ib_send_bw -D 1", "ib_write_lat -D 1"] {
+        let (server, client) = pair(&lab, "", command, &format!("stock {command}"));
+        assert_eq!((rows(&server.exits(0)).len(), rows(&client.exits(0)).len()), (1, 1), "{command}");
+    }
+}
+
+#[test]
+fn sweeps_keep_step_with_perftest() {
+    let lab = Lab::new();
+    for command in
+        ["ib_write_lat -a -n 5", "ib_send_lat -a -n 5", "ib_send_bw -a -b -n 20 -q 2", "ib_read_bw -a -b -n 20"]
+    {
+        let stock = format!("stock {command}");
+        let (server, client) = pair(&lab, "", &stock, command);
+        assert_eq!((rows(&client.exits(0)).len(), rows(&server.exits(0)).len()), (23, 23), "{command}");
+    }
+}
+
+#[test]
+fn getopts_habits_hold() {
+    let lab = Lab::new().under("model-cuda");
+    let (server, port) = server(&lab, "host=2", "ib_write_bw --report_gbits -s 1024 -n 9 --qp=2");
+    let typed = format!(
+        "ib_write_bw --use_cuda_dmabuf -Fs1k 127.0.0.1 --report_gbit --use_cuda 0 -n5 --iters 9 -q2 --port={port}"
+    );
+    let client = start(&lab, "", &typed).finish().exits(0).says("BW average[Gb/sec]").says("registered by dmabuf");
+    assert_eq!(rows(&client)[0][..2], [1024.0, 18.0]);
+    assert_eq!(rows(&server.finish().exits(0)), rows(&client));
+}
+
+#[test]
+fn what_is_not_supported_is_refused_by_name() {
+    let lab = Lab::new().under("model-cuda");
+    let cases = [
+        ("ib_write_bw --odp", 2, "--odp"),
+        ("ib_write_bw -e", 2, "-e"),
+        ("ib_send_bw -c UD", 2, "-c takes only RC"),
+        ("ib_write_bw -s 1X", 2, "is no size"),
+        ("ib_write_bw -T 96", 2, "--rdma_cm"),
+        ("ib_write_lat -b", 2, "-b concerns bandwidth"),
+        ("ib_write_lat --use_cuda=0", 2, "add --write_with_imm"),
+        ("ib_atomic_bw", 2, "name one of ib_write_bw"),
+        ("ib_write_bw --use_cuda=0 --use_cuda_dmabuf --use_data_direct", 3, "--use_data_direct needs"),
+        // The stand-in driver refuses the flag, as some cards do, which shows that it is passed on.
+        ("ib_write_bw --use_cuda=0 --use_cuda_dmabuf --use_cuda_pcie_mapping", 3, "cuMemGetHandleForAddressRange"),
+    ];
+    for (command, status, message) in cases {
+        let refused = if status == 2 {
+            lab.run("", &format!("perftest {command}"))
+        } else {
+            pair(&lab, "", "ib_write_bw", command).1
+        };
+        refused.exits(status).says(message);
+    }
+    pair(&lab, "", "ib_write_bw", "ib_write_bw -b").1.exits(3).says("differ in -b");
+    pair(&lab, "", "ib_write_bw", "ib_read_bw").0.exits(3).says("differ in the operation");
+}
+
+#[test]
+fn mlu_memory_is_checked_with_each_operation() {
+    let lab = Lab::new().under("model-mlu");
+    for command in ["ib_write_bw", "ib_read_bw -b", "ib_send_lat", "ib_write_lat --write_with_imm"] {
+        both(&lab, "", &format!("{command} -n 20 --use_mlu=1 --use_mlu_dmabuf"))
+            .1
+            .says("on mlu:1, registered by dmabuf");
+    }
+}
+
+#[test]
+fn limits_hold_every_row() {
+    let lab = Lab::new();
+    for limit in ["-y 999999", "-a -w 100"] {
+        let command = format!("ib_write_bw -n 20 {limit}");
+        pair(&lab, "", &command, &command).1.exits(1).says("is under -");
+    }
+}
+
+#[test]
+fn a_stall_is_not_dropped_and_a_sweeps_json_has_every_row() {
+    let lab = Lab::new();
+    let row = &rows(&both(&lab, "stall=50000 stall_at=500", "ib_read_lat").1)[0];
+    assert!(row[3] >= 50_000.0 && row[5] >= 50.0, "{row:?}");
+    pair(&lab, "", "ib_write_bw -a -n 5", "ib_write_bw -a -n 5 --out_json").1.exits(0);
+    let document = json_file(lab.path("perftest_out.json"));
+    assert_eq!(
+        (document["all_results"].as_array().map(Vec::len), document["results"]["MsgSize"].as_u64()),
+        (Some(23), Some(1 << 23))
+    );
+}
+
+#[test]
+fn an_endless_run_prints_rows_until_it_is_interrupted() {
+    let lab = Lab::new();
+    let command = "ib_send_bw --run_infinitely -D 1 -s 4097";
+    let (mut server, port) = server(&lab, "host=2", command);
+    let mut client = start(&lab, "", &format!("{command} -p {port} 127.0.0.1"));
+    client.wait_for(" 4097 ");
+    server.wait_for(" 4097 ");
+    client.signal(Signal::SIGINT);
+    client.finish().exits(130);
+    server.finish().exits(3);
+}
+
+#[test]
+fn links_stand_in_by_their_names_and_spare_a_real_perftest() {
+    let lab = Lab::new();
+    lab.run_without_nic("perftest --link bin").exits(0);
+    lab.run_without_nic("perftest --link bin").exits(0);
+    run(&mut lab.program(None, "bin/ib_send_lat", "-V")).exits(0).says("Version: 6.06");
+    run(&mut lab.program(None, "bin/ib_read_lat", "-b")).exits(2).says("-b concerns bandwidth");
+    std::fs::write(lab.path("ib_read_bw"), "real").unwrap();
+    lab.run_without_nic("perftest --link .").exits(2).says("ib_read_bw exists");
+    assert!(!lab.path("ib_write_bw").exists());
+}

@@ -6,6 +6,7 @@ mod client;
 mod copy;
 mod devices;
 mod doctor;
+mod generate;
 mod loopback;
 mod machine_flags;
 mod output_flags;
@@ -17,7 +18,7 @@ mod watcher;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::failure::{Failure, Status};
 use crate::text::say;
@@ -53,6 +54,8 @@ enum Command {
     Report(report::Flags),
     /// Stand in for one of perftest's programs, with its flags, its text and its handshake
     Perftest(perftest::Flags),
+    /// Print the man page, a shell's completions, or the JSON Schema of results
+    Generate(generate::Flags),
     #[command(hide = true)]
     Agent(agent::Flags),
 }
@@ -72,6 +75,7 @@ fn run() -> anyhow::Result<Status> {
         Command::Doctor(flags) => doctor::run(flags),
         Command::Accept(flags) => accept::run(*flags),
         Command::Report(flags) => report::run(flags),
+        Command::Generate(flags) => generate::run(flags, Command::command()),
         Command::Agent(flags) => agent::run(flags),
     }
 }

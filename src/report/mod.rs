@@ -9,6 +9,7 @@ mod html;
 pub mod json;
 mod output;
 pub mod run;
+pub mod schema;
 mod sheet;
 mod table;
 

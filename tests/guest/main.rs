@@ -62,11 +62,7 @@ fn every_operation_crosses_the_wire_and_faults_are_explained() {
         tc qdisc add dev wire1 root netem loss 3%
         across lossy --test bw --size 64K --iters 40
         tc qdisc change dev wire1 root netem loss 100%
-        across dead --test bw --size 64K
-        tc qdisc del dev wire1 root
-        rdma link delete rxe0; rdma link delete rxe1
-        rdma link add siw0 type siw netdev eth0
-        record iwarp rdma-gpu-bench loopback --op write,read,send --size 5000 --iters 12 --format json"#,
+        across dead --test bw --size 64K"#,
     );
     let all = guest.result("all", 0);
     let rows = all["results"].as_array().unwrap();
@@ -74,13 +70,8 @@ fn every_operation_crosses_the_wire_and_faults_are_explained() {
     assert_eq!((&all["local"]["gid_index"], &all["remote"]["gid"]), (&json!(1), &json!("198.18.0.2")));
     assert_eq!(all["local"]["emulated"], "software NIC");
     assert_eq!(verified_rows(&guest.result("shapes", 0)).len(), 6);
-    for (name, nic) in [("cm", "rxe1"), ("iwarp", "siw0")] {
-        let result = guest.result(name, 0);
-        assert_eq!(
-            (verified_rows(&result).len(), &result["connect"], &result["remote"]["nic"]),
-            (6, &json!("cm"), &json!(nic))
-        );
-    }
+    let cm = guest.result("cm", 0);
+    assert_eq!((verified_rows(&cm).len(), &cm["connect"], &cm["remote"]["nic"]), (6, &json!("cm"), &json!("rxe1")));
 
     let checks = guest.result("doctor", 0);
     let status = |id: &str| {

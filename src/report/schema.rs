@@ -1,0 +1,38 @@
+//! The JSON Schema of every kind of result, made from the types.
+
+use schemars::SchemaGenerator;
+use serde_json::{Value, json};
+
+use super::Report;
+use super::json::{Head, SCHEMA};
+use crate::cluster::forecast::Forecast;
+use crate::cluster::verdict::Acceptance;
+use crate::doctor::Diagnosis;
+use crate::doctor::inventory::Inventory;
+use crate::measure::copy::CopyResult;
+use crate::peer::result::RunResult;
+
+fn kind<R: Report>(generator: &mut SchemaGenerator) -> Value {
+    let head = json!({"properties": {"schema": {"const": SCHEMA}, "kind": {"const": R::KIND}}});
+    json!({"allOf": [generator.subschema_for::<Head>(), head, generator.subschema_for::<R>()]})
+}
+
+pub fn write() -> String {
+    let generator = &mut SchemaGenerator::default();
+    let kinds = [
+        kind::<RunResult>,
+        kind::<Inventory>,
+        kind::<CopyResult>,
+        kind::<Diagnosis>,
+        kind::<Acceptance>,
+        kind::<Forecast>,
+    ];
+    let kinds = kinds.map(|kind| kind(generator));
+    let schema = json!({
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "A result of rdma-gpu-bench",
+        "oneOf": kinds,
+        "$defs": generator.take_definitions(true),
+    });
+    format!("{schema:#}\n")
+}

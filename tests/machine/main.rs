@@ -1,0 +1,9 @@
+//! `devices`, `doctor` and a run's context, on sysfs trees that the tests build.
+
+mod context;
+mod damaged;
+mod doctor;
+mod pairing;
+#[path = "../support/mod.rs"]
+mod support;
+mod tree;

@@ -110,7 +110,8 @@ impl<'a, Q: Queues> Crew<'a, Q> {
             totals.map(|totals| totals.iter().skip(thread).step_by(threads).fold(0, |sum, n| n.saturating_add(sum)))
         };
         let totals = (0..threads).map(of_thread).collect();
-        let progress = self.each(totals, ready, |total: Option<u64>, lane, _| stream::absorb(lane, total, guard))?;
+        let progress =
+            self.each(totals, ready, |total: Option<u64>, lane, start| stream::absorb(lane, total, start, guard))?;
         Ok(self.window(&progress))
     }
 
@@ -174,8 +175,9 @@ impl<'a, Q: Queues> Crew<'a, Q> {
         let work = |thread: usize, input, lane: &mut Q| {
             cpus::pin(cpus[thread % cpus.len()])?;
             if missing.fetch_sub(1, Ordering::AcqRel) == 1 {
+                let now = clock.now();
                 ready()?;
-                start.get_or_init(|| clock.now());
+                start.get_or_init(|| now);
             }
             loop {
                 match start.get() {

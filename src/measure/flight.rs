@@ -7,10 +7,13 @@ use anyhow::Result;
 use crate::plan::{Cadence, Length, RowPlan};
 
 const WARM_UP_SECONDS: f64 = 0.02;
-/// No round trip takes this long, so a round that does is held back by bandwidth.
-const BEYOND_LATENCY_SECONDS: f64 = 1.0;
-/// What is in flight may always take this long to drain: enough to ride out a late poll or a long link.
-const LEAST_DRAIN_SECONDS: f64 = 0.05;
+/// What is in flight drains in this time. It rides out a late poll or a long link, and yet no queue pair waits behind the
+/// others for as long as its ACK timeout, which would have it send everything again.
+const DRAIN_SECONDS: f64 = 0.05;
+/// No round trip takes this long, for the same reason.
+const BEYOND_LATENCY_SECONDS: f64 = 0.06;
+/// A first message that takes this long is no hiccup, and is too slow to send again.
+const BEYOND_DOUBT_SECONDS: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Flight {
@@ -32,12 +35,14 @@ impl Flight {
     /// As much as lets the row end near its duration.
     pub fn fit(row: &RowPlan, seconds_per_message: f64) -> Self {
         let full = Self::full(row, seconds_per_message);
-        let Length::Time(duration) = row.length else { return full };
         // A depth that was asked for gives way only where the row has no time to send that much.
-        let share = if row.tuning.depth.is_some() { 1.0 } else { 0.25 };
-        let drain = (duration.as_secs_f64() * share).max(LEAST_DRAIN_SECONDS);
+        let drain = match (row.tuning.depth, row.length) {
+            (None, _) => DRAIN_SECONDS,
+            (Some(_), Length::Time(duration)) => duration.as_secs_f64().max(DRAIN_SECONDS),
+            (Some(_), Length::Count(_)) => return full,
+        };
         // A second message hides the round trip between two.
-        let least = if Duration::from_secs_f64(seconds_per_message) < duration { 2 } else { 1 };
+        let least = if seconds_per_message < BEYOND_LATENCY_SECONDS { 2 } else { 1 };
         let total = ((drain / seconds_per_message) as u32).max(least);
         let cadence = row.cadence((total / row.qps).clamp(1, full.depth));
         let depth = (total / row.qps).clamp(cadence.least_depth().min(full.depth), full.depth);
@@ -62,11 +67,15 @@ pub fn warm_up(row: &RowPlan, mut round: impl FnMut(u64, f64) -> Result<f64>) ->
     loop {
         let seconds = round(count, pace.unwrap_or(0.0))?;
         let found = seconds / count as f64;
-        // While more in flight is much faster, it is the round trip that is being measured.
-        let improves = pace.is_none_or(|best| found < 0.6 * best) && count < room && seconds < BEYOND_LATENCY_SECONDS;
+        // While more in flight is much faster, it is the round trip that is being measured, or the last round stalled.
+        let improves = pace.map_or(seconds < BEYOND_DOUBT_SECONDS, |best| found < 0.6 * best) && count < room;
         let best = *pace.insert(found.min(pace.unwrap_or(found)));
         spent += seconds;
-        count *= if seconds < WARM_UP_SECONDS / 4.0 { 4 } else { 2 };
+        count *= match seconds {
+            _ if best > BEYOND_LATENCY_SECONDS => 1,
+            quick if quick < WARM_UP_SECONDS / 4.0 => 4,
+            _ => 2,
+        };
         if !improves && spent + count as f64 * best > 2.0 * WARM_UP_SECONDS {
             return Ok(best);
         }
@@ -127,6 +136,9 @@ mod tests {
         let (flight, seconds) = on_link(&row(8 << 20, None), 0.02, 1e-3, usize::MAX);
         assert_eq!((flight.depth, flight.turns, seconds.round()), (1, Some(1), 3.0));
         let (flight, _) = on_link(&row(4096, None), 0.02, 1e-3, usize::MAX);
-        assert_eq!((flight.depth, flight.turns, flight.cadence.signal_every), (8, None, 2));
+        assert_eq!((flight.depth, flight.turns, flight.cadence.signal_every), (7, None, 1));
+        let counted =
+            |size| on_link(&RowPlan { length: Length::Count(9), ..row(size, None) }, 0.02, 1e-3, usize::MAX).0.turns;
+        assert_eq!([64 << 10, 1 << 20].map(counted), [Some(2), Some(1)]);
     }
 }

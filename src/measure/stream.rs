@@ -83,16 +83,9 @@ impl Stream {
         let turns = flight.turns.map_or(queues, |turns| (turns as usize / threads).clamp(1, queues));
         let flow = |own: usize| {
             let (number, qps) = ((own * threads + thread) as u64, qps as u64);
-            match goal {
-                Goal::Count(count) => {
-                    Flow { room: flight.depth, left: count / qps + u64::from(number < count % qps), heir: own }
-                }
-                _ => Flow {
-                    room: if own < turns { flight.depth } else { 0 },
-                    left: u64::MAX,
-                    heir: (own + turns) % queues,
-                },
-            }
+            let left =
+                if let Goal::Count(count) = goal { count / qps + u64::from(number < count % qps) } else { u64::MAX };
+            Flow { room: if own < turns { flight.depth } else { 0 }, left, heir: (own + turns) % queues }
         };
         let pace = guard.clock.ticks(Duration::from_secs(1)) as f64 * flight.seconds_per_message * threads as f64;
         // Queues share the link, so each may be nearly through a signalled group before any completes.
@@ -156,7 +149,7 @@ impl Stream {
         for _ in 0..polls {
             let filled = queues.poll(&mut harvest)?;
             for done in &harvest[..filled] {
-                let heir = self.flows[done.queue as usize].heir;
+                let heir = self.heir(done.queue as usize);
                 let flow = &mut self.flows[heir];
                 flow.room += done.count;
                 completed += u64::from(done.count);
@@ -167,6 +160,15 @@ impl Stream {
             }
         }
         Ok(completed)
+    }
+
+    /// A turn passes over queues that have posted their share.
+    #[inline]
+    fn heir(&self, own: usize) -> usize {
+        match self.flows[own].heir {
+            heir if heir == own => own,
+            heir => (heir..self.flows.len()).chain(0..heir).find(|next| self.flows[*next].left > 0).unwrap_or(heir),
+        }
     }
 
     #[inline]
@@ -194,21 +196,26 @@ impl Stream {
 }
 
 /// Takes what the peer sends until `total` messages have come in all, or with `None` until it has something to say.
-/// The window opens at the first that arrive, which are therefore not part of it.
-pub fn absorb(queues: &mut impl Queues, total: Option<u64>, guard: Guard) -> Result<Progress> {
+///
+/// The window opens at the first message, which is therefore not part of it. If this thread was not looking then, it
+/// opens at the last look before, since a backlog comes out of the queue faster than it went in.
+pub fn absorb(queues: &mut impl Queues, total: Option<u64>, start: u64, guard: Guard) -> Result<Progress> {
     let (mut progress, mut harvest) = (Progress::new(guard.clock.ticks(INTERVAL)), Harvest::default());
-    let (mut seen, mut last_arrival, mut opened) = (queues.received(), guard.clock.now(), None);
+    let (mut seen, mut last_look, mut last_arrival, mut opened) = (queues.received(), start, start, None);
     let patience = guard.clock.ticks(guard.timeout);
     while total.map_or_else(|| !guard.watch.has_mail(), |total| seen < total) {
         queues.poll(&mut harvest)?;
-        let now = guard.clock.now();
-        if queues.received() > seen {
-            (seen, last_arrival) = (queues.received(), now);
-            let (start, before) = *opened.get_or_insert((now, seen));
-            progress.advance(now.saturating_sub(start), seen - before);
+        let (now, received) = (guard.clock.now(), queues.received());
+        if received > seen {
+            let saw_it_land = received == seen + 1 && total != Some(received);
+            let (opening, before) =
+                *opened.get_or_insert(if saw_it_land { (now, received) } else { (last_look, seen) });
+            progress.advance(now.saturating_sub(opening), received - before);
+            (seen, last_arrival) = (received, now);
         } else if total.is_some() && now.saturating_sub(last_arrival) > patience {
             return Err(stalled(guard.timeout));
         }
+        last_look = now;
         guard.watch.check()?;
     }
     Ok(progress)

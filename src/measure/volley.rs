@@ -28,15 +28,18 @@ pub enum Part {
 pub struct Until {
     pub count: Option<u64>,
     pub time: Option<Duration>,
+    /// Nothing has told the leader that its peer is listening, so the first exchange is the handshake, and is not timed.
+    pub first_is_handshake: bool,
 }
 
-pub const WARM_UP: Until = Until { count: Some(1000), time: Some(Duration::from_millis(10)) };
+pub const WARM_UP: Until =
+    Until { count: Some(1000), time: Some(Duration::from_millis(10)), first_is_handshake: false };
 
 impl From<Length> for Until {
     fn from(length: Length) -> Self {
         match length {
-            Length::Count(count) => Self { count: Some(count), time: None },
-            Length::Time(time) => Self { count: None, time: Some(time) },
+            Length::Count(count) => Self { count: Some(count), ..Self::default() },
+            Length::Time(time) => Self { time: Some(time), ..Self::default() },
         }
     }
 }
@@ -77,6 +80,12 @@ impl<'a, Q: Queues> Volley<'a, Q> {
     #[inline(always)]
     fn lead(&mut self, until: Until, samples: &mut Samples, wait: impl Fn(&mut Self, u64) -> Result<()>) -> Result<()> {
         let (clock, mut left) = (self.guard.clock, until.count.unwrap_or(u64::MAX));
+        if until.first_is_handshake && left > 1 {
+            self.post(clock.now())?;
+            wait(self, clock.now())?;
+            self.turn();
+            left -= 1;
+        }
         let mut stamp = clock.now();
         let deadline = until.time.map_or(u64::MAX, |time| stamp + clock.ticks(time));
         self.post(stamp)?;

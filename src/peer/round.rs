@@ -220,10 +220,7 @@ impl<'a, Q: Queues> Round<'a, Q> {
     }
 
     fn flight(&self) -> Flight {
-        match self.row.verify {
-            Verify::Every => Flight::full(&self.row, self.seconds_per_message),
-            _ => Flight::fit(&self.row, self.seconds_per_message),
-        }
+        Flight::fit(&self.row, self.seconds_per_message)
     }
 
     /// Traffic that is not measured, so that the peer's window never has the link to itself.

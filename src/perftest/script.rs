@@ -128,7 +128,7 @@ impl Script<'_> {
             traffic.begin(job.largest())?;
             self.two_sided.then(|| self.barrier(&mut || Ok(()))).transpose()?;
             loop {
-                traffic.run()?.iter().try_for_each(|row| printer.row(row))?;
+                traffic.run(&|| Ok(()))?.iter().try_for_each(|row| printer.row(row))?;
             }
         }
         let bandwidth = job.program.test == Test::Bw;
@@ -136,8 +136,7 @@ impl Script<'_> {
         let mut last = None;
         for &size in &job.sizes {
             traffic.begin(size)?;
-            in_step.then(|| self.barrier(&mut || Ok(()))).transpose()?;
-            let mut measured = traffic.run()?;
+            let mut measured = self.start(traffic, in_step)?;
             let barrier_first = job.program.op != Op::Send;
             let barrier_after = bandwidth && in_step && flags.all;
             if barrier_after && barrier_first {
@@ -169,6 +168,17 @@ impl Script<'_> {
             (false, Op::Read) => self.barrier(&mut || traffic.await_client()),
             _ => self.barrier(&mut || traffic.keep_up()),
         }
+    }
+
+    /// Runs one size, after a barrier if the ends go `in_step`. The server's half of it starts the client.
+    fn start(&self, traffic: &mut Traffic, in_step: bool) -> Result<Option<Measured>> {
+        if in_step && self.job.role == Role::Server {
+            let (wire, key) = (self.wire, self.keys[0].encode());
+            wire.read("key message", |from| Key::read(from))?;
+            return traffic.run(&|| wire.write("key message", &key));
+        }
+        in_step.then(|| self.barrier(&mut || Ok(()))).transpose()?;
+        traffic.run(&|| Ok(()))
     }
 
     /// Five steps of 8 bytes. The figures are in the sender's unit, which is why both ends need the same flags.

@@ -9,7 +9,7 @@ use super::row::{Measured, Rates};
 use super::wire::{Timer, Wire};
 use crate::failure::{Code, Failure, fail};
 use crate::measure::clock::Clock;
-use crate::measure::crew::{Crew, Window};
+use crate::measure::crew::{Crew, Ready, Window};
 use crate::measure::flight::Flight;
 use crate::measure::payload::{Payload, Verdict};
 use crate::measure::queues::Guard;
@@ -78,12 +78,16 @@ impl<'a> Traffic<'a> {
         Ok(())
     }
 
-    /// `None` at an end that measures nothing.
-    pub fn run(&mut self) -> Result<Option<Measured>> {
+    /// `None` at an end that measures nothing. `release` lets the peer start.
+    pub fn run(&mut self, release: Ready) -> Result<Option<Measured>> {
         let (row, role) = (self.crew.row, self.job.role);
+        // An end that times arrivals must be looking before they begin.
+        if row.test == Test::Lat || row.initiates(role) || !row.receives(role) {
+            release()?;
+        }
         let measured = match row.test {
             Test::Bw if row.initiates(role) => Some(self.stream()?),
-            Test::Bw if row.receives(role) => Some(self.absorb()?),
+            Test::Bw if row.receives(role) => Some(self.absorb(release)?),
             Test::Lat if row.initiates(role) => Some(self.volley()?),
             _ if self.job.flags.run_infinitely => {
                 self.wire.await_message(None, || true)?;
@@ -125,7 +129,7 @@ impl<'a> Traffic<'a> {
         Ok(self.rates(&window, window.messages))
     }
 
-    fn absorb(&mut self) -> Result<Measured> {
+    fn absorb(&mut self, release: Ready) -> Result<Measured> {
         let (totals, duration) = (self.totals(), self.job.duration());
         let timer = match &totals {
             Some(_) => Timer::None,
@@ -133,7 +137,7 @@ impl<'a> Traffic<'a> {
             None => Timer::Alarm(duration + self.job.fabric.timeout),
         };
         let before = self.crew.received();
-        let window = self.wire.during(timer, || self.crew.absorb(totals.as_deref(), &|| Ok(())))?;
+        let window = self.wire.during(timer, || self.crew.absorb(totals.as_deref(), release))?;
         if window.messages == 0 {
             fail!(Unsupported, "too few messages arrived to time them here; raise -n, and see the client's output");
         }
@@ -157,6 +161,7 @@ impl<'a> Traffic<'a> {
             }
             length => (length.into(), Timer::None),
         };
+        let until = Until { first_is_handshake: part == Part::Lead, ..until };
         samples.clear();
         let outcome =
             self.wire.during(timer, || self.crew.volley(part, until, &self.payload, &mut samples, &|| Ok(())));

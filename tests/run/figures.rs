@@ -116,7 +116,14 @@ fn a_row_too_short_for_intervals_has_no_worst_and_cannot_meet_a_limit_on_it() {
 fn a_slow_link_is_sent_only_what_fits_the_row() {
     // A message takes 84 ms, and a full queue of them would take 43 s.
     let row = &rows("slot=0.1", "--test bw --size 1M")[0];
-    assert!(number(row, "/messages") <= 6.0 && row["in_flight"] == 2 && number(row, "/gbps") <= 0.101, "{row}");
+    assert!(number(row, "/messages") <= 6.0 && row["in_flight"] == 1 && number(row, "/gbps") <= 0.101, "{row}");
+}
+
+#[test]
+fn queues_that_take_turns_on_a_slow_link_still_send_their_count() {
+    for row in rows("slot=0.1", "--test bw --op write,send --size 256K --qps 5 --iters 13") {
+        assert!(row["messages"] == 13 && number(&row, "/in_flight") < 5.0 && row["checked_bytes"] == 5 << 18, "{row}");
+    }
 }
 
 #[test]

@@ -1,0 +1,29 @@
+//! The .deb and the tarball, unpacked in an empty folder.
+
+use crate::support::{BINARY, Lab, in_project, run};
+
+#[test]
+fn each_package_holds_a_binary_that_needs_only_the_c_runtime() {
+    let lab = Lab::new();
+    run(&mut lab.program(None, in_project("scripts/package").to_str().unwrap(), &format!("out {BINARY}"))).exits(0);
+    let shell = |script: &str| run(lab.program(Some(""), "sh", "-ec").arg(script));
+    shell(
+        "dpkg-deb -x out/*.deb deb; mkdir tar; tar -C tar --strip-components=1 -xf out/*.tar.gz; diff -r deb/usr tar",
+    )
+    .exits(0);
+    shell("tar/bin/rdma-gpu-bench loopback --size 8 --iters 9").exits(0).says("ok 16");
+    let needed = shell("objdump -p tar/bin/rdma-gpu-bench | awk '/NEEDED/ { print $2 }'").exits(0).stdout;
+    assert!(
+        needed.lines().all(|name| ["libc.", "libm.", "libgcc_s.", "ld-linux"].iter().any(|own| name.starts_with(own))),
+        "{needed}"
+    );
+    shell("zcat tar/share/man/man1/rdma-gpu-bench.1.gz").exits(0).says(".SH CLIENT").says("peer\\-mem");
+    shell("bash -c '. tar/share/bash-completion/completions/rdma-gpu-bench; complete -p rdma-gpu-bench'").exits(0);
+
+    // No script enables the unit, and with the unit's own environment the server does not start.
+    assert_eq!(shell("dpkg-deb --ctrl-tarfile out/*.deb | tar -t").exits(0).stdout, "./\n./control\n");
+    let unit = "$(sed -n 's/^Environment=//p' tar/lib/systemd/system/rdma-gpu-bench.service)";
+    shell(&format!("env {unit} tar/bin/rdma-gpu-bench server --listen 127.0.0.1 --port 0"))
+        .exits(2)
+        .says("TOKEN is empty");
+}

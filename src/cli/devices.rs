@@ -1,11 +1,11 @@
 use anyhow::Result;
+use backends::Kind;
 
 use super::machine_flags::MachineFlags;
 use super::output_flags::OutputFlags;
 use crate::doctor::inventory::Inventory;
 use crate::doctor::stock::Stock;
 use crate::failure::Status;
-use crate::plan::Memory;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -14,7 +14,7 @@ use crate::plan::Memory;
 pub struct Flags {
     /// Start only this kind's runtime; `host` starts none [default: all]
     #[arg(long, value_name = "KIND")]
-    mem: Option<Memory>,
+    mem: Option<Kind>,
     #[command(flatten)]
     machine: MachineFlags,
     #[command(flatten)]
@@ -23,6 +23,6 @@ pub struct Flags {
 
 pub fn run(flags: Flags) -> Result<Status> {
     let output = flags.output.open::<Inventory>()?;
-    let stock = Stock::take(flags.mem.map(|memory| memory.kind), &flags.machine.surroundings().pairs)?;
+    let stock = Stock::take(flags.mem, &flags.machine.surroundings().pairs)?;
     output.finish(Inventory::of(&stock))
 }

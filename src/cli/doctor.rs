@@ -1,4 +1,5 @@
 use anyhow::Result;
+use backends::Kind;
 
 use super::machine_flags::MachineFlags;
 use super::output_flags::OutputFlags;
@@ -6,7 +7,7 @@ use crate::doctor::stock::Stock;
 use crate::doctor::{Diagnosis, diagnose};
 use crate::failure::{Status, fail};
 use crate::peer::spare_device_memory;
-use crate::plan::{Memory, NicChoice};
+use crate::plan::NicChoice;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -17,7 +18,7 @@ It changes nothing. Exit status: 1 when a check fails; warnings and unknowns giv
 pub struct Flags {
     /// The kind of memory that must work; `host` starts no runtime [default: whichever is there]
     #[arg(long, value_name = "KIND")]
-    mem: Option<Memory>,
+    mem: Option<Kind>,
     /// Look only at these NICs, and at the GPUs paired with them
     #[arg(long, value_name = "NAME[:PORT]", value_delimiter = ',')]
     nic: Vec<NicChoice>,
@@ -31,7 +32,7 @@ pub fn run(flags: Flags) -> Result<Status> {
     // SAFETY: no thread has been started.
     unsafe { spare_device_memory() };
     let (output, surroundings) = (flags.output.open::<Diagnosis>()?, flags.machine.surroundings());
-    let stock = Stock::take(flags.mem.map(|memory| memory.kind), &surroundings.pairs)?;
+    let stock = Stock::take(flags.mem, &surroundings.pairs)?;
     let exists = |choice: &&NicChoice| {
         stock.machine.nic(&choice.name).is_some_and(|nic| choice.port.is_none_or(|port| nic.port(port).is_some()))
     };

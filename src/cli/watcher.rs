@@ -84,5 +84,6 @@ impl Observer for Watcher<'_> {
         self.show(&text::row(&result.results, result.results.len() - 1));
         self.bar.set_length(self.bar.length().unwrap_or(0).max(result.results.len() as u64));
         self.bar.inc(1);
+        self.warn(result);
     }
 }

@@ -34,15 +34,18 @@ pub enum Class {
     /// Packets lost or sent again anywhere on the path: both ends count them.
     Retransmit,
     Congestion,
+    /// A send found no receive, which is the receiving program's doing and not the network's.
+    Receiver,
 }
 
 /// Names differ from one driver to the next, so a counter is known by a part of its name. The first match counts.
-const CLASSES: [(Class, &[&str]); 6] = [
+const CLASSES: [(Class, &[&str]); 7] = [
+    (Class::Receiver, &["rnr", "of_buf"]),
     (Class::Error, &["icrc"]),
     (Class::Link, &["symbol_err", "link_down", "link_error", "link_integrity", "port_rcv_errors", "carrier", "crc"]),
     (Class::Pcie, &["aer_", "pci_err"]),
     (Class::Congestion, &["cnp", "ecn", "xmit_wait", "pause", "slow_restart"]),
-    (Class::Retransmit, &["seq", "retrans", "retx", "retry", "timeout", "dup", "oos", "nak", "rnr", "of_buf"]),
+    (Class::Retransmit, &["seq", "retrans", "retx", "retry", "timeout", "dup", "oos", "nak"]),
     (Class::Error, &["_err", "err_", "error", "drop", "discard"]),
 ];
 
@@ -117,7 +120,8 @@ mod tests {
     fn each_drivers_names_are_known_and_volume_is_not_trouble() {
         let named = [
             (Some(Class::Link), "symbol_error port_rcv_errors link_downed rx_crc_errors_phy"),
-            (Some(Class::Retransmit), "packet_seq_err to_retransmits resp_rx_outouf_seq out_of_buffer oos_drop_count"),
+            (Some(Class::Retransmit), "packet_seq_err to_retransmits resp_rx_outouf_seq oos_drop_count"),
+            (Some(Class::Receiver), "out_of_buffer rnr_nak_retry_err resp_rx_outof_buf"),
             (Some(Class::Congestion), "np_cnp_sent rx_rdma_ecn_pkts port_xmit_wait roce_slow_restart_cnps"),
             (Some(Class::Error), "rx_icrc_encapsulated req_cqe_error port_xmit_discards VL15_dropped"),
             (None, "lifespan port_xmit_data rx_write_requests sent_pkts ack_deferred"),

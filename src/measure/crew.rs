@@ -134,14 +134,18 @@ impl<'a, Q: Queues> Crew<'a, Q> {
         samples.distribution(self.guard.clock.seconds(1) * if self.row.is_ping_pong() { 0.5e6 } else { 1e6 })
     }
 
-    /// Returns once the peer's accelerator sees all that has been written to it.
+    /// Returns once the peer sees all that has been written to it.
     pub fn flush(&mut self) -> Result<()> {
-        let (Guard { clock, watch, timeout }, lane) = (self.guard, &mut self.lanes[0]);
-        let (posted, deadline) = (lane.post_flush()?, clock.now() + clock.ticks(timeout));
-        while posted && lane.poll(&mut Harvest::default())? == 0 {
-            watch.check()?;
-            if clock.now() > deadline {
-                return Err(stalled(timeout));
+        let (Guard { clock, watch, timeout, .. }, mut harvest) = (self.guard, Harvest::default());
+        for lane in &mut self.lanes {
+            let (mut in_flight, deadline) = (lane.post_flush()?, clock.now() + clock.ticks(timeout));
+            while in_flight > 0 {
+                let filled = lane.poll(&mut harvest)?;
+                in_flight -= harvest[..filled].iter().map(|done| done.count).sum::<u32>();
+                watch.check()?;
+                if in_flight > 0 && clock.now() > deadline {
+                    return Err(stalled(timeout));
+                }
             }
         }
         Ok(())

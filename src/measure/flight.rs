@@ -63,12 +63,13 @@ impl Flight {
 /// Sends ever larger rounds, and gives the seconds that a message takes. `round` sends a count at a known pace, and times it.
 pub fn warm_up(row: &RowPlan, mut round: impl FnMut(u64, f64) -> Result<f64>) -> Result<f64> {
     let room = u64::from(row.depth()) * u64::from(row.qps);
-    let (mut count, mut pace, mut spent) = (1, None, 0.0);
+    let (mut count, mut pace, mut spent, mut level_rounds) = (1, None, 0.0, 0);
     loop {
         let seconds = round(count, pace.unwrap_or(0.0))?;
         let found = seconds / count as f64;
-        // While more in flight is much faster, it is the round trip that is being measured, or the last round stalled.
-        let improves = pace.map_or(seconds < BEYOND_DOUBT_SECONDS, |best| found < 0.6 * best) && count < room;
+        // While more in flight is faster, it is the round trip that is being measured. One round that is not may have stalled.
+        let improves = pace.is_none_or(|best| found < 0.75 * best) && count < room;
+        level_rounds = if improves { 0 } else { level_rounds + 1 };
         let best = *pace.insert(found.min(pace.unwrap_or(found)));
         spent += seconds;
         count *= match seconds {
@@ -76,7 +77,7 @@ pub fn warm_up(row: &RowPlan, mut round: impl FnMut(u64, f64) -> Result<f64>) ->
             quick if quick < WARM_UP_SECONDS / 4.0 => 4,
             _ => 2,
         };
-        if !improves && spent + count as f64 * best > 2.0 * WARM_UP_SECONDS {
+        if best > BEYOND_DOUBT_SECONDS || (level_rounds >= 2 && spent + count as f64 * best > 2.0 * WARM_UP_SECONDS) {
             return Ok(best);
         }
     }
@@ -127,7 +128,13 @@ mod tests {
     fn neither_distance_nor_a_stall_is_taken_for_a_slow_link() {
         assert_eq!(on_link(&row(64 << 10, None), 100.0, 0.04, usize::MAX).0.depth, 128);
         for stalled_round in 0..6 {
-            assert_eq!(on_link(&row(64 << 10, None), 100.0, 4e-6, stalled_round).0.depth, 128, "{stalled_round}");
+            for round_trip in [4e-6, 1e-3, 1e-2] {
+                assert_eq!(
+                    on_link(&row(64 << 10, None), 100.0, round_trip, stalled_round).0.depth,
+                    128,
+                    "{stalled_round}, {round_trip}"
+                );
+            }
         }
     }
 

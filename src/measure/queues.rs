@@ -23,6 +23,8 @@ pub struct Guard<'a> {
     pub clock: Clock,
     pub watch: &'a Watch,
     pub timeout: Duration,
+    /// The peer runs on this same CPU, so a ping-pong that only spins would time the scheduler.
+    pub shares_cpu: bool,
 }
 
 /// One thread's queues. A queue's messages go through its slots in turn, for as long as it lives.
@@ -58,6 +60,6 @@ pub trait Queues: Send {
     /// On all its queues.
     fn received(&self) -> u64;
 
-    /// Posts what makes the peer's accelerator see all that has been written to it. Says whether that takes a request.
-    fn post_flush(&mut self) -> Result<bool>;
+    /// Posts what makes the peer see all that has been written to it, and says how many requests that takes.
+    fn post_flush(&mut self) -> Result<u32>;
 }

@@ -249,7 +249,7 @@ impl Queues for TcpQueues {
     }
 
     /// A staged copy has landed when it returns.
-    fn post_flush(&mut self) -> Result<bool> {
-        Ok(false)
+    fn post_flush(&mut self) -> Result<u32> {
+        Ok(0)
     }
 }

@@ -29,7 +29,7 @@ pub struct Area {
 pub struct Far {
     /// For each queue pair: what its writes go to, or its reads come from.
     pub areas: Vec<Area>,
-    /// A byte of its target, if that is device memory.
+    /// A byte of its target, if that must be flushed.
     pub flush: Option<Place>,
 }
 
@@ -361,13 +361,15 @@ impl Queues for VerbsQueues {
         self.received
     }
 
-    /// A completion does not prove that an accelerator sees the data, but a read cannot pass the writes before it.
-    fn post_flush(&mut self) -> Result<bool> {
-        let (Some(remote), Some(scratch)) = (self.flush, &self.connection.scratch) else { return Ok(false) };
-        let mut read = Sender::new(&self.connection, self.queues[0].number, Opcode::Read, 1, 1);
-        read.aim(0, scratch.local.place(0), remote);
-        read.signal(0, Some(id(0, 1)));
-        read.post(1).map_err(|error| refused("request", &error))?;
-        Ok(true)
+    /// A read cannot pass the writes before it.
+    fn post_flush(&mut self) -> Result<u32> {
+        let (Some(remote), Some(scratch)) = (self.flush, &self.connection.scratch) else { return Ok(0) };
+        for (own, queue) in self.queues.iter().enumerate() {
+            let mut read = Sender::new(&self.connection, queue.number, Opcode::Read, 1, 1);
+            read.aim(0, scratch.local.place(0), remote);
+            read.signal(0, Some(id(own, 1)));
+            read.post(1).map_err(|error| refused("request", &error))?;
+        }
+        Ok(self.queues.len() as u32)
     }
 }

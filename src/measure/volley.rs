@@ -202,6 +202,9 @@ impl<'a, Q: Queues> Volley<'a, Q> {
 
     #[inline(never)]
     fn look_up(&self, since: Option<u64>) -> Result<()> {
+        if self.guard.shares_cpu {
+            std::thread::yield_now();
+        }
         match since {
             Some(since) if self.guard.clock.now().saturating_sub(since) > self.patience => {
                 Err(stalled(self.guard.timeout))

@@ -18,7 +18,7 @@ use crate::measure::queues::Guard;
 use crate::measure::registrar::{Registrar, routes};
 use crate::measure::row::{Figures, Row};
 use crate::measure::watch::Watch;
-use crate::plan::{Layout, Memory, Plan, Register, Role, RowPlan, Step};
+use crate::plan::{Layout, Memory, Placement, Plan, Register, Role, RowPlan, Step};
 
 /// Hears of a run as it goes, between its timed parts.
 pub trait Observer {
@@ -80,11 +80,13 @@ impl Client<'_> {
 
     fn open(&mut self, channel: &Channel, mut survey: Survey) -> Result<()> {
         let (plan, threads) = (self.plan, self.plan.threads);
+        let inherits_pool = plan.peer.memory.is_none() && plan.peer.pool == plan.local.pool;
         survey.offer.hint = Some(channel.local_ip());
         channel.send(Message::Open(Box::new(Request {
             fabric: plan.fabric,
-            placement: plan.peer.clone(),
+            placement: Placement { pool: plan.peer.pool.clone().filter(|_| !inherits_pool), ..plan.peer.clone() },
             kind: Memory::any(plan.local.kind()),
+            pool: plan.local.pool.clone().filter(|_| inherits_pool),
             offer: survey.offer.clone(),
             buffer_bytes: self.buffer_bytes(Role::Server),
             threads,
@@ -144,6 +146,7 @@ impl Client<'_> {
                 bandwidth.line_rate_share = self.result.line_rate_gbps().map(|rate| bandwidth.gbps / rate);
                 bandwidth.ceiling_share = self.result.ceiling.as_ref().map(|ceiling| bandwidth.gbps / ceiling.gbps);
             }
+            self.result.warnings.extend(reasons::caveats(&plan, &row));
             let contexts = reasons::is_slow(&row).then(|| self.inspect(channel)).transpose();
             if let Ok(Some(contexts)) = &contexts {
                 row.reasons = reasons::explain(&row, &self.result, contexts);
@@ -186,7 +189,7 @@ impl Client<'_> {
             return Ok(());
         };
         let (Registrar { domain, arena, .. }, watch, fabric) = (&rdma.registrar, Watch::default(), self.plan.fabric);
-        let guard = Guard { clock: Clock::get(), watch: &watch, timeout: fabric.timeout };
+        let guard = Guard { clock: Clock::get(), watch: &watch, timeout: fabric.timeout, shares_cpu: false };
         for route in routes(arena.kind(), self.plan.local.register.unwrap_or(Register::Auto)) {
             match Registrar::new(domain, arena, &[*route]) {
                 Err(error) => self.result.warnings.push(format!("no {route} rows: {error:#}")),

@@ -16,7 +16,7 @@ use crate::failure::{fail, failure};
 use crate::measure::payload::Payload;
 use crate::measure::tcp_queues::{self, TcpQueues};
 use crate::measure::verbs_queues::{self, Area, Far, VerbsQueues};
-use crate::plan::{Connect, Layout, Notify, Op, Role, RowPlan};
+use crate::plan::{Connect, Layout, Notify, Op, Role, RowPlan, Test};
 use crate::verbs::{Attempt, Chosen, Connection, Rendezvous};
 
 pub struct Linked {
@@ -32,12 +32,18 @@ pub fn relaxed_ordering(site: &Site, row: &RowPlan) -> bool {
 
 /// This end's queue pairs for `row`, with its payload registered, and not yet connected.
 pub fn prepare(site: &Site, rdma: &Rdma, row: &RowPlan, payload: &Payload) -> Result<Connection> {
+    if rdma.path.client.port.iwarp && row.test == Test::Bw && row.receives(Role::Server) {
+        fail!(
+            Unsupported,
+            "iWARP ends a connection whose receiver falls behind, so it has no send bandwidth; use --op write"
+        );
+    }
     let registration = rdma.registrar.register(&payload.buffer, row.size, relaxed_ordering(site, row))?;
     let scratch = || {
         let host = rdma.host_registrar()?;
         host.register(&host.arena.allocate(1)?, 1, false)
     };
-    let scratch = site.peer_on_device.then(scratch).transpose()?;
+    let scratch = site.flushes_peer().then(scratch).transpose()?;
     Connection::new(&rdma.registrar.domain, verbs_queues::shape(row, site.role, payload), registration, scratch)
 }
 
@@ -67,7 +73,7 @@ pub(super) fn over_verbs(
         areas: (0..row.qps as usize)
             .map(|queue| Area { keys: peer.keys.clone(), start: half + theirs.area(queue) })
             .collect(),
-        flush: theirs.target.filter(|_| site.peer_on_device).map(|target| peer.keys.place(target)),
+        flush: theirs.target.filter(|_| site.flushes_peer()).map(|target| peer.keys.place(target)),
     };
     let inline = connection.inline;
     Ok(Linked { lanes: VerbsQueues::new(connection, row, payload.layout, &far)?, inline, chosen })

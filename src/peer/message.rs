@@ -57,6 +57,8 @@ pub struct Request {
     /// For the server's end. Where it names no memory, and the server does not either, `kind` holds.
     pub placement: Placement,
     pub kind: Memory,
+    /// The pool that goes with `kind`.
+    pub pool: Option<String>,
     pub offer: Offer,
     /// The most that any row needs at the server.
     pub buffer_bytes: u64,

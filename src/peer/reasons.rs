@@ -1,17 +1,34 @@
-//! Why a large-message row is well under its ceiling.
+//! What must be said beside a row: where it is not all that was asked for, and why it is well under its ceiling.
 
 use super::message::Context;
 use super::result::{End, RunResult};
 use crate::machine::counters::Class;
 use crate::machine::pairing::Distance;
 use crate::measure::row::{Figures, Row};
-use crate::plan::Verify;
-use crate::plan::units::show_number;
+use crate::plan::units::{show_number, show_size};
+use crate::plan::{Length, RowPlan, Verify};
 
 /// Smaller messages are bound by the message rate, not by the path.
 const LARGE_BYTES: u64 = 64 << 10;
 /// A healthy path reaches about nine tenths of a PCIe ceiling, which counts no packet headers.
 const SLOW_SHARE: f64 = 0.8;
+
+/// The two ends start within some tenths of a millisecond of each other.
+const LEAST_OVERLAP_SECONDS: f64 = 0.02;
+
+pub fn caveats(plan: &RowPlan, row: &Row) -> Vec<String> {
+    let Figures::Bw(bandwidth) = &row.figures else { return Vec::new() };
+    let name = format!("{} {}", plan.op, show_size(plan.size));
+    let room = plan.tuning.depth.filter(|_| matches!(plan.length, Length::Time(_))).map(|depth| depth * plan.qps);
+    let lowered =
+        bandwidth.in_flight.zip(room).filter(|(in_flight, room)| in_flight < room).map(|(in_flight, room)| {
+            format!("{name} had time for {in_flight} requests in flight, not the {room} of --depth; raise --duration")
+        });
+    let brief = (plan.bidir && bandwidth.seconds < LEAST_OVERLAP_SECONDS).then(|| {
+        format!("{name} was too short for its two directions to overlap for sure; raise --iters or --duration")
+    });
+    lowered.into_iter().chain(brief).collect()
+}
 
 pub fn is_slow(row: &Row) -> bool {
     let Figures::Bw(bandwidth) = &row.figures else { return false };
@@ -46,6 +63,7 @@ fn observed(context: &Context) -> Vec<String> {
         (Class::Pcie, "the NIC's PCIe link has errors; reseat the card"),
         (Class::Error, "the NIC counted errors or drops"),
         (Class::Retransmit, "packets were lost or sent again; check the cables on the path, and PFC"),
+        (Class::Receiver, "a receiver ran out of receives; raise --depth, or free its CPU"),
         (Class::Congestion, "the fabric is congested; check other traffic, ECN and --tclass"),
     ];
     let of_class = |(class, meaning): (Class, &str)| {

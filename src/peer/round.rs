@@ -71,7 +71,12 @@ pub fn run(site: &Site, channel: &Channel, row: &RowPlan) -> Result<Outcome> {
 
 impl<'a, Q: Queues> Round<'a, Q> {
     fn new(lanes: Vec<Q>, site: &'a Site, channel: &'a Channel, row: &RowPlan, payload: &'a Payload) -> Self {
-        let guard = Guard { clock: Clock::get(), watch: channel.watch(), timeout: channel.timeout };
+        let guard = Guard {
+            clock: Clock::get(),
+            watch: channel.watch(),
+            timeout: channel.timeout,
+            shares_cpu: site.shares_cpu,
+        };
         Self {
             crew: Crew::new(lanes, *row, &site.claim.cpus, guard),
             payload,
@@ -276,7 +281,8 @@ impl<'a, Q: Queues> Round<'a, Q> {
             reverse_worst_interval_gbps: reverse.and_then(|window| Some(window.intervals?.worst_gbps)),
             best_interval_gbps: forward.intervals.map(|intervals| intervals.best_gbps),
             interval_seconds: forward.intervals.map(|intervals| intervals.seconds),
-            in_flight: (self.row.verify != Verify::Every).then(|| flight.total(&self.row)),
+            in_flight: (self.row.verify != Verify::Every)
+                .then(|| u64::from(flight.total(&self.row)).min(forward.messages) as u32),
             ..Bandwidth::default()
         })
     }

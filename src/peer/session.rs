@@ -103,6 +103,9 @@ fn read_request(socket: &TcpStream, defaults: &Defaults) -> Result<Request> {
     *memory =
         defaults.memory.as_ref().filter(narrows).cloned().or(memory.take()).or(Some(Memory::any(request.kind.kind)));
     *nic = nic.take().or(defaults.nic.clone());
+    if request.placement.kind() == request.kind.kind {
+        request.placement.pool = request.placement.pool.take().or(request.pool.take());
+    }
     Ok(request)
 }
 

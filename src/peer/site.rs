@@ -31,6 +31,7 @@ pub struct Site {
     pub warnings: Vec<String>,
     /// The peer's buffers are in device memory.
     pub peer_on_device: bool,
+    pub shares_cpu: bool,
     machine: Machine,
     gpu: Option<String>,
     surroundings: Surroundings,
@@ -92,7 +93,20 @@ impl Site {
         };
         rdma.iter().for_each(|rdma| rdma.describe(role, &mut end));
         let Survey { fabric, machine, surroundings, .. } = survey;
-        Ok(Self { role, fabric, arena, claim, rdma, end, warnings, peer_on_device: false, machine, gpu, surroundings })
+        Ok(Self {
+            role,
+            fabric,
+            arena,
+            claim,
+            rdma,
+            end,
+            warnings,
+            peer_on_device: false,
+            shares_cpu: false,
+            machine,
+            gpu,
+            surroundings,
+        })
     }
 
     pub(super) fn introduction(&self) -> Box<Settled> {
@@ -110,6 +124,11 @@ impl Site {
 
     pub(super) fn meet(&mut self, peer: &Settled) -> Result<()> {
         self.peer_on_device = peer.end.memory.as_deref() != Some(Kind::Host.name());
+        let shared = self.claim.cpus.iter().find(|cpu| peer.end.cpus.contains(cpu) && peer.boot_id == cpus::boot_id());
+        self.shares_cpu = shared.is_some();
+        self.warnings.extend(shared.filter(|_| self.role == Role::Client).map(|cpu| {
+            format!("both ends run on CPU {cpu}, which slows sends, --bidir and ping-pongs; give each end its own")
+        }));
         let Some((rdma, wanted)) = self.rdma.as_mut().zip(peer.partition) else { return Ok(()) };
         let device = &rdma.registrar.domain.device;
         match (rdma.partition, device.partitions(rdma.wiring.port)?.iter().position(|key| *key == wanted)) {
@@ -122,6 +141,11 @@ impl Site {
             ),
         }
         Ok(())
+    }
+
+    /// A completion does not prove that an accelerator sees the data, nor on iWARP that it has arrived at all.
+    pub fn flushes_peer(&self) -> bool {
+        self.peer_on_device || self.rdma.as_ref().is_some_and(|rdma| rdma.path.client.port.iwarp)
     }
 
     /// Refuses a message that either port cannot carry.

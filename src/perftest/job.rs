@@ -80,7 +80,16 @@ impl Job {
                 "ib_write_lat has the CPU watch its buffer, which is device memory; add --write_with_imm on both ends"
             );
         }
+        if job.flags.perform_warm_up && !job.warms_up() {
+            crate::text::warn("--perform_warm_up has no effect on a test whose peer counts its messages");
+        }
         Ok(job)
+    }
+
+    /// perftest counts the messages that it receives, so only one-sided traffic can be warmed up.
+    pub fn warms_up(&self) -> bool {
+        let row = self.row(1);
+        self.flags.perform_warm_up && !row.receives(Role::Server) && !row.is_ping_pong()
     }
 
     pub fn duration(&self) -> Duration {

@@ -65,6 +65,12 @@ pub fn meet(job: &Job, surroundings: &Surroundings, printer: &Printer) -> Result
             "rdma_cm, which -R and iWARP use, needs rdma-gpu-bench on both ends, and the peer is perftest"
         );
     }
+    if job.flags.run_infinitely && job.flags.bidirectional && !job.row(1).receives(Role::Server) && !is_kin {
+        fail!(
+            Unsupported,
+            "with --run_infinitely perftest never reports its direction of -b; use -D, or this product on both ends"
+        );
+    }
     let digit = b'0' + (path.mtu / 128).ilog2() as u8;
     path.mtu = path.mtu.min(wire.swap("MTU", &[digit, 0], &mut || Ok(()), |from| match bytes(from)? {
         [digit @ b'1'..=b'5', 0] => Ok(128 << (digit - b'0')),
@@ -136,7 +142,7 @@ fn compare_parameters(job: &Job, wire: &Wire, version: u32, reads_served: u8) ->
     } else if theirs.len() != parameters::LENGTH {
         fail!(Unsupported, "this perftest 6.28 was built without mlx5dv; make it the client");
     }
-    parameters::compare(job, &theirs, version)
+    parameters::compare(job, &theirs, Some(version))
 }
 
 fn greet_kin(job: &Job, wire: &Wire, site: &mut Site) -> Result<u64> {
@@ -150,7 +156,7 @@ fn greet_kin(job: &Job, wire: &Wire, site: &mut Site) -> Result<u64> {
     if peer.parameters.len() != parameters::LENGTH || peer.bidirectional != own.bidirectional {
         fail!(Unsupported, "the two ends differ in -b; give both the same program and flags");
     }
-    parameters::compare(job, &peer.parameters, u32::MAX)?;
+    parameters::compare(job, &peer.parameters, None)?;
     site.peer_on_device = peer.on_device;
     Ok(own.seed ^ peer.seed)
 }

@@ -64,9 +64,11 @@ pub fn read_either(from: &mut Before) -> io::Result<Vec<u8>> {
     Ok(block)
 }
 
-/// In 6.28 the last field is padding, which may hold anything.
-pub fn compare(job: &Job, theirs: &[u8], version: u32) -> Result<()> {
-    for (name, at, width, ours) in fields(job).into_iter().filter(|field| field.1 < 76 || version > 628) {
+/// `version` is perftest's, or `None` for this product.
+pub fn compare(job: &Job, theirs: &[u8], version: Option<u32>) -> Result<()> {
+    // In 6.28 the last field is padding, which may hold anything; and this product converts its peer's unit.
+    let counts = |name| !matches!((name, version), ("--data_validation", Some(..=628)) | ("--report_gbits", None));
+    for (name, at, width, ours) in fields(job).into_iter().filter(|field| counts(field.0)) {
         let theirs = theirs[at..at + width].iter().fold(0, |value, byte| value << 8 | u64::from(*byte));
         if theirs != ours {
             fail!(

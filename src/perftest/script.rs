@@ -110,7 +110,7 @@ impl Script<'_> {
     /// Between two of this product: a byte of the peer's target to flush it by, if that is device memory.
     fn swap_targets(&self, site: &Site, connection: &Connection, payload: &Payload) -> Result<Option<Place>> {
         let own = payload.layout.target.map(|target| connection.payload.remote.place(target));
-        Ok(self.wire.confide("target", &own, &mut || Ok(()))?.filter(|_| site.peer_on_device))
+        Ok(self.wire.confide("target", &own, &mut || Ok(()))?.filter(|_| site.flushes_peer()))
     }
 
     /// Every program has one barrier and one more round of keys here, in one order or the other.
@@ -128,7 +128,8 @@ impl Script<'_> {
             traffic.begin(job.largest())?;
             self.two_sided.then(|| self.barrier(&mut || Ok(()))).transpose()?;
             loop {
-                traffic.run(&|| Ok(()))?.iter().try_for_each(|row| printer.row(row))?;
+                let measured = traffic.run(&|| Ok(()))?;
+                self.with_peers(measured, traffic)?.iter().try_for_each(|row| printer.row(row))?;
             }
         }
         let bandwidth = job.program.test == Test::Bw;
@@ -136,18 +137,13 @@ impl Script<'_> {
         let mut last = None;
         for &size in &job.sizes {
             traffic.begin(size)?;
-            let mut measured = self.start(traffic, in_step)?;
+            let measured = self.start(traffic, in_step)?;
             let barrier_first = job.program.op != Op::Send;
             let barrier_after = bandwidth && in_step && flags.all;
             if barrier_after && barrier_first {
                 self.barrier(&mut || traffic.keep_up())?;
             }
-            if let Some(Measured::Bandwidth { own, peer }) = &mut measured
-                && flags.bidirectional
-                && !(self.two_sided && job.iters.is_none())
-            {
-                *peer = Some(self.swap_rates(own, &mut || traffic.keep_up())?);
-            }
+            let measured = self.with_peers(measured, traffic)?;
             if barrier_after && !barrier_first {
                 self.barrier(&mut || traffic.keep_up())?;
             }
@@ -170,6 +166,16 @@ impl Script<'_> {
         }
     }
 
+    /// Adds the other direction of `-b`, unless this end has counted that itself.
+    fn with_peers(&self, measured: Option<Measured>, traffic: &mut Traffic) -> Result<Option<Measured>> {
+        match measured {
+            Some(Measured::Bandwidth { own, peer: None }) if self.job.flags.bidirectional => {
+                Ok(Some(Measured::Bandwidth { own, peer: Some(self.swap_rates(&own, &mut || traffic.keep_up())?) }))
+            }
+            whole => Ok(whole),
+        }
+    }
+
     /// Runs one size, after a barrier if the ends go `in_step`. The server's half of it starts the client.
     fn start(&self, traffic: &mut Traffic, in_step: bool) -> Result<Option<Measured>> {
         if in_step && self.job.role == Role::Server {
@@ -181,7 +187,7 @@ impl Script<'_> {
         traffic.run(&|| Ok(()))
     }
 
-    /// Five steps of 8 bytes. The figures are in the sender's unit, which is why both ends need the same flags.
+    /// Five steps of 8 bytes. The figures are in the sender's unit.
     fn swap_rates(&self, own: &Rates, meanwhile: Meanwhile) -> Result<Rates> {
         let size = u64::from_be_bytes(self.wire.swap_bytes("report", own.size.to_be_bytes(), meanwhile)?);
         let swap =
@@ -194,9 +200,9 @@ impl Script<'_> {
         if self.job.role == Role::Client && !self.job.flags.bidirectional {
             return Ok(theirs);
         }
-        if !self.job.sizes.contains(&size)
-            || ![peak, average, mpps].iter().all(|figure| figure.is_finite() && *figure >= 0.0)
-        {
+        // A server that takes no part serves any size that fits its buffer.
+        let fits = if self.job.flags.bidirectional { size == own.size } else { size > 0 };
+        if !fits || ![peak, average, mpps].iter().all(|figure| figure.is_finite() && *figure >= 0.0) {
             fail!(Protocol, "the peer's report is not of this test; give both ends the same -s, -a and -b");
         }
         Ok(theirs.in_unit(self.job.flags.report_gbits))

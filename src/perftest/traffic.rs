@@ -50,18 +50,18 @@ impl<'a> Traffic<'a> {
         payload: Payload,
         checks: bool,
     ) -> Self {
-        let guard = Guard { clock: Clock::get(), watch: &wire.watch, timeout: job.fabric.timeout };
+        let guard = Guard { clock: Clock::get(), watch: &wire.watch, timeout: job.fabric.timeout, shares_cpu: false };
         let crew = Crew::new(lanes, job.row(job.largest()), &site.claim.cpus, guard);
         let landed = vec![0; job.flags.qp as usize];
         Self { job, wire, site, crew, payload, checks, landed, seconds_per_message: 0.0, peer_may_run: false }
     }
 
-    /// Readies a size. perftest counts the messages that it receives, so only one-sided traffic can be warmed up.
+    /// Readies a size.
     pub fn begin(&mut self, size: u64) -> Result<()> {
         let (row, role) = (self.job.row(size), self.job.role);
         self.crew.resize(row);
         self.seconds_per_message = 0.0;
-        if self.job.flags.perform_warm_up && row.initiates(role) && !row.receives(role.other()) && !row.is_ping_pong() {
+        if self.job.warms_up() && row.initiates(role) {
             match row.test {
                 Test::Bw => self.seconds_per_message = self.wire.during(Timer::None, || self.crew.warm_up())?,
                 _ => self.wire.during(Timer::None, || {
@@ -101,12 +101,9 @@ impl<'a> Traffic<'a> {
         Ok(measured)
     }
 
-    fn rates(&self, window: &Window, iterations: u64) -> Measured {
-        let own = Rates::of(window, self.crew.row.size, iterations, self.job.flags.report_gbits);
-        Measured::Bandwidth {
-            own: Rates { peak: if self.job.flags.no_peak { 0.0 } else { own.peak }, ..own },
-            peer: None,
-        }
+    fn rates(&self, window: &Window, iterations: u64) -> Rates {
+        let rates = Rates::of(window, self.crew.row.size, iterations, self.job.flags.report_gbits);
+        Rates { peak: if self.job.flags.no_peak { 0.0 } else { rates.peak }, ..rates }
     }
 
     /// What each queue pair will have brought once this size is over, unless it is timed.
@@ -118,6 +115,7 @@ impl<'a> Traffic<'a> {
     fn stream(&mut self) -> Result<Measured> {
         let (row, totals) = (self.crew.row, self.totals());
         let flight = Flight::full(&row, self.seconds_per_message);
+        let before = self.crew.received();
         let window = self.wire.during(Timer::None, || {
             let window = self.crew.stream(row.length.into(), &flight)?;
             if let Some(totals) = totals.filter(|_| row.receives(self.job.role)) {
@@ -126,7 +124,11 @@ impl<'a> Traffic<'a> {
             Ok(window)
         })?;
         self.peer_may_run = row.bidir;
-        Ok(self.rates(&window, window.messages))
+        // A timed two-sided test swaps no reports, so the other direction is what arrived inside this window.
+        let arrived = Window { messages: self.crew.received() - before, intervals: None, ..window };
+        let peer =
+            (row.receives(self.job.role) && self.job.iters.is_none()).then(|| self.rates(&arrived, arrived.messages));
+        Ok(Measured::Bandwidth { own: self.rates(&window, window.messages), peer })
     }
 
     fn absorb(&mut self, release: Ready) -> Result<Measured> {
@@ -141,7 +143,7 @@ impl<'a> Traffic<'a> {
         if window.messages == 0 {
             fail!(Unsupported, "too few messages arrived to time them here; raise -n, and see the client's output");
         }
-        Ok(self.rates(&window, self.crew.received() - before))
+        Ok(Measured::Bandwidth { own: self.rates(&window, self.crew.received() - before), peer: None })
     }
 
     fn volley(&mut self) -> Result<Measured> {

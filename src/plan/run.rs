@@ -151,6 +151,11 @@ impl Plan {
         refuse_unless(self.ops != [Op::Read], &inline, "cannot be met: a read is never inline")?;
         let intervals = [("--min-interval-gbps", self.limits.min_interval_gbps.is_some())];
         refuse_unless(self.verify != Verify::Every, &intervals, "covers no row: --verify every has no intervals")?;
+        refuse_unless(
+            self.verify != Verify::Every,
+            &for_latency,
+            "cannot be judged with --verify every, whose samples are cold",
+        )?;
         self.check_transport()?;
         if let Some(peer) = &self.peer.memory {
             self.check_memory(peer.kind)?;

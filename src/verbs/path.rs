@@ -78,9 +78,9 @@ pub fn choose(client: &Offer, server: &Offer, fabric: &Fabric) -> Result<Path> {
         let megabits = |port: &Port| port.rate_gbps.map_or(0, |gbps| (gbps * 1e3) as u64);
         let hinted =
             u8::from(from.ip.is_some() && from.ip == client.hint) + u8::from(to.ip.is_some() && to.ip == server.hint);
-        let ports = (Reverse(u16::from(a.rank) + u16::from(b.rank)), megabits(a).min(megabits(b)));
         let routes = from.kind == GidType::Ib || from.is_routable();
-        let reach = (from.kind != GidType::RoceV1, routes, from.shares_subnet(to) || same_fabric(from, to));
+        let ports = (Reverse(u16::from(a.rank) + u16::from(b.rank)), from.kind != GidType::RoceV1, routes);
+        let reach = (megabits(a).min(megabits(b)), from.shares_subnet(to) || same_fabric(from, to));
         // Among equals, NICs of one name are likeliest to be on one rail.
         (ports, reach, hinted, from.ip.is_some_and(|ip| ip.is_ipv4()), (&a.nic, a.number) == (&b.nic, b.number))
     };
@@ -104,6 +104,8 @@ pub fn choose(client: &Offer, server: &Offer, fabric: &Fabric) -> Result<Path> {
         );
     }
     let forced = client.gid_forced || server.gid_forced || a.grh_required || b.grh_required;
+    // The traffic class travels in the GRH.
+    let forced = forced || fabric.traffic_class.is_some();
     Ok(Path {
         client: Side { port: Port { addresses: Vec::new(), ..a.clone() }, address: from.clone() },
         server: Side { port: Port { addresses: Vec::new(), ..b.clone() }, address: to.clone() },
@@ -193,6 +195,12 @@ mod tests {
         let both = vec![roce("front", 25.0, "10.0.0.1"), roce("back", 400.0, "10.1.0.1")];
         assert_eq!(between(both, server()).unwrap().client.port.nic, "back");
         assert_eq!(between(vec![roce("front", 25.0, "10.0.0.1")], server()).unwrap().server.port.nic, "slow");
+    }
+
+    #[test]
+    fn a_faster_port_that_no_router_reaches_loses() {
+        let end = |ip| vec![port("bare", 400.0, &[(1, GidType::RoceV2, "fe80::1")]), roce("addressed", 200.0, ip)];
+        assert_eq!(between(end("10.0.0.1"), end("10.0.0.2")).unwrap().client.port.nic, "addressed");
     }
 
     #[test]

@@ -22,6 +22,7 @@ fn each_end_finds_its_roce_v2_gid_past_the_holes() {
 #[test]
 fn infiniband_goes_by_lid_unless_either_end_names_a_gid() {
     assert_eq!(between("", "", "", "")["local"]["gid_index"], Value::Null);
+    assert_eq!(between("", "", "", "--tclass 96")["local"]["gid_index"], 0);
     let result = between("", "", "", "--peer-gid-index 0");
     assert_eq!((&result["local"]["gid_index"], &result["remote"]["gid_index"]), (&json!(0), &json!(0)));
 }
@@ -73,6 +74,7 @@ fn two_ends_on_one_machine_take_different_cpus_inside_the_allowed_set() {
         .exits(0)
         .json();
     assert_eq!((number(&confined, "/local/cpus/0"), number(&confined, "/remote/cpus/0")), (cpu, cpu));
+    assert!(confined["warnings"][0].as_str().unwrap().contains("both ends run on CPU"));
     lab.run("", "loopback --cpu 1023").exits(3).says("CPU 1023 is not among");
 }
 

@@ -120,6 +120,15 @@ fn a_slow_link_is_sent_only_what_fits_the_row() {
 }
 
 #[test]
+fn a_row_that_is_not_all_that_was_asked_for_says_so() {
+    let lab = Lab::new();
+    lab.run("slot=10", "loopback --test bw --size 1M --depth 512 --duration 50ms")
+        .exits(0)
+        .says("not the 2048 of --depth");
+    lab.run("", "loopback --test lat --size 8 --iters 5 --verify every").exits(0).says("cold after each check");
+}
+
+#[test]
 fn queues_that_take_turns_on_a_slow_link_still_send_their_count() {
     for row in rows("slot=0.1", "--test bw --op write,send --size 256K --qps 5 --iters 13") {
         assert!(row["messages"] == 13 && number(&row, "/in_flight") < 5.0 && row["checked_bytes"] == 5 << 18, "{row}");

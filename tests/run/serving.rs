@@ -37,6 +37,16 @@ fn max_memory_covers_all_clients_and_is_given_back() {
 }
 
 #[test]
+fn a_pool_follows_its_kind_to_the_server_and_no_other() {
+    let lab = Lab::new().under("model-mlu");
+    for (flags, pool) in [("", Value::from("peerable")), ("--mem host", Value::Null)] {
+        let server = lab.server("host=2", flags);
+        let result = lab.run("", &server.client(&format!("{BRIEF} --mem mlu --pool peerable"))).exits(0).json();
+        assert_eq!(result["remote"]["pool"], pool);
+    }
+}
+
+#[test]
 fn once_serves_one_run_and_reports_it() {
     let lab = Lab::new();
     let server = lab.server("host=2", "--once --out served.json");

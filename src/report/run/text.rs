@@ -78,7 +78,11 @@ pub fn title(row: &Row) -> String {
                 Method::Immediate => "half a ping-pong, seen by immediate data",
                 Method::Receive => "half a ping-pong, seen by receives",
             };
-            join([Some(format!("{op} latency in µs, {method}")), several(settings.qps, "queues in turn")])
+            join([
+                Some(format!("{op} latency in µs, {method}")),
+                several(settings.qps, "queues in turn"),
+                (settings.verify == Some(Verify::Every)).then(|| "cold after each check, and so higher".into()),
+            ])
         }
         Figures::Reg(registration) => format!("registering in µs, route {}", registration.route),
     }

@@ -25,7 +25,7 @@ fn the_readmes_commands_run() {
         let port = server.as_ref().unwrap().port;
         let arguments =
             arguments.replace("node2", &format!("127.0.0.1 --port {port}")).replace("--min-gbps 360", "--min-gbps 1");
-        let here = "'127.0.0.[1-2]' --launch 'env HOST={host} sh -c' --duration 50ms --test bw --fail-percent 1 --warn-percent 1";
+        let here = "'127.0.0.[1-2]' --launch 'env HOST={host} sh -c' --duration 50ms --test bw --fail-percent 0 --warn-percent 0";
         lab.run("", &arguments.replace("'gpu[001-128]'", here)).exits(0);
     }
     assert!(commands >= 9 && lab.path("run.html").exists() && lab.path("sign-off.html").exists());

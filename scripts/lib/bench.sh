@@ -1,9 +1,10 @@
 # shellcheck shell=bash
 # What the benchmarks on the model NIC share. It is sourced from the project's root.
+# BINARY names a binary to measure in place of a release build.
 
 scripts/setup build test
-cargo build --release --locked --quiet
-bench=${CARGO_TARGET_DIR:-target}/release/rdma-gpu-bench
+[[ -n ${BINARY:-} ]] || cargo build --release --locked --quiet
+bench=${BINARY:-${CARGO_TARGET_DIR:-target}/release/rdma-gpu-bench}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export MODEL_NIC_DIR=$work/fabric

@@ -61,46 +61,46 @@ struct What {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Each end (a --peer- flag is the server's)")]
 struct Ends {
-    /// host, rocm, mlu or cuda, with an optional :INDEX or :PCI-ADDRESS [default device: the one nearest the NIC]
+    /// host, rocm, mlu or cuda, with an optional :INDEX or :PCI-ADDRESS (without, the one nearest the NIC)
     #[arg(long, value_name = "KIND", default_value = "host")]
     mem: Memory,
-    /// [default: the server's --mem, else this end's kind]
+    /// The server's memory [default: its own --mem, else this end's kind]
     #[arg(long, value_name = "KIND")]
     peer_mem: Option<Memory>,
-    /// [default: an active port, the one nearest the GPU]
+    /// The NIC [default: an active port, the one nearest the GPU]
     #[arg(long, value_name = "NAME[:PORT]")]
     nic: Option<NicChoice>,
-    /// [default: the server's --nic, else chosen there]
+    /// The server's NIC [default: its own --nic, else chosen there]
     #[arg(long, value_name = "NAME[:PORT]")]
     peer_nic: Option<NicChoice>,
     /// The device's pool: coarse, fine or extended on ROCm; peerable on MLU
     #[arg(long)]
     pool: Option<String>,
-    /// [default: --pool, unless --peer-mem is another kind]
+    /// The server's pool [default: --pool, unless --peer-mem is another kind]
     #[arg(long, value_name = "POOL")]
     peer_pool: Option<String>,
     /// How device memory is registered; `auto` tries both routes
     #[arg(long, value_name = "ROUTE", default_value = "auto")]
     register: Register,
-    /// [default: --register]
+    /// The server's route [default: --register]
     #[arg(long, value_name = "ROUTE")]
     peer_register: Option<Register>,
-    /// [default: RoCE v2, routable, on the peer's subnet]
+    /// The GID [default: RoCE v2, routable, on the peer's subnet]
     #[arg(long, value_name = "INDEX")]
     gid_index: Option<u8>,
-    /// [default: one that matches this end's]
+    /// The server's GID [default: one that matches this end's]
     #[arg(long, value_name = "INDEX")]
     peer_gid_index: Option<u8>,
-    /// [default: 0]
+    /// The partition key [default: 0]
     #[arg(long, value_name = "INDEX")]
     pkey_index: Option<u16>,
-    /// [default: the same partition as this end's]
+    /// The server's partition key [default: the same partition as this end's]
     #[arg(long, value_name = "INDEX")]
     peer_pkey_index: Option<u16>,
     /// The CPUs for the threads, as in 4 or 0-3,8 [default: free cores near the NIC]
     #[arg(long, value_name = "LIST", value_parser = parse_list)]
     cpu: Option<Cpus>,
-    /// [default: free cores near its NIC]
+    /// The server's CPUs [default: free cores near its NIC]
     #[arg(long, value_name = "LIST", value_parser = parse_list)]
     peer_cpu: Option<Cpus>,
     /// Take host buffers from the reserved 2 MiB pages

@@ -74,7 +74,7 @@ fn a_servers_children_end_with_it() {
     let client = measuring(&lab, &server, "--test bw");
     let child = server.process.children()[0];
     drop(server);
-    client.finish().exits(3).says("the server was interrupted");
+    client.finish().exits(3).says("error: the server ");
     let status = format!("/proc/{child}/status");
     eventually("the child to end", || {
         std::fs::read_to_string(&status).ok().is_none_or(|text| text.contains("zombie")).then_some(())

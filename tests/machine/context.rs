@@ -66,6 +66,20 @@ fn a_slow_row_is_followed_by_its_reasons_with_their_evidence() {
 }
 
 #[test]
+fn a_buffer_that_the_driver_moves_to_host_memory_is_refused() {
+    let tree = with_cards();
+    let gauge = tree.path(&Tree::file("1a:00.0", "mem_info_gtt_used"));
+    nix::unistd::mkfifo(&gauge, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let run = Running::start(&mut tree.0.command("nics=2", "loopback --mem mlu:0 --peer-mem host --register dmabuf"));
+    // It is read before the import and after. The pause lets the first read end.
+    for used in ["1000", "40000000"] {
+        std::fs::write(&gauge, used).unwrap();
+        std::thread::sleep(std::time::Duration::from_secs(1));
+    }
+    run.finish().exits(3).says("moved the buffer to host memory");
+}
+
+#[test]
 fn counters_that_rose_are_shown_for_their_own_end() {
     let tree = with_cards();
     tree.port("model_0", "hw_counters/out_of_sequence", "N/A");

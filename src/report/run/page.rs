@@ -23,7 +23,7 @@ pub fn write(result: &RunResult) -> String {
     let facts = error.chain(text::facts(result)).chain(warnings).chain(text::incidents(result));
     let facts: String =
         facts.map(|(label, text)| format!("<tr><th>{label}</th><td>{}</td></tr>\n", escape(&text))).collect();
-    let tables: String = result.results.chunk_by(|a, b| text::title(a) == text::title(b)).map(section).collect();
+    let tables: String = result.results.chunk_by(text::alike).map(section).collect();
     format!(
         "<h1 class=\"{class}\">{verdict}</h1>\n<table>{facts}</table>\n<div class=\"charts\">{}</div>\n{tables}",
         charts(&result.results)

@@ -57,7 +57,6 @@ fn labelled_lines(lines: Vec<(&str, String)>) -> String {
     lines.iter().map(|(label, text)| format!("{label:<7} {}\n", printable(text))).collect()
 }
 
-/// Rows that share it stand in one table.
 pub fn title(row: &Row) -> String {
     let (op, settings) = (row.op.map(|op| op.to_string()).unwrap_or_default(), &row.settings);
     let several =
@@ -88,9 +87,14 @@ pub fn title(row: &Row) -> String {
     }
 }
 
+/// Whether two rows can stand in one table.
+pub fn alike(a: &Row, b: &Row) -> bool {
+    title(a) == title(b) && cells(a).len() == cells(b).len()
+}
+
 /// A row's columns, each under its name.
 pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
-    let percent = |share: Option<f64>| share.map(|share| format!("{:.1}%", share * 100.0)).into();
+    let percent = |name, share: Option<f64>| Some((name, format!("{:.1}%", share? * 100.0).into()));
     let check = match row.verified {
         // Rounded down to three digits or so.
         Some(true) => {
@@ -105,7 +109,9 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
         Figures::Bw(bw) => {
             cells.push(("Gb/s", bw.gbps.into()));
             cells.extend(row.settings.bidir.then(|| ("reverse Gb/s", bw.reverse_gbps.into())));
-            cells.extend([("of line", percent(bw.line_rate_share)), ("of ceiling", percent(bw.ceiling_share))]);
+            cells.extend(
+                percent("of line", bw.line_rate_share).into_iter().chain(percent("of ceiling", bw.ceiling_share)),
+            );
             let worst = [bw.worst_interval_gbps, bw.reverse_worst_interval_gbps].into_iter().flatten().reduce(f64::min);
             cells.extend([("worst Gb/s", worst.into()), ("Mmsg/s", bw.mpps.into())]);
             cells.extend([("in flight", bw.in_flight.map(u64::from).into()), ("checked", check.into())]);
@@ -145,7 +151,7 @@ pub fn row(rows: &[Row], at: usize) -> String {
         cells(row).into_iter().map(|(name, cell)| (name.into(), cell.shown())).unzip();
     let layout: Vec<(usize, bool)> = names.iter().map(|name| (name.len().max(NARROWEST), true)).collect();
     let mut text = String::new();
-    if earlier.last().is_none_or(|last| title(last) != title(row)) {
+    if earlier.last().is_none_or(|last| !alike(last, row)) {
         text = format!("\n{}\n{}", title(row), table::line(&names, &layout));
     }
     text += &table::line(&shown, &layout);

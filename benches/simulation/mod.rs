@@ -188,7 +188,7 @@ impl Simulation {
             latency_us,
             verified: Some(true),
             counters: counters(&defects, from != to),
-            error: None,
+            ..Reading::default()
         }
     }
 }

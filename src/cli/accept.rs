@@ -195,13 +195,9 @@ impl Flags {
         };
         let (evidence, limits) = Saved::open(path)?.evidence()?;
         let (limits, settings) = (self.limits.apply(limits)?, self.measuring.over(evidence.settings.clone())?);
-        let old = &evidence.settings;
-        if (settings.memory, settings.size, &settings.tests) != (old.memory, old.size, &old.tests) {
-            fail!(
-                Usage,
-                "a retest is compared with {}, so it keeps that run's --mem, --size and --test",
-                path.display()
-            );
+        if let Some(flag) = changed_flag(&evidence.settings, &settings) {
+            let path = path.display();
+            fail!(Usage, "a retest keeps what passed in {path}, so it keeps that run's {flag}; start a new run");
         }
         let allowed = |host: &str| named.as_ref().is_none_or(|named| named.contains(host)) && !excluded.contains(host);
         let outset = Outset::after(judge::judge(Evidence { settings, ..evidence }, limits), &allowed);
@@ -210,6 +206,24 @@ impl Flags {
         }
         Ok((outset, limits))
     }
+}
+
+/// A result names one set of stages and settings, which must be true of the measurements that a retest keeps.
+fn changed_flag(old: &Settings, new: &Settings) -> Option<&'static str> {
+    let changes = [
+        ("--mem", old.memory != new.memory),
+        ("--size", old.size != new.size),
+        ("--test", old.tests != new.tests),
+        ("--all-pairs", old.all_pairs != new.all_pairs),
+        ("--cross-rail", old.cross_rail != new.cross_rail),
+        ("--soak", old.soak_seconds != new.soak_seconds),
+        ("--duration", old.seconds != new.seconds),
+        ("--depth", old.depth != new.depth),
+        ("--qps", old.qps != new.qps),
+        ("--tclass", old.tclass != new.tclass),
+        ("--sl", old.sl != new.sl),
+    ];
+    changes.into_iter().find_map(|(flag, is_changed)| is_changed.then_some(flag))
 }
 
 fn list(flag: &str, texts: &[String]) -> Result<HostList> {

@@ -107,6 +107,9 @@ pub struct Reading {
     /// The counters that rose.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub counters: Vec<Counter>,
+    /// The counters of link and PCIe errors that were unreadable, at their maximum, or reset meanwhile.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unread_counters: Vec<UnreadCounter>,
     pub error: Option<Box<Failure>>,
 }
 
@@ -116,6 +119,12 @@ pub struct Counter {
     pub name: String,
     pub class: Class,
     pub by: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct UnreadCounter {
+    pub at: Side,
+    pub name: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

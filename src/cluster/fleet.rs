@@ -22,6 +22,7 @@ pub struct Rail {
     pub name: String,
     /// The commonest among its active ports.
     pub rate_gbps: Option<f64>,
+    pub top_rate_gbps: Option<f64>,
     pub link_layer: Option<String>,
     /// In the order of their hosts.
     pub nics: Vec<usize>,
@@ -55,6 +56,8 @@ impl Fleet {
         let counts: Vec<usize> = (0..evidence.hosts.len()).map(count).collect();
         let equipped = || counts.iter().copied().filter(|count| *count > 0);
         let (usual, equipped) = (commonest(equipped()).unwrap_or(0), equipped().count());
+        // Most hosts may lack a NIC, each another one.
+        let usual = usual.max(groups.iter().filter(|group| 2 * group.ports.len() > equipped).count());
         let addresses: Vec<_> =
             groups.iter().map(|group| commonest(group.ports.values().filter_map(|port| port.pci.as_ref()))).collect();
         for (host, record) in evidence.hosts.iter().enumerate() {
@@ -118,7 +121,8 @@ impl Group<'_> {
         // The bits of positive numbers sort as the numbers do.
         let rates = active().filter_map(|port| port.rate_gbps).filter(|rate| *rate > 0.0).map(f64::to_bits);
         let link_layer = commonest(active().filter_map(|port| port.link_layer.as_ref())).cloned();
-        Rail { name: self.name.into(), rate_gbps: commonest(rates).map(f64::from_bits), link_layer, nics: Vec::new() }
+        let [rate_gbps, top_rate_gbps] = [commonest(rates.clone()), rates.max()].map(|bits| bits.map(f64::from_bits));
+        Rail { name: self.name.into(), rate_gbps, top_rate_gbps, link_layer, nics: Vec::new() }
     }
 }
 

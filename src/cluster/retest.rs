@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::evidence::{Endpoint, Evidence, Host};
 use super::schedule::PARTNERS;
-use super::verdict::{Acceptance, Grade, NicVerdict};
+use super::verdict::{Acceptance, Grade, NicVerdict, Part};
 
 /// Where a run starts from.
 pub struct Outset {
@@ -57,9 +57,16 @@ fn open_nics(earlier: &Acceptance, allowed: &dyn Fn(&str) -> bool) -> HashSet<En
     };
     let renamed = |nic: &&NicVerdict| nic.nic != nic.rail;
     let short: HashSet<&String> = earlier.nics.iter().filter(is_missing).filter(renamed).map(|nic| &nic.host).collect();
+    // What shows only while a host's other NICs are busy would pass with those idle.
+    let may_need_load = |nic: &&NicVerdict| {
+        let part = earlier.finding_of(nic).filter(|finding| finding.host.is_some()).map(|finding| finding.part);
+        nic.status != Grade::Untested && matches!(part, Some(Part::Host | Part::Undetermined))
+    };
+    let loaded: HashSet<&String> = earlier.nics.iter().filter(may_need_load).map(|nic| &nic.host).collect();
     let is_open = |nic: &&NicVerdict| {
         nic.status != Grade::Pass
             || short.contains(&nic.host)
+            || loaded.contains(&nic.host)
             || loose.iter().any(|found| found.nic.as_ref().is_none_or(|rail| *rail == nic.rail))
     };
     earlier.nics.iter().filter(is_open).filter(|nic| allowed(&nic.host)).map(endpoint).collect()

@@ -1,6 +1,7 @@
 //! Who is blamed for what, in simulated clusters that have faults which the model NIC cannot show.
 
-use rdma_gpu_bench::cluster::evidence::{Code, Reading, Stage};
+use rdma_gpu_bench::cluster::evidence::{Class, Code, Counter, Reading, Side, Stage, UnreadCounter};
+use rdma_gpu_bench::cluster::judge::judge;
 use rdma_gpu_bench::cluster::retest::Outset;
 use rdma_gpu_bench::cluster::verdict::{Acceptance, Grade, Verdict};
 
@@ -291,4 +292,106 @@ fn a_retest_measures_what_did_not_pass_and_answers_for_all() {
     assert!(
         second.evidence.measurements.iter().all(|found| !passed.contains(&*found.from) || !passed.contains(&*found.to))
     );
+}
+
+#[test]
+fn a_retest_keeps_the_other_nics_busy_where_the_fault_needs_them() {
+    let first = always(8, 4, with(&[((2, 0), Defect::Uplink(0.6))]), &["fail 2 mlx5_0 host"]);
+    let passed = Outset::after(first, &|_| true).passed;
+    assert!(passed.len() == 28 && passed.iter().all(|nic| nic.host != host_name(2)));
+}
+
+#[test]
+fn nics_are_missed_though_most_hosts_lack_one() {
+    let mut cluster = Simulation::new(8, 4, 0);
+    cluster.noise = 0.0;
+    let mut evidence = cluster.accept().evidence;
+    for (host, record) in evidence.hosts.iter_mut().enumerate().take(5) {
+        record.survey.as_mut().unwrap().ports.remove(host % 4);
+    }
+    let expected: Vec<_> = (0..5).map(|host| format!("fail {host} mlx5_{} slot", host % 4)).collect();
+    assert_eq!(findings(&judge(evidence, cluster.limits)), expected);
+}
+
+#[test]
+fn most_ports_at_half_rate_show_and_fail_the_expected_rate() {
+    let halved = |hosts: usize, expect_gbps| {
+        let mut cluster = Simulation::new(8, 1, 0);
+        (cluster.noise, cluster.limits.expect_gbps) = (0.0, expect_gbps);
+        (0..hosts).for_each(|host| cluster.plant((host, 0), Defect::HalfRate));
+        cluster.accept()
+    };
+    let text = "3 of 8 have other rate on mlx5_0: 400 Gb/s where most have 200 Gb/s";
+    assert_eq!(halved(5, None).differences[0].text, text);
+    let failed: Vec<_> =
+        findings(&halved(5, Some(400.0))).into_iter().filter(|line| line.starts_with("fail")).collect();
+    assert_eq!(failed, (0..5).map(|host| format!("fail {host} mlx5_0 port")).collect::<Vec<_>>());
+    assert_eq!(findings(&halved(8, Some(400.0))), ["fail - mlx5_0 port"]);
+}
+
+#[test]
+fn a_nic_whose_measurements_mostly_break_off_does_not_pass() {
+    let breaking = |stages: &'static [Stage], gbps| {
+        move |cluster: &mut Simulation| {
+            cluster.settings.soak_seconds = Some(60.0);
+            cluster.accident = Box::new(move |from, to, stage, _, reading| {
+                if stages.contains(&stage) && from != to && from.0.min(to.0) == 0 && from.0.max(to.0) != 7 {
+                    *reading = Reading { gbps, ..Reading::failed(Code::Other, "it did not end") };
+                }
+            });
+        }
+    };
+    for gbps in [None, Some(100.0), Some(392.0)] {
+        always(8, 1, breaking(&[Stage::Soak], gbps), &["untested 0 mlx5_0 undetermined"]);
+        always(8, 1, breaking(&[Stage::Pairs], gbps), &["untested 0 mlx5_0 undetermined"]);
+    }
+    always(8, 1, breaking(&[Stage::Pairs, Stage::Retest], Some(100.0)), &["fail 0 mlx5_0 undetermined"]);
+}
+
+#[test]
+fn a_steadily_slow_flow_of_a_soak_is_retested() {
+    let slow = |is_slow: fn(usize, usize) -> bool| {
+        move |cluster: &mut Simulation| {
+            cluster.settings.soak_seconds = Some(60.0);
+            cluster.fabric =
+                Box::new(move |from, to, stage| if stage == Stage::Soak && is_slow(from.0, to.0) { 0.7 } else { 1.0 });
+        }
+    };
+    assert!(always(8, 1, slow(|from, to| (from, to) == (0, 7)), &[]).notes[0].text.contains("1 ran again alone"));
+    always(8, 1, slow(|from, to| from == 0 && to != 7), &[]);
+    always(8, 1, slow(|from, _| from == 0), &["fail 0 mlx5_0 cable"]);
+    always(8, 1, slow(|_, _| true), &["fail - mlx5_0 fabric"]);
+}
+
+#[test]
+fn damaged_packets_are_blamed_on_the_end_that_they_have_in_common() {
+    let counting = |is_hit: fn(usize, usize) -> bool| {
+        move |cluster: &mut Simulation| {
+            cluster.settings.soak_seconds = Some(60.0);
+            cluster.accident = Box::new(move |from, to, _, _, reading| {
+                let counter = Counter { at: Side::To, name: "port_rcv_errors".into(), class: Class::Link, by: 9 };
+                reading.counters.extend((from != to && is_hit(from.0, to.0)).then_some(counter));
+            });
+        }
+    };
+    for hosts in [3, 4, 8] {
+        always(hosts, 1, counting(|from, _| from == 0), &["fail 0 mlx5_0 cable"]);
+        always(hosts, 1, counting(|_, to| to < 2), &["fail 0 mlx5_0 cable", "fail 1 mlx5_0 cable"]);
+    }
+}
+
+#[test]
+fn unread_counters_and_untested_accelerators_are_noted() {
+    let prepare = |cluster: &mut Simulation| {
+        cluster.noise = 0.0;
+        cluster.accident = Box::new(|_, to, _, _, reading| {
+            let stuck = UnreadCounter { at: Side::To, name: "symbol_error".into() };
+            reading.unread_counters.extend((to == (1, 0)).then_some(stuck));
+        });
+    };
+    let Acceptance { mut evidence, limits, .. } = always(4, 2, prepare, &[]);
+    evidence.hosts.iter_mut().for_each(|host| host.survey.as_mut().unwrap().accelerators = Some(8));
+    let notes = judge(evidence, limits).notes;
+    assert!(notes[0].text.contains("symbol_error on gpu00002 mlx5_0") && notes[0].hosts == [host_name(1)], "{notes:?}");
+    assert!(notes[1].text.starts_with("at least 6 of 8 accelerators went untested") && notes[1].hosts.len() == 4);
 }

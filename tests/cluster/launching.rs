@@ -40,6 +40,7 @@ fn through_a_real_slurm() {
     let model = Model::new(2);
     write_remote(&model, "$SLURMD_NODENAME");
     model.plant("n3", "1.cable=10");
+    model.on_login("n4", "echo $SLURM_CPUS_ON_NODE >>shares");
     model.on_login("n5", "exec /no/such/rdma-gpu-bench");
     let script =
         "salloc -N5 sh -c 'sh accept --binary $PWD/remote --out job.json; srun -N1 printenv SLURM_STEP_ID >step'
@@ -61,6 +62,8 @@ fn through_a_real_slurm() {
     assert_found(&job, &["fail n3 model_1 cable", "untested n5 - host"], 7);
     assert!(evidence(&job, 1).contains("No such file"), "{}", evidence(&job, 1));
     assert_eq!(fs::read_to_string(model.lab.path("step")).unwrap(), "1\n", "accept takes one step");
+    let shares = fs::read_to_string(model.lab.path("shares")).unwrap();
+    assert!(shares.lines().count() > 2 && shares.lines().all(|cpus| cpus == "2"), "whole nodes: {shares}");
     // The copy runs without the model, so it answers that it has no NIC.
     assert!(copied["hosts"].as_array().unwrap().iter().all(|host| host["survey"].is_object()), "{copied:#}");
     assert_found(&drained, &["untested n2 - host"], 4);

@@ -66,7 +66,7 @@ fn other_limits_give_another_verdict() {
     let warned = judged("--limits limits.toml --warn-percent 50").exits(3).json();
     assert_eq!(findings(&warned)[1..], ["warn n2 model_1 cable", "warn n3 model_0 gpu-path"]);
     let strict = findings(&judged("--limits limits.toml --expect-gbps 400 --fail-percent 50").exits(1).json());
-    assert_eq!(strict[..2], ["fail - model_0 undetermined", "fail - model_1 undetermined"]);
+    assert_eq!(strict[..2], ["fail - model_0 port", "fail - model_1 port"]);
 }
 
 #[test]
@@ -160,4 +160,13 @@ fn doctor_and_the_fleet_diff_have_their_say() {
     assert_eq!(result["notes"][0]["hosts"], json!(["n1"]));
     let text = "1 of 4 has other firmware on model_0: 0.9 where most have 1.0.0";
     assert_eq!(result["differences"], json!([{"text": text, "hosts": ["n4"]}]));
+}
+
+#[test]
+fn a_retest_cannot_claim_stages_or_settings_that_the_kept_measurements_lack() {
+    let lab = lab();
+    for change in ["--soak 2h", "--all-pairs", "--cross-rail", "--tclass 106", "--duration 1m"] {
+        let flag = change.split(' ').next().unwrap();
+        lab.run_without_nic(&format!("accept --dry-run --retest accept.json {change}")).exits(2).says(flag);
+    }
 }

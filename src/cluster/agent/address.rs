@@ -36,7 +36,13 @@ fn is_for_others(address: &IpAddr) -> bool {
 }
 
 fn reached_by_ssh() -> Option<IpAddr> {
-    std::env::var("SSH_CONNECTION").ok()?.split(' ').nth(2)?.parse().ok()
+    own_end(&std::env::var("SSH_CONNECTION").ok()?)
+}
+
+/// A launcher that exports its environment, as srun does, brings along the login node's connection.
+fn own_end(connection: &str) -> Option<IpAddr> {
+    let address = connection.split(' ').nth(2)?.parse::<IpAddr>().ok()?.to_canonical();
+    addresses(|_| true).find(|own| *own == address)
 }
 
 /// Connecting a datagram socket looks up the route, and sends nothing.
@@ -58,11 +64,25 @@ fn default_route() -> Option<String> {
 
 /// IPv4 first.
 fn of_interface(is_wanted: impl Fn(&str) -> bool) -> Option<IpAddr> {
-    let running = getifaddrs().ok()?.filter(|found| found.flags.contains(InterfaceFlags::IFF_RUNNING));
-    let addresses = running.filter(|found| is_wanted(&found.interface_name)).filter_map(|found| {
+    addresses(is_wanted).min_by_key(IpAddr::is_ipv6)
+}
+
+fn addresses(is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = IpAddr> {
+    let running = getifaddrs().into_iter().flatten().filter(|found| found.flags.contains(InterfaceFlags::IFF_RUNNING));
+    running.filter(move |found| is_wanted(&found.interface_name)).filter_map(|found| {
         let address = found.address?;
         let version_4 = address.as_sockaddr_in().map(|address| IpAddr::from(address.ip()));
         version_4.or(address.as_sockaddr_in6().map(|address| address.ip().into()).filter(is_for_others))
-    });
-    addresses.min_by_key(IpAddr::is_ipv6)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_hosts_ssh_connection_is_not_taken() {
+        assert_eq!(own_end("203.0.113.1 50000 203.0.113.2 22"), None);
+        assert_eq!(own_end("203.0.113.1 50000 127.0.0.1 22"), Some(Ipv4Addr::LOCALHOST.into()));
+    }
 }

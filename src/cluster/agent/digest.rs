@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::cluster::evidence::{Code, Counter, Failure, Kind, Port, Reading, Side, Survey};
+use crate::cluster::evidence::{Code, Counter, Failure, Kind, Port, Reading, Side, Survey, UnreadCounter};
 use crate::doctor::inventory::{Inventory, Nic};
 use crate::doctor::{Diagnosis, Health};
+use crate::machine::counters::{Class, Counters, class_of};
 use crate::measure::row::Figures;
 use crate::peer::result::RunResult;
 
@@ -72,7 +73,15 @@ fn add(reading: &mut Reading, result: RunResult) {
         }
     }
     for (at, end) in [(Side::From, result.local), (Side::To, result.remote)] {
-        for rise in end.counters.unwrap_or_default().rose {
+        let Counters { rose, unknown } = end.counters.unwrap_or_default();
+        for unread in unknown.into_iter().map(|name| UnreadCounter { at, name }) {
+            if matches!(class_of(&unread.name), Some(Class::Link | Class::Pcie))
+                && !reading.unread_counters.contains(&unread)
+            {
+                reading.unread_counters.push(unread);
+            }
+        }
+        for rise in rose {
             match reading.counters.iter_mut().find(|known| known.at == at && known.name == rise.name) {
                 Some(known) => known.by = known.by.saturating_add(rise.by),
                 None => reading.counters.push(Counter { at, name: rise.name, class: rise.class, by: rise.by }),

@@ -35,10 +35,21 @@ impl Case<'_> {
                 fault
             });
         }
+        // Where no port of the rail is fast enough, the finding is the rail's.
+        if let Some(shortfall) = self.shortfall(port.rate_gbps).filter(|_| self.shortfall(rail.top_rate_gbps).is_none())
+        {
+            return Some(Fault::new(Grade::Fail, Part::Port, format!("the port runs at {shortfall}")));
+        }
         let (rate, usual) = port.rate_gbps.zip(rail.rate_gbps).filter(|(rate, usual)| rate < usual)?;
         let limit = self.limits.expect_gbps.unwrap_or(usual) * self.limits.fail_percent / 100.0;
         let grade = if rate < limit || self.limits.expect_gbps.is_none() { Grade::Fail } else { Grade::Warn };
         Some(Fault::new(grade, Part::Port, format!("the port runs at {rate} Gb/s, and its rail at {usual}")))
+    }
+
+    /// In words, a port's rate at which no measurement can meet `--expect-gbps`.
+    pub(super) fn shortfall(&self, rate_gbps: Option<f64>) -> Option<String> {
+        let (rate, expected) = rate_gbps.filter(|rate| *rate > 0.0).zip(self.limits.expect_gbps)?;
+        (rate < expected * self.limits.fail_percent / 100.0).then(|| format!("{rate} Gb/s, and {expected} is expected"))
     }
 
     /// The faults of whole hosts.

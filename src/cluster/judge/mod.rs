@@ -41,6 +41,8 @@ pub fn judge(evidence: Evidence, limits: Limits) -> Acceptance {
     case.merge();
     case.judge_hosts();
     case.heed_doctor();
+    case.note_unread_counters();
+    case.note_idle_accelerators();
     let (findings, nics) = case.findings();
     let (verdict, rails, notes) = (case.verdict(&findings), case.rails(), case.notes);
     let differences = differences::of(&fleet, &evidence);

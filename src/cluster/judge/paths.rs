@@ -1,6 +1,6 @@
 //! What is left lies between NICs that are fine with others: in the fabric, or in chance.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::Case;
 use super::fault::{Fault, SharedFault};
@@ -25,7 +25,9 @@ impl Case<'_> {
         let (mut faults, mut rare) = (Vec::new(), Vec::<&Trial>::new());
         for (rail, trials) in by_rail {
             let place = if rail.is_some() { "between hosts" } else { "between rails" };
-            match self.fault_of_bad_paths(&trials, place).or_else(|| self.fault_of_congestion(rail, &trials, place)) {
+            let congestion =
+                [true, false].into_iter().filter_map(|soak| self.fault_of_congestion(rail, soak, &trials, place));
+            match self.fault_of_bad_paths(&trials, place).or_else(|| congestion.max_by_key(Fault::weight)) {
                 Some(fault) => faults.push(SharedFault::of_rail(rail, Vec::new(), fault)),
                 None => rare.extend(trials),
             }
@@ -41,7 +43,9 @@ impl Case<'_> {
     /// Pairs that fall short again, alone and on new queue pairs.
     fn fault_of_bad_paths(&self, trials: &[&Trial], place: &str) -> Option<Fault> {
         let repeats = trials.iter().filter_map(|trial| self.repeat_of(trial));
-        let lasting: Vec<&Trial> = repeats.filter(|repeat| self.is_unexplained(repeat)).collect();
+        let mut paths = HashSet::new();
+        let lasting: Vec<&Trial> =
+            repeats.filter(|repeat| self.is_unexplained(repeat) && paths.insert((repeat.from, repeat.to))).collect();
         let (trial, flaw) = typical(lasting.iter().copied())?;
         let (figure, from, to) = (self.describe(trial, flaw), &trial.measurement.from, &trial.measurement.to);
         let (paths, hosts) =
@@ -53,11 +57,17 @@ impl Case<'_> {
         Some(Fault::new(flaw.grade, Part::Fabric, evidence))
     }
 
-    /// Latency is left out: it rises under load on a fabric that is in order.
-    fn fault_of_congestion(&self, rail: Option<usize>, trials: &[&Trial], place: &str) -> Option<Fault> {
+    /// Latency is left out: it rises under load on a fabric that is in order. The soak is counted apart.
+    fn fault_of_congestion(&self, rail: Option<usize>, soak: bool, trials: &[&Trial], place: &str) -> Option<Fault> {
         let across = self.trials.iter().filter(|trial| trial.measurement.stage == Stage::CrossRail);
-        let all = rail.map_or_else(|| across.count(), |rail| self.scheduled(rail).count());
-        let short = trials.iter().copied().filter(|trial| !trial.shows(Symptom::Late));
+        let soaked = self.trials.iter().filter(|trial| trial.is_of_soak() && !trial.is_void());
+        let soaked = soaked.filter(|trial| trial.ends().all(|nic| self.faults[nic].is_none()));
+        let all = match rail {
+            None => across.count(),
+            Some(rail) if soak => soaked.filter(|trial| self.rail_of(trial.from) == rail).count(),
+            Some(rail) => self.scheduled(rail).count(),
+        };
+        let short = trials.iter().copied().filter(|trial| trial.is_of_soak() == soak && !trial.shows(Symptom::Late));
         let ((trial, flaw), short) = (typical(short.clone())?, short.count());
         let evidence = format!(
             "{short} of {all} measurements {place} fell short under load, as with {}; \

@@ -91,6 +91,11 @@ impl<'a> Case<'a> {
         let others_do = self.wire.iter().any(|other| other.is_measured() && other.missed_by_rail().is_none());
         let fault =
             |part, cause: &str| Fault::new(Grade::Fail, part, format!("{figure} on {}; {cause}", count(hosts, "host")));
+        if let Some(shortfall) = self.shortfall(self.fleet.rails[rail].top_rate_gbps) {
+            let action =
+                "Check the speed that the switch ports are set to, the kind of cable, and that the limit is right.";
+            return fault(Part::Port, &format!("no port of the rail runs at more than {shortfall}")).action(action);
+        }
         let fault = match alone {
             Some(gbps) => fault(Part::Undetermined, &format!("a pair alone reaches {gbps}, so {SOMETHING_IS_FULL}")),
             None if hosts <= 2 => return fault(Part::Undetermined, ONE_OF_TWO),

@@ -30,7 +30,7 @@ pub struct Flaw {
 pub enum Symptom {
     Lossy,
     Late,
-    /// The worst interval of a soak.
+    /// The worst interval of a soak that is not steadily slow.
     Dip,
     Slow,
     Dead,
@@ -66,6 +66,15 @@ impl<'a> Trial<'a> {
 
     pub fn is_void(&self) -> bool {
         self.outcome == Outcome::Void
+    }
+
+    /// Its process crashed, hung or could not start, whatever figure it gave before.
+    pub fn broke_off(&self) -> bool {
+        outcome_of_error(self.reading()) == Some(Outcome::Void)
+    }
+
+    pub fn is_of_soak(&self) -> bool {
+        self.measurement.stage == Stage::Soak
     }
 
     pub fn flaw(&self) -> Option<Flaw> {

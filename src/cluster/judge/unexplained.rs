@@ -24,6 +24,7 @@ impl<'a> Case<'a> {
             || trial.reading().gbps.is_some_and(|gbps| self.yardstick(trial).allows(gbps * CLEARLY));
         let explains = |fault: &Fault| match flaw.symptom {
             Symptom::Corrupt => fault.basis == Basis::Damage,
+            _ if trial.broke_off() && fault.grade == Grade::Untested => true,
             _ => fault.grade >= flaw.grade || flaw.symptom == Symptom::Slow && is_near_the_limit(),
         };
         // Between two NICs that are good, a figure a little under the median is noise.
@@ -33,9 +34,16 @@ impl<'a> Case<'a> {
         is_comparable && !is_noise && !trial.ends().any(|nic| self.faults[nic].as_ref().is_some_and(explains))
     }
 
-    /// A retest cannot take back a damaged payload, nor what a soak saw once in hours.
+    /// A retest cannot take back a damaged payload, nor a dip or an outage that a soak saw once in hours.
+    /// A flow that is steadily slow may only have shared its path with another.
     fn stands_alone(trial: &Trial) -> bool {
-        trial.shows(Symptom::Corrupt) || trial.measurement.stage == Stage::Soak
+        trial.shows(Symptom::Corrupt) || trial.is_of_soak() && (trial.shows(Symptom::Dip) || trial.shows(Symptom::Dead))
+    }
+
+    /// In one direction the whole soak was flawed, which is no accident of one path.
+    fn lasts_the_soak(&self, nic: usize, trial: &Trial) -> bool {
+        let is_alike = |other: &&Trial| other.is_of_soak() && (other.from == nic) == (trial.from == nic);
+        trial.is_of_soak() && !self.trials(nic).filter(is_alike).any(Trial::is_clean)
     }
 
     pub(super) fn is_repeatable(&self, trial: &Trial) -> bool {
@@ -58,7 +66,7 @@ impl<'a> Case<'a> {
         let only_with_it =
             |other| self.proven[other] && self.unexplained_of(other).all(|trial| trial.partner(other) == nic);
         let trials = self.unexplained_of(nic).filter(|trial| only_with_it(trial.partner(nic)));
-        let lasting = trials.clone().filter(|trial| !self.is_repeatable(trial));
+        let lasting = trials.clone().filter(|trial| !self.is_repeatable(trial) || self.lasts_the_soak(nic, trial));
         let damaged = lasting.clone().filter(|trial| trial.shows(Symptom::Corrupt));
         let (trial, flaw) = typical(damaged).or(typical(lasting))?;
         let partners = partners(nic, trials.filter(|other| other.shows(flaw.symptom))).len();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::trial::{Flaw, Outcome, Symptom, Trial, losses, outcome_of_error};
 use super::{median, quantile};
-use crate::cluster::evidence::{Reading, Stage};
+use crate::cluster::evidence::Reading;
 use crate::cluster::limits::Limits;
 use crate::cluster::verdict::Grade;
 use crate::plan::units::show_number;
@@ -88,19 +88,22 @@ impl Yardstick {
 
     pub fn grade(&self, trial: &Trial) -> Outcome {
         let reading = trial.reading();
-        if let Some(outcome) = outcome_of_error(reading) {
-            return outcome;
-        }
         let slow = reading.gbps.filter(|gbps| *gbps < self.floor_gbps).map(|gbps| Flaw {
             grade: if self.allows(gbps) { Grade::Warn } else { Grade::Fail },
             symptom: Symptom::Slow,
         });
-        let worst = reading.worst_interval_gbps.filter(|_| trial.measurement.stage == Stage::Soak);
+        match (outcome_of_error(reading), slow) {
+            (Some(Outcome::Void), Some(flaw)) if flaw.grade == Grade::Fail => return Outcome::Flawed(flaw),
+            (Some(outcome), _) => return outcome,
+            (None, _) => {}
+        }
+        let is_steadily_slow = |worst: f64| slow.is_some() && reading.gbps.is_some_and(|gbps| worst * CLEARLY >= gbps);
+        let worst = reading.worst_interval_gbps.filter(|worst| trial.is_of_soak() && !is_steadily_slow(*worst));
         let dips = worst.is_some_and(|gbps| gbps < self.limit_gbps.min(self.floor_gbps));
         let late = reading.latency_us.zip(self.ceiling_us).is_some_and(|(latency, ceiling)| latency > ceiling);
         let lossy = !self.loss_is_usual && losses(reading).next().is_some();
         let flaws = [
-            slow,
+            slow.filter(|_| !dips),
             dips.then_some(Flaw::fail(Symptom::Dip)),
             late.then_some(Flaw::fail(Symptom::Late)),
             lossy.then_some(Flaw { grade: Grade::Warn, symptom: Symptom::Lossy }),

@@ -53,6 +53,18 @@ fn nodes(hosts: &[&str]) -> String {
     compress(hosts.iter().map(|host| node(host)))
 }
 
+/// Outside a job, `srun --exclusive` takes whole nodes, gives its step one CPU of each, and refuses `--whole`.
+/// salloc gives the nodes back when srun ends, or on SIGTERM.
+fn srun_on_whole_nodes(hosts: &[&str]) -> Command {
+    if is_in_a_job() {
+        return Command::new("srun");
+    }
+    let mut salloc = Command::new("salloc");
+    salloc.args([format!("--nodes={}", hosts.len()), format!("--nodelist={}", nodes(hosts))]);
+    salloc.args(["--exclusive", "--mem=0", "--no-kill", "--job-name=rdma-gpu-bench", "srun"]);
+    salloc
+}
+
 pub struct Step {
     pub pipe: Pipe,
     /// What srun itself has said.
@@ -74,7 +86,7 @@ pub enum Heard {
 impl Step {
     pub fn start(launch: &Launch, hosts: &[&str]) -> Result<Self> {
         let script = format!("exec 2>&1; echo \"{BEGAN}$SLURMD_NODENAME\"; {}; echo \"{ENDED}$?\"", launch.script()?);
-        let mut srun = Command::new("srun");
+        let mut srun = srun_on_whole_nodes(hosts);
         srun.args([
             format!("--nodes={}", hosts.len()),
             format!("--ntasks={}", hosts.len()),
@@ -83,14 +95,20 @@ impl Step {
         srun.args(["--ntasks-per-node=1", "--job-name=rdma-gpu-bench", "--cpu-bind=none", "--mpi=none", "--label"]);
         // One task's end must not be the others', whatever the site's defaults.
         srun.args(["--kill-on-bad-exit=0", "--no-kill", "--wait=0"]);
-        srun.arg(if is_in_a_job() { "--overlap" } else { "--exclusive" }).args(["/bin/sh", "-c", &script]);
-        for variable in
-            ["SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE", "SLURM_UNBUFFEREDIO", "SRUN_CPUS_PER_TASK"]
-        {
+        srun.args(["--overlap", "/bin/sh", "-c", &script]);
+        for variable in [
+            "SLURM_STDINMODE",
+            "SLURM_STDOUTMODE",
+            "SLURM_STDERRMODE",
+            "SLURM_UNBUFFEREDIO",
+            "SRUN_CPUS_PER_TASK",
+            "SLURM_EXACT",
+        ] {
             srun.env_remove(variable);
         }
-        let mut pipe =
-            Pipe::spawn(&mut srun).map_err(|error| failure!(Other, "cannot run srun: {error}; try --launch ssh"))?;
+        let program = srun.get_program().display().to_string();
+        let mut pipe = Pipe::spawn(&mut srun)
+            .map_err(|error| failure!(Other, "cannot run {program}: {error}; try --launch ssh"))?;
         if let Binary::Sent(bytes) = &launch.binary {
             pipe.send(bytes.clone());
         }
@@ -116,7 +134,9 @@ impl Step {
         for line in self.pipe.lines() {
             let labelled = line.trim_start().split_once(": ").filter(|(label, _)| label.parse::<u32>().is_ok());
             let Some((label, text)) = labelled else {
-                self.last_words.hear(if line.ends_with(": Killed") { "" } else { &line });
+                let is_routine = line.ends_with(": Killed")
+                    || ["salloc: Granted", "salloc: Relinquishing"].iter().any(|start| line.starts_with(start));
+                self.last_words.hear(if is_routine { "" } else { &line });
                 continue;
             };
             match (text.split_once(BEGAN), text.split_once(ENDED), self.tasks.get(label)) {

@@ -43,6 +43,11 @@ pub trait Queues: Send {
         self.post(queue, 1, false).map(drop)
     }
 
+    /// Polls up to this often for the only request in flight, while the peer sends nothing. Says whether it completed.
+    fn await_one(&mut self, _polls: u32) -> Result<bool> {
+        Ok(self.poll(&mut Harvest::default())? > 0)
+    }
+
     /// A shorter way than [`Queues::poll`] and [`Queues::post`] while the queues are to stay as full as they are:
     /// polls this often, and replaces what completes. Says how many requests that was, or `None` if it has no such way.
     fn cruise(&mut self, _polls: u32) -> Result<Option<u64>> {

@@ -15,6 +15,38 @@ pub struct Samples {
     sum_of_squares: u128,
 }
 
+/// The way into [`Samples`] from a timed loop. Most samples repeat a recent one, and counting those costs far less than
+/// recording them. Dropping it records the counts.
+pub struct Tally<'a> {
+    samples: &'a mut Samples,
+    /// Ticks and how often they came, at the place of their low bits.
+    recent: [(u64, u64); 256],
+}
+
+impl<'a> Tally<'a> {
+    pub fn new(samples: &'a mut Samples) -> Self {
+        Self { samples, recent: [(0, 0); 256] }
+    }
+
+    #[inline(always)]
+    pub fn record(&mut self, ticks: u64) {
+        let (kept, times) = &mut self.recent[usize::from(ticks as u8)];
+        if *kept != ticks && *times > 0 {
+            self.samples.record_times(*kept, std::mem::take(times));
+        }
+        (*kept, *times) = (ticks, *times + 1);
+    }
+}
+
+impl Drop for Tally<'_> {
+    fn drop(&mut self) {
+        self.recent
+            .iter()
+            .filter(|(_, times)| *times > 0)
+            .for_each(|(ticks, times)| self.samples.record_times(*ticks, *times));
+    }
+}
+
 impl Default for Samples {
     fn default() -> Self {
         let histogram = Histogram::new_with_bounds(1, MOST_TICKS, 3).expect("the bounds are valid");
@@ -29,12 +61,16 @@ impl Samples {
         (self.min, self.max, self.sum, self.sum_of_squares) = (u64::MAX, 0, 0, 0);
     }
 
-    #[inline]
     pub fn record(&mut self, ticks: u64) {
-        self.histogram.saturating_record(ticks);
+        self.record_times(ticks, 1);
+    }
+
+    #[inline(never)]
+    fn record_times(&mut self, ticks: u64, times: u64) {
+        self.histogram.saturating_record_n(ticks, times);
         (self.min, self.max) = (self.min.min(ticks), self.max.max(ticks));
-        self.sum += ticks;
-        self.sum_of_squares += u128::from(ticks) * u128::from(ticks);
+        self.sum += ticks * times;
+        self.sum_of_squares += u128::from(ticks) * u128::from(ticks * times);
     }
 
     pub fn count(&self) -> u64 {
@@ -71,7 +107,9 @@ mod tests {
 
     fn of(nanoseconds: impl IntoIterator<Item = u64>) -> Option<Distribution> {
         let mut samples = Samples::default();
-        nanoseconds.into_iter().for_each(|sample| samples.record(sample));
+        let mut tally = Tally::new(&mut samples);
+        nanoseconds.into_iter().for_each(|sample| tally.record(sample));
+        drop(tally);
         samples.distribution(1e-3)
     }
 

@@ -306,6 +306,16 @@ impl Queues for VerbsQueues {
         queue.sender.post(1).map_err(|error| refused("request", &error))
     }
 
+    #[inline(always)]
+    fn await_one(&mut self, polls: u32) -> Result<bool> {
+        for _ in 0..polls {
+            if let Some(completion) = self.completions.poll().ok_or_else(broken_queue)?.first() {
+                return completion.fault().map_or(Ok(true), |fault| Err(failed(completion.id(), fault)));
+            }
+        }
+        Ok(false)
+    }
+
     #[inline(never)]
     fn cruise(&mut self, polls: u32) -> Result<Option<u64>> {
         let Cadence { batch, signal_every } = self.cadence;

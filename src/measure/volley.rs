@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::payload::Markers;
 use super::queues::{Guard, Harvest, Queues};
-use super::samples::Samples;
+use super::samples::{Samples, Tally};
 use super::watch::stalled;
 use crate::plan::Length;
 
@@ -69,20 +69,21 @@ impl<'a, Q: Queues> Volley<'a, Q> {
     /// Records whole round trips, and returns with nothing in flight.
     #[inline(never)]
     pub fn run(mut self, part: Part, until: Until, samples: &mut Samples) -> Result<()> {
+        let tally = &mut Tally::new(samples);
         match part {
-            Part::Alone => self.lead(until, samples, |volley, since| volley.drain(0, since))?,
-            Part::Lead => self.lead(until, samples, |volley, since| volley.await_answer(Some(since)).map(drop))?,
-            Part::Follow => self.follow(until, samples)?,
+            Part::Alone => self.lead::<true>(until, tally)?,
+            Part::Lead => self.lead::<false>(until, tally)?,
+            Part::Follow => self.follow(until, tally)?,
         }
         self.drain(0, self.guard.clock.now())
     }
 
-    #[inline(always)]
-    fn lead(&mut self, until: Until, samples: &mut Samples, wait: impl Fn(&mut Self, u64) -> Result<()>) -> Result<()> {
+    #[inline(never)]
+    fn lead<const ALONE: bool>(&mut self, until: Until, samples: &mut Tally) -> Result<()> {
         let (clock, mut left) = (self.guard.clock, until.count.unwrap_or(u64::MAX));
         if until.first_is_handshake && left > 1 {
             self.post(clock.now())?;
-            wait(self, clock.now())?;
+            self.await_end::<ALONE>(clock.now())?;
             self.turn();
             left -= 1;
         }
@@ -90,7 +91,7 @@ impl<'a, Q: Queues> Volley<'a, Q> {
         let deadline = until.time.map_or(u64::MAX, |time| stamp + clock.ticks(time));
         self.post(stamp)?;
         loop {
-            wait(self, stamp)?;
+            self.await_end::<ALONE>(stamp)?;
             let now = clock.now();
             let sample = now.saturating_sub(std::mem::replace(&mut stamp, now));
             self.turn();
@@ -108,7 +109,20 @@ impl<'a, Q: Queues> Volley<'a, Q> {
         }
     }
 
-    fn follow(&mut self, until: Until, samples: &mut Samples) -> Result<()> {
+    /// Waits for what ends a sample: the request's own completion, or the peer's answer.
+    #[inline(always)]
+    fn await_end<const ALONE: bool>(&mut self, since: u64) -> Result<()> {
+        if !ALONE {
+            return self.await_answer(Some(since)).map(drop);
+        }
+        while !self.queues.await_one(SPINS)? {
+            self.look_up(Some(since))?;
+        }
+        self.in_flight = 0;
+        Ok(())
+    }
+
+    fn follow(&mut self, until: Until, samples: &mut Tally) -> Result<()> {
         let (clock, mut previous) = (self.guard.clock, None);
         let mut stamp = clock.now();
         let deadline = until.time.map_or(u64::MAX, |time| stamp + clock.ticks(time));

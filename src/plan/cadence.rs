@@ -1,7 +1,7 @@
 //! How requests are grouped into post calls and into completions.
 
 /// Past this many requests, a longer chain saves nothing more.
-const LONGEST_CHOSEN: u32 = 32;
+const LONGEST_CHOSEN: u32 = 16;
 /// A group of this many bytes keeps a fast link busy for longer than it takes to post the next.
 const GROUP_BYTES: u64 = 128 << 10;
 
@@ -50,9 +50,9 @@ mod tests {
 
     #[test]
     fn small_messages_are_grouped_and_large_ones_are_not() {
-        assert_eq!(Cadence::choose(8, 128, None, None), Cadence { batch: 32, signal_every: 32 });
+        assert_eq!(Cadence::choose(8, 128, None, None), Cadence { batch: 16, signal_every: 16 });
         assert_eq!(Cadence::choose(1 << 20, 128, None, None), Cadence::SINGLE);
-        assert_eq!(Cadence::choose(8, 128, None, Some(100)), Cadence { batch: 25, signal_every: 100 });
+        assert_eq!(Cadence::choose(8, 128, None, Some(100)), Cadence { batch: 10, signal_every: 100 });
         assert_eq!(Cadence { batch: 32, signal_every: 100 }.least_depth(), 128);
     }
 

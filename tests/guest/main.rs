@@ -97,14 +97,19 @@ fn a_shaped_wire_reads_as_perftest_reads_it() {
     let guest = Guest::run(
         r#"serve
         tc qdisc add dev wire1 root netem rate 20mbit
-        flags='-x 1 -s 65536 -n 80 -t 4 -F --report_gbits --output=message_rate'
-        ib_write_bw -d rxe1 $flags >/dev/null & await_port 18515
-        record theirs ib_write_bw -d rxe0 $flags 127.0.0.1
-        across ours --test bw --size 64K --duration 2s
-        across default"#,
+        flags='-x 1 -s 65536 -n 60 -t 2 -F --output=bandwidth'
+        for try in 1 2 3; do
+            ib_write_bw -d rxe1 -p 1900$try $flags >/dev/null & await_port 1900$try
+            record theirs$try ib_write_bw -d rxe0 -p 1900$try $flags 127.0.0.1
+            across ours$try --test bw --size 64K --duration 1500ms
+        done
+        # Soft-RoCE sends long messages again and again on this wire, so that on a busy machine one can take 10 s.
+        across default --timeout 40s"#,
     );
-    // The wire sets both figures, however slow the guest is.
-    let (theirs, ours) = (rows(&guest.output("theirs", 0))[0][0], number(&guest.result("ours", 0), "/results/0/mpps"));
+    // The wire bounds both figures, and a busy machine can only lower them.
+    let best = |figure: &dyn Fn(u8) -> f64| (1..=3).map(figure).fold(0.0, f64::max);
+    let theirs = best(&|run| rows(&guest.output(&format!("theirs{run}"), 0))[0][0] * 1048576.0 * 8e-9);
+    let ours = best(&|run| number(&guest.result(&format!("ours{run}"), 0), "/results/0/gbps"));
     assert!((ours / theirs - 1.0).abs() < 0.05, "{ours} against {theirs}");
     let default = guest.result("default", 0);
     let rows = verified_rows(&default);

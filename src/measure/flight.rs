@@ -86,22 +86,10 @@ pub fn warm_up(row: &RowPlan, mut round: impl FnMut(u64, f64) -> Result<f64>) ->
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::{Op, Test, Tuning, Verify};
+    use crate::plan::{Op, Test, Tuning};
 
     fn row(size: u64, depth: Option<u32>) -> RowPlan {
-        RowPlan {
-            op: Op::Write,
-            test: Test::Bw,
-            size,
-            length: Length::Time(Duration::from_millis(250)),
-            qps: 4,
-            threads: 1,
-            bidir: false,
-            notify: None,
-            verify: Verify::End,
-            tuning: Tuning { depth, ..Tuning::default() },
-            seed: 0,
-        }
+        RowPlan { qps: 4, tuning: Tuning { depth, ..Tuning::default() }, ..RowPlan::example(Op::Write, Test::Bw, size) }
     }
 
     /// The flight on a link of this rate and round trip, with a stall in one round, and the seconds of warm-up.

@@ -201,3 +201,45 @@ impl Awaited<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::{Op, Test};
+
+    fn word(payload: &Payload, offset: u64) -> String {
+        let mut bytes = [0; 8];
+        payload.buffer.read(offset, &mut bytes).unwrap();
+        hex::encode(bytes)
+    }
+
+    /// A peer of any release computes these bytes too, so they never change.
+    #[test]
+    fn the_bytes_of_each_end_are_those_of_the_first_release() {
+        let row = RowPlan { bidir: true, qps: 2, seed: u64::MAX, ..RowPlan::example(Op::Write, Test::Bw, 64) };
+        let words = |role| {
+            let payload = Payload::new(&Arena::host().unwrap(), &row, role).unwrap();
+            // The first two words of the source, the first of its second area, and the second of the poisoned target.
+            [0, 8, 4096, 8200].map(|offset| word(&payload, offset))
+        };
+        assert_eq!(
+            words(Role::Client),
+            ["e415fbeb02d8ff4b", "5a9f2ac52b7877a5", "f90f9633b472b742", "5032e284c657df1d"]
+        );
+        assert_eq!(
+            words(Role::Server),
+            ["0000000000000000", "afcd1d7b39a820e2", "d8654b6a32af8049", "a560d53ad487885a"]
+        );
+    }
+
+    #[test]
+    fn a_polled_write_counts_its_laps_from_one_in_its_last_byte() {
+        let row = RowPlan { notify: Some(Notify::Poll), ..RowPlan::example(Op::Write, Test::Lat, 8) };
+        let payload = Payload::new(&Arena::host().unwrap(), &row, Role::Client).unwrap();
+        assert!(word(&payload, 4096).ends_with("00"));
+        for (message, marker) in [(0, "01"), (1, "02"), (255, "00")] {
+            payload.markers().unwrap().set(0, message);
+            assert!(word(&payload, 0).ends_with(marker));
+        }
+    }
+}

@@ -62,6 +62,33 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::plan::{Op, Test, Tuning};
+
+    /// A peer of any release computes these too, so they never change.
+    #[test]
+    fn the_layout_is_that_of_the_first_release() {
+        let layout = |op, test, bidir, role| {
+            let tuning = Tuning { span: Some(20_000), ..Tuning::default() };
+            let row = RowPlan { bidir, qps: 3, tuning, ..RowPlan::example(op, test, 300) };
+            let Layout { stride, slots, area, half, source, target, bytes } = Layout::new(&row, role);
+            assert_eq!((stride, slots, area, half), (320, 20, 8192, 24576));
+            (source, target, bytes)
+        };
+        let (source, target, both) = ((Some(0), None, 24576), (None, Some(0), 24576), (Some(0), Some(24576), 49152));
+        for (op, test, bidir, expected) in [
+            (Op::Write, Test::Bw, false, [source, target]),
+            (Op::Send, Test::Bw, false, [source, target]),
+            (Op::Read, Test::Bw, false, [target, source]),
+            (Op::Read, Test::Lat, false, [target, source]),
+            (Op::Write, Test::Lat, false, [both, both]),
+            (Op::Send, Test::Lat, false, [both, both]),
+            (Op::Read, Test::Bw, true, [both, both]),
+        ] {
+            assert_eq!([Role::Client, Role::Server].map(|role| layout(op, test, bidir, role)), expected, "{op} {test}");
+        }
+        let unspanned = Layout::new(&RowPlan { qps: 2, ..RowPlan::example(Op::Write, Test::Bw, 4097) }, Role::Client);
+        assert_eq!((unspanned.stride, unspanned.slots, unspanned.slot(1, 7)), (4160, 1, 8192));
+    }
 
     proptest! {
         #[test]

@@ -157,3 +157,23 @@ impl RowPlan {
         (self.op == Op::Send || self.notify == Some(Notify::Immediate)) && self.initiates(role.other())
     }
 }
+
+#[cfg(test)]
+impl RowPlan {
+    /// 250 ms on one queue pair.
+    pub fn example(op: Op, test: Test, size: u64) -> Self {
+        Self {
+            op,
+            test,
+            size,
+            length: Length::Time(Duration::from_millis(250)),
+            qps: 1,
+            threads: 1,
+            bidir: false,
+            notify: None,
+            verify: Verify::End,
+            tuning: Tuning::default(),
+            seed: 0,
+        }
+    }
+}

@@ -8,5 +8,6 @@ mod model;
 mod reports;
 #[path = "../../benches/simulation/mod.rs"]
 mod simulation;
+mod snapshots;
 #[path = "../support/mod.rs"]
 mod support;

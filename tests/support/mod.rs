@@ -1,6 +1,7 @@
 //! Drives the binary as its users do, over the stand-ins in tests/lab.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
+pub mod exchange;
 pub mod relay;
 
 use std::fs::{self, File};

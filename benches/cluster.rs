@@ -44,8 +44,8 @@ fn main() -> anyhow::Result<()> {
             cluster.settings.all_pairs = all_pairs;
             let began = Instant::now();
             let document = Document { head: Head::now::<Acceptance>(), body: cluster.accept() };
-            for format in Acceptance::FILES.iter().chain(&[Format::Table]) {
-                std::hint::black_box(render(&document, *format)?);
+            for format in Acceptance::files().into_iter().map(|(_, format)| format).chain([Format::Table]) {
+                std::hint::black_box(render(&document, format)?);
             }
             score.computing_seconds = score.computing_seconds.max(began.elapsed().as_secs_f64());
             score.add(&cluster, &document.body);

@@ -121,6 +121,15 @@ impl fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
+/// Runs `work`, and turns a panic in it into an error, so that the threads that wait for it are told.
+pub fn catch_panic<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Failure::new(Code::Other, format!("internal error: {}; please report this", text.unwrap_or("a panic")))
+            .into())
+    })
+}
+
 /// An `anyhow::Error` with a [`Code`]: `failure!(Usage, "no such size {size}")`.
 macro_rules! failure {
     ($code:ident, $($message:tt)+) => {

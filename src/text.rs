@@ -22,6 +22,11 @@ pub fn warn(line: impl Display) {
     say(format_args!("warning: {line}"));
 }
 
+/// "1 host", "2 hosts".
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// Sorts names as people count them: mlx5_2 before mlx5_10.
 pub fn natural_key(name: &str) -> (String, usize, String) {
     (name.trim_end_matches(|c: char| c.is_ascii_digit()).into(), name.len(), name.into())

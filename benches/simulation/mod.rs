@@ -2,21 +2,24 @@
 #![allow(dead_code, reason = "the benchmark and the tests each use their own part")]
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use anyhow::Result;
 use rdma_gpu_bench::cluster::campaign::{self, Testbed};
 use rdma_gpu_bench::cluster::evidence::{
-    Class, Code, Counter, Endpoint, Evidence, Kind, Measurement, Port, Reading, Side, Stage, Survey,
+    Class, Code, Counter, Evidence, Kind, LinkLayer, Measurement, NicId, Port, PortState, Reading, Side, Stage, Survey,
+    SurveyedPort, Times,
 };
 use rdma_gpu_bench::cluster::fleet::Fleet;
 use rdma_gpu_bench::cluster::forecast::SURVEY_SECONDS;
 use rdma_gpu_bench::cluster::journal::Journal;
 use rdma_gpu_bench::cluster::judge::judge;
-use rdma_gpu_bench::cluster::limits::Limits;
-use rdma_gpu_bench::cluster::schedule::{Job, Round};
+use rdma_gpu_bench::cluster::limits::ClusterLimits;
+use rdma_gpu_bench::cluster::schedule::{Flow, Round};
 use rdma_gpu_bench::cluster::settings::Settings;
 use rdma_gpu_bench::cluster::verdict::Acceptance;
 use rdma_gpu_bench::plan::Test;
+use rdma_gpu_bench::time::Timestamp;
 
 /// The payload of a 400 Gb/s RoCE port.
 const HEALTHY_GBPS: f64 = 392.0;
@@ -60,7 +63,7 @@ pub struct Simulation {
     pub hosts: usize,
     pub rails: usize,
     pub settings: Settings,
-    pub limits: Limits,
+    pub limits: ClusterLimits,
     /// The standard deviation of every figure, as a share of it.
     pub noise: f64,
     pub random: Random,
@@ -89,7 +92,7 @@ impl Simulation {
             hosts,
             rails,
             settings: Settings { memory: Kind::Rocm, ..Settings::default() },
-            limits: Limits::default(),
+            limits: ClusterLimits::default(),
             noise: 0.02,
             random: Random(seed),
             fabric: Box::new(|_, _, _| 1.0),
@@ -114,36 +117,40 @@ impl Simulation {
         self.resume(Evidence::new(self.settings.clone(), &names), &HashSet::new())
     }
 
-    pub fn resume(&mut self, evidence: Evidence, passed: &HashSet<Endpoint>) -> Acceptance {
+    pub fn resume(&mut self, evidence: Evidence, passed: &HashSet<NicId>) -> Acceptance {
         let (mut journal, limits) = (Journal::in_memory(evidence), self.limits);
         campaign::run(self, &mut journal, &limits, passed).unwrap();
         judge(journal.end(None), limits)
     }
 
-    fn ports(&self, host: usize) -> Vec<Port> {
+    fn ports(&self, host: usize) -> Vec<SurveyedPort> {
         let has = |rail: usize, defect| self.defects((host, rail)).contains(&defect);
         // As the kernel does, it numbers the NICs that are there.
         let present = (0..self.rails).filter(|rail| !has(*rail, Defect::Missing)).zip(0..);
-        let port = |(rail, number): (usize, usize)| Port {
+        let port = |(rail, number): (usize, usize)| SurveyedPort {
             nic: format!("mlx5_{number}"),
             pci: Some(format!("0000:{:02x}:00.0", 0x10 * rail + 0x0c)),
             place: Some(rail.to_string()),
             usable: true,
-            state: Some(if has(rail, Defect::Down) { "down" } else { "active" }.into()),
-            link_layer: Some("Ethernet".into()),
-            rate_gbps: Some(if has(rail, Defect::HalfRate) { 200.0 } else { 400.0 }),
-            ..Port::default()
+            link: Port {
+                number: 1,
+                state: Some(if has(rail, Defect::Down) { PortState::Down } else { PortState::Active }),
+                link_layer: Some(LinkLayer::Ethernet),
+                rate_gbps: Some(if has(rail, Defect::HalfRate) { 200.0 } else { 400.0 }),
+                ..Port::default()
+            },
+            ..SurveyedPort::default()
         };
         present.map(port).collect()
     }
 
     /// What one end leaves of the rate.
-    fn share(&self, nic: Place, side: Side, job: &Job, stage: Stage) -> f64 {
-        let on_wire = job.from != job.to;
+    fn share(&self, nic: Place, side: Side, flow: &Flow, stage: Stage) -> f64 {
+        let on_wire = flow.from != flow.to;
         let share = |defect: &Defect| match *defect {
             Defect::Cable(share) | Defect::Lossy(share) if on_wire => share,
             Defect::Sending(share) if on_wire && side == Side::From => share,
-            Defect::GpuPath(share) if job.memory != Kind::Host => share,
+            Defect::GpuPath(share) if flow.memory != Kind::Host => share,
             Defect::Uplink(share) if stage != Stage::Retest => share,
             Defect::Slot(share) => share,
             Defect::HalfRate => 0.5,
@@ -158,15 +165,16 @@ impl Simulation {
             .find_map(|defect| if let Defect::PluggedInto(rail) = defect { Some(*rail) } else { None })
     }
 
-    fn measure(&mut self, from: Place, to: Place, job: &Job, round: &Round) -> Reading {
+    fn measure(&mut self, from: Place, to: Place, flow: &Flow, round: &Round) -> Reading {
         let defects = [self.defects(from), self.defects(to)].concat();
-        let mut share = self.share(from, Side::From, job, round.stage).min(self.share(to, Side::To, job, round.stage));
+        let mut share =
+            self.share(from, Side::From, flow, round.stage).min(self.share(to, Side::To, flow, round.stage));
         let plugs = (self.plug(from), self.plug(to));
         if from != to {
             let is_apart = plugs != (None, None) && plugs.0.unwrap_or(from.1) != plugs.1.unwrap_or(to.1);
             share = if is_apart { 0.0 } else { share.min((self.fabric)(from, to, round.stage)) };
         }
-        if defects.contains(&Defect::NoGpuMemory) && job.memory != Kind::Host {
+        if defects.contains(&Defect::NoGpuMemory) && flow.memory != Kind::Host {
             return Reading::failed(Code::Registration, "cannot register");
         } else if share == 0.0 || !self.reaches(from.0) || !self.reaches(to.0) {
             return Reading::failed(Code::Completion, "retries exceeded");
@@ -220,13 +228,15 @@ impl Testbed for Simulation {
 
     fn run(&mut self, fleet: &Fleet, round: &Round, _: (usize, usize), journal: &mut Journal) -> Result<()> {
         self.rounds += 1;
+        let [started, ended] = [0.0, round.seconds]
+            .map(|seconds| Timestamp::from_unix(Duration::from_secs_f64(self.scheduled_seconds + seconds)));
         self.scheduled_seconds += round.expected_seconds();
-        for job in &round.jobs {
-            let [from, to] = [job.from, job.to].map(|nic| &fleet.nics[nic]);
-            let mut reading = self.measure((from.host, from.rail), (to.host, to.rail), job, round);
+        for flow in &round.flows {
+            let [from, to] = [flow.from, flow.to].map(|nic| &fleet.nics[nic]);
+            let mut reading = self.measure((from.host, from.rail), (to.host, to.rail), flow, round);
             (self.accident)((from.host, from.rail), (to.host, to.rail), round.stage, self.rounds, &mut reading);
-            let (from, to) = (from.endpoint.clone(), to.endpoint.clone());
-            journal.record(Measurement { stage: round.stage, memory: job.memory, from, to, reading });
+            let times = reading.error.is_none().then_some(Times { barrier: started, started, ended });
+            journal.record(Measurement::new(fleet, round.stage, flow, times, reading));
         }
         if let Some((host, _)) = self.death.filter(|(_, round)| *round == self.rounds) {
             journal.update_host(host, |record| record.lost = Some("it died".into()));

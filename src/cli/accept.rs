@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use backends::Kind;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
+use super::limit_flags::LimitFlags;
 use super::output_flags::OutputFlags;
 use super::report::Saved;
 use crate::cluster::coordinator::Coordinator;
@@ -15,12 +16,13 @@ use crate::cluster::forecast::Forecast;
 use crate::cluster::hosts::{self, HostList};
 use crate::cluster::journal::{self, Journal};
 use crate::cluster::launch::{Binary, Launch, Launcher, allocation};
-use crate::cluster::limits::{LimitFlags, Limits};
-use crate::cluster::retest::Outset;
+use crate::cluster::limits::ClusterLimits;
+use crate::cluster::resume::ResumeState;
 use crate::cluster::settings::Settings;
 use crate::cluster::verdict::Acceptance;
-use crate::cluster::{campaign, judge, read_text};
+use crate::cluster::{campaign, job, judge};
 use crate::failure::{Code, Failure, Status, fail, failure};
+use crate::files::read_text;
 use crate::plan::Test;
 use crate::plan::units::{parse_duration, parse_size};
 use crate::report::json::Head;
@@ -151,13 +153,14 @@ fn tests() -> impl TypedValueParser<Value = Test> {
 
 pub fn run(flags: Flags) -> Result<Status> {
     let output = flags.output.open::<Acceptance>()?;
-    let (Outset { evidence, hosts, passed }, limits) = flags.outset()?;
+    let (ResumeState { evidence, hosts, passed }, limits) = flags.resume_state()?;
     let names: Vec<String> = hosts.iter().map(|host| evidence.hosts[*host].name.clone()).collect();
     if evidence.settings.all_pairs && names.len() > MAX_HOSTS_IN_ALL_PAIRS {
         fail!(Usage, "--all-pairs takes at most {MAX_HOSTS_IN_ALL_PAIRS} hosts; run it on parts of the cluster");
     }
     limits.check_cover(&evidence.settings)?;
     let launch = flags.launching.launch(&names)?;
+    job::check(&evidence.settings, launch.timeout)?;
     if flags.dry_run {
         let body = Forecast::new(names, launch.launcher.to_string(), evidence.settings);
         print(&render(&Document { head: Head::now::<Forecast>(), body }, output.stdout)?)?;
@@ -177,7 +180,7 @@ pub fn run(flags: Flags) -> Result<Status> {
     }
 }
 
-fn open_journal(path: Option<PathBuf>, output: &Output, evidence: Evidence, limits: Limits) -> Result<Journal> {
+fn open_journal(path: Option<PathBuf>, output: &Output, evidence: Evidence, limits: ClusterLimits) -> Result<Journal> {
     let head = Head { kind: journal::KIND.into(), ..output.head.clone() };
     let usual = || format!("accept-{}-{}.jsonl", head.started.replace(['-', ':'], ""), std::process::id()).into();
     let path = path.unwrap_or_else(usual);
@@ -187,24 +190,26 @@ fn open_journal(path: Option<PathBuf>, output: &Output, evidence: Evidence, limi
 }
 
 impl Flags {
-    fn outset(&self) -> Result<(Outset, Limits)> {
-        let (named, excluded) = (self.hosts.named()?, list("--exclude", &self.hosts.exclude)?);
+    fn resume_state(&self) -> Result<(ResumeState, ClusterLimits)> {
+        let named = self.hosts.named()?;
+        let excluded = list("--exclude", &self.hosts.exclude)?;
         let Some(path) = &self.hosts.retest else {
             let evidence = Evidence::new(self.measuring.over(Settings::default())?, &chosen(named, &excluded)?);
-            return Ok((Outset::fresh(evidence), self.limits.apply(Limits::default())?));
+            return Ok((ResumeState::fresh(evidence), self.limits.apply(ClusterLimits::default())?));
         };
         let (evidence, limits) = Saved::open(path)?.evidence()?;
-        let (limits, settings) = (self.limits.apply(limits)?, self.measuring.over(evidence.settings.clone())?);
+        let limits = self.limits.apply(limits)?;
+        let settings = self.measuring.over(evidence.settings.clone())?;
         if let Some(flag) = changed_flag(&evidence.settings, &settings) {
             let path = path.display();
             fail!(Usage, "a retest keeps what passed in {path}, so it keeps that run's {flag}; start a new run");
         }
         let allowed = |host: &str| named.as_ref().is_none_or(|named| named.contains(host)) && !excluded.contains(host);
-        let outset = Outset::after(judge::judge(Evidence { settings, ..evidence }, limits), &allowed);
-        if outset.hosts.is_empty() {
+        let resume_state = ResumeState::after(judge::judge(Evidence { settings, ..evidence }, limits), &allowed);
+        if resume_state.hosts.is_empty() {
             warn(format_args!("{} leaves nothing to retest on these hosts", path.display()));
         }
-        Ok((outset, limits))
+        Ok((resume_state, limits))
     }
 }
 

@@ -1,5 +1,7 @@
 //! The hidden command that `accept` starts on each host.
 
+use super::machine_flags::MachineFlags;
+use crate::cluster::agent;
 use crate::failure::Status;
 
 #[derive(clap::Args)]
@@ -10,8 +12,17 @@ pub struct Flags {
     /// The network interface to listen on
     #[arg(long, value_name = "NAME")]
     interface: Option<String>,
+    /// Be a worker of the agent on stdin
+    #[arg(long)]
+    worker: bool,
+    #[command(flatten)]
+    machine: MachineFlags,
 }
 
 pub fn run(flags: Flags) -> anyhow::Result<Status> {
-    crate::cluster::agent::run(flags.listen, flags.interface).map(|()| Status::Passed)
+    match flags.worker {
+        true => agent::worker::run(flags.machine.pairs())?,
+        false => agent::run(flags.listen, flags.interface)?,
+    }
+    Ok(Status::Passed)
 }

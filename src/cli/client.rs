@@ -6,9 +6,9 @@ use super::run_flags::RunFlags;
 use super::server::DEFAULT_PORT;
 use super::watcher::watch;
 use crate::failure::Status;
-use crate::peer::client;
-use crate::peer::greeting::{self, Token};
-use crate::peer::result::RunResult;
+use crate::measure::result::RunResult;
+use crate::protocol::greeting::Token;
+use crate::session::client;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -34,11 +34,10 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags) -> Result<Status> {
-    let (plan, token) = (flags.run.plan()?, Token::from_environment()?);
-    let (output, surroundings) = (flags.output.open::<RunResult>()?, flags.machine.surroundings());
-    let connect = || {
-        let socket = greeting::dial(&flags.host, flags.port, plan.fabric.timeout)?;
-        greeting::introduce(&socket, token.as_ref(), plan.fabric.timeout).map(|()| socket)
-    };
-    watch(&plan, &output, |observer| client::run(&plan, &surroundings, connect, observer))
+    let plan = flags.run.plan()?;
+    let token = Token::from_environment()?;
+    let output = flags.output.open::<RunResult>()?;
+    let pairs = flags.machine.pairs();
+    let connect = || client::connect(&flags.host, flags.port, token.as_ref(), &plan);
+    watch(&plan, &output, |observer| client::run(&plan, &pairs, connect, observer))
 }

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use backends::{Device, Kind};
+use backends::Kind;
 
 use super::output_flags::OutputFlags;
-use crate::failure::{Failure, Status, fail, failure};
+use crate::failure::{Failure, Status, fail};
 use crate::interrupt;
 use crate::measure::copy::{CopyPlan, CopyResult, measure};
 use crate::plan::units::{Sizes, parse_duration, parse_size, parse_sizes};
-use crate::plan::{Accelerator, Length, Memory};
+use crate::plan::{Length, Memory};
 use crate::text::say;
 
 const EXAMPLES: &str = "\
@@ -86,7 +86,7 @@ impl Flags {
         let backend = backends::open(kind)?;
         let mut cards = Vec::new();
         for memory in &self.mem {
-            cards.extend(cards_named(memory, backend.devices())?);
+            cards.extend(memory.cards_among(backend.devices())?);
         }
         cards.sort_unstable();
         cards.dedup();
@@ -102,22 +102,4 @@ impl Flags {
             timeout: self.timeout,
         })
     }
-}
-
-/// An address names every partition of its card.
-fn cards_named(memory: &Memory, devices: &[Device]) -> Result<Vec<usize>> {
-    let is_named = |device: &&Device| match &memory.accelerator {
-        None => true,
-        Some(Accelerator::Index(index)) => device.index == *index,
-        Some(Accelerator::Pci(address)) => device.pci.as_ref() == Some(address),
-    };
-    let cards: Vec<_> = devices.iter().filter(is_named).map(|device| device.index).collect();
-    if cards.is_empty() {
-        let spelled = |device: &Device| {
-            format!("{}:{} ({})", memory.kind, device.index, device.pci.as_deref().unwrap_or("address unknown"))
-        };
-        let seen: Vec<_> = devices.iter().map(spelled).collect();
-        return Err(failure!(NoDevice, "there is no {memory}; use {}", seen.join(" or ")));
-    }
-    Ok(cards)
 }

@@ -4,8 +4,8 @@ use backends::Kind;
 use super::machine_flags::MachineFlags;
 use super::output_flags::OutputFlags;
 use crate::doctor::inventory::Inventory;
-use crate::doctor::stock::Stock;
 use crate::failure::Status;
+use crate::machine::probe::{Open, Probe};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -23,6 +23,6 @@ pub struct Flags {
 
 pub fn run(flags: Flags) -> Result<Status> {
     let output = flags.output.open::<Inventory>()?;
-    let stock = Stock::take(flags.mem, &flags.machine.surroundings().pairs)?;
-    output.finish(Inventory::of(&stock))
+    let probe = Probe::new(flags.mem, Open::All, &flags.machine.pairs())?;
+    output.finish(Inventory::of(&probe))
 }

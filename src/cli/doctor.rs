@@ -3,11 +3,11 @@ use backends::Kind;
 
 use super::machine_flags::MachineFlags;
 use super::output_flags::OutputFlags;
-use crate::doctor::stock::Stock;
 use crate::doctor::{Diagnosis, diagnose};
 use crate::failure::{Status, fail};
-use crate::peer::spare_device_memory;
+use crate::machine::probe::{Open, Probe};
 use crate::plan::NicChoice;
+use crate::verbs::disable_scatter_to_cqe;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -30,14 +30,15 @@ pub struct Flags {
 
 pub fn run(flags: Flags) -> Result<Status> {
     // SAFETY: no thread has been started.
-    unsafe { spare_device_memory() };
-    let (output, surroundings) = (flags.output.open::<Diagnosis>()?, flags.machine.surroundings());
-    let stock = Stock::take(flags.mem, &surroundings.pairs)?;
+    unsafe { disable_scatter_to_cqe() };
+    let output = flags.output.open::<Diagnosis>()?;
+    let pairs = flags.machine.pairs();
+    let probe = Probe::new(flags.mem, Open::All, &pairs)?;
     let exists = |choice: &&NicChoice| {
-        stock.machine.nic(&choice.name).is_some_and(|nic| choice.port.is_none_or(|port| nic.port(port).is_some()))
+        probe.machine.nic(&choice.name).is_some_and(|nic| choice.port.is_none_or(|port| nic.port(port).is_some()))
     };
     if let Some(unknown) = flags.nic.iter().find(|choice| !exists(choice)) {
         fail!(NoDevice, "there is no RDMA device {unknown}; see `rdma-gpu-bench devices`");
     }
-    output.finish(diagnose(&stock, &flags.nic, &surroundings))
+    output.finish(diagnose(&probe, &flags.nic, &pairs))
 }

@@ -43,7 +43,8 @@ pub fn run(flags: Flags, mut command: clap::Command) -> Result<Status> {
 
 /// One page, with a section for each command that holds its help.
 fn man_page(command: &clap::Command) -> Result<Vec<u8>> {
-    let (man, mut page) = (Man::new(command.clone()), Vec::new());
+    let man = Man::new(command.clone());
+    let mut page = Vec::new();
     man.render_title(&mut page)?;
     man.render_name_section(&mut page)?;
     man.render_synopsis_section(&mut page)?;

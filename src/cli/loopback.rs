@@ -5,8 +5,8 @@ use super::output_flags::OutputFlags;
 use super::run_flags::RunFlags;
 use super::watcher::watch;
 use crate::failure::Status;
-use crate::peer::loopback;
-use crate::peer::result::RunResult;
+use crate::measure::result::RunResult;
+use crate::session::loopback;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -24,6 +24,7 @@ pub struct Flags {
 
 pub fn run(flags: Flags) -> Result<Status> {
     let plan = flags.run.plan()?;
-    let (output, surroundings) = (flags.output.open::<RunResult>()?, flags.machine.surroundings());
-    watch(&plan, &output, |observer| loopback::run(&plan, &surroundings, observer))
+    let output = flags.output.open::<RunResult>()?;
+    let pairs = flags.machine.pairs();
+    watch(&plan, &output, |observer| loopback::run(&plan, &pairs, observer))
 }

@@ -1,9 +1,6 @@
 //! What the user tells a command of this machine.
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-
 use crate::machine::pairing::PairMap;
-use crate::peer::Surroundings;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "This machine")]
@@ -14,16 +11,7 @@ pub struct MachineFlags {
 }
 
 impl MachineFlags {
-    pub fn surroundings(self) -> Surroundings {
-        surroundings(self.pairs.unwrap_or_default())
+    pub fn pairs(self) -> PairMap {
+        self.pairs.unwrap_or_default()
     }
-}
-
-/// Also takes all that the hard limits allow of locked memory and descriptors, which registrations and queues use up.
-pub fn surroundings(pairs: PairMap) -> Surroundings {
-    for resource in [Resource::RLIMIT_MEMLOCK, Resource::RLIMIT_NOFILE] {
-        // What is refused here is explained where it comes to matter.
-        let _ = getrlimit(resource).and_then(|(_, hard)| setrlimit(resource, hard, hard));
-    }
-    Surroundings { pairs, examine: crate::doctor::faults_on_path }
 }

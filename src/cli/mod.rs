@@ -7,6 +7,7 @@ mod copy;
 mod devices;
 mod doctor;
 mod generate;
+mod limit_flags;
 mod loopback;
 mod machine_flags;
 mod output_flags;
@@ -20,7 +21,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, Status, catch_panic};
 use crate::text::say;
 
 /// RDMA latency and bandwidth between host, ROCm, MLU and CUDA buffers, with the payload checked
@@ -61,6 +62,7 @@ enum Command {
 }
 
 fn run() -> anyhow::Result<Status> {
+    crate::process::raise_limits();
     let words: Vec<_> = std::env::args_os().collect();
     if let Some(program) = words.first().and_then(perftest::program_of) {
         return perftest::stand_in(program, words);
@@ -81,7 +83,7 @@ fn run() -> anyhow::Result<Status> {
 }
 
 pub fn main() -> ExitCode {
-    let status = run().unwrap_or_else(|error| {
+    let status = catch_panic(run).unwrap_or_else(|error| {
         let failure = Failure::of(&error);
         say(format_args!("error: {failure}"));
         failure.status()

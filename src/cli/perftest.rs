@@ -4,12 +4,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches};
 
-use super::machine_flags::surroundings;
 use crate::failure::{Status, fail, failure};
 use crate::machine::pairing::PairMap;
-use crate::peer::spare_device_memory;
 use crate::perftest::{self, Program};
 use crate::report::print;
+use crate::verbs::disable_scatter_to_cqe;
 
 #[derive(clap::Args)]
 #[command(
@@ -49,10 +48,10 @@ pub fn stand_in(program: Program, command: Vec<OsString>) -> Result<Status> {
     let flags = perftest::flags::Flags::from_arg_matches(&matches)?;
     if flags.on_device() {
         // SAFETY: no thread has been started.
-        unsafe { spare_device_memory() };
+        unsafe { disable_scatter_to_cqe() };
     }
     crate::interrupt::catch()?;
-    perftest::run(program, flags, &surroundings(PairMap::default()))
+    perftest::run(program, flags, &PairMap::default())
 }
 
 /// A real perftest of the same name is left alone.

@@ -4,16 +4,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use super::limit_flags::LimitFlags;
 use super::output_flags::OutputFlags;
 use crate::cluster::evidence::Evidence;
-use crate::cluster::limits::{LimitFlags, Limits};
+use crate::cluster::limits::ClusterLimits;
 use crate::cluster::verdict::Acceptance;
-use crate::cluster::{hosts, journal, judge, read_text};
+use crate::cluster::{hosts, journal, judge};
 use crate::doctor::Diagnosis;
 use crate::doctor::inventory::Inventory;
 use crate::failure::{Status, fail, failure};
+use crate::files::read_text;
 use crate::measure::copy::CopyResult;
-use crate::peer::result::RunResult;
+use crate::measure::result::RunResult;
 use crate::plan::Test;
 use crate::plan::units::parse_gbps;
 use crate::report::Report;
@@ -52,7 +54,8 @@ pub struct Flags {
 
 pub fn run(flags: Flags) -> Result<Status> {
     let saved = Saved::open(&flags.result)?;
-    let (of_a_run, of_a_cluster) = (flags.min_gbps.or(flags.min_interval_gbps).is_some(), flags.limits.are_given());
+    let of_a_run = flags.min_gbps.or(flags.min_interval_gbps).is_some();
+    let of_a_cluster = flags.limits.are_given();
     match saved.head.kind.as_str() {
         RunResult::KIND if !flags.limits.need_a_cluster() => flags.show(&saved, flags.judge_run(saved.body()?)?),
         Acceptance::KIND | journal::KIND if of_a_run => {
@@ -126,7 +129,7 @@ impl<'a> Saved<'a> {
     }
 
     /// What a cluster's run learned, and the limits that it was judged under.
-    pub fn evidence(&self) -> Result<(Evidence, Limits)> {
+    pub fn evidence(&self) -> Result<(Evidence, ClusterLimits)> {
         if self.head.kind != journal::KIND {
             return self.acceptance().map(|result| (result.evidence, result.limits));
         }

@@ -8,8 +8,8 @@ use backends::Kind;
 use crate::machine::cpus::parse_list;
 use crate::plan::units::{Sizes, parse_duration, parse_gbps, parse_size, parse_sizes};
 use crate::plan::{
-    Connect, Fabric, Length, Limits, Memory, NicChoice, Notify, Op, Placement, Plan, Register, Test, Transport, Tuning,
-    Verify,
+    Connect, Length, Limits, Memory, NicChoice, Notify, Op, PathOptions, Placement, Plan, Register, Sweep, Test,
+    TransportKind, Tuning, Verify,
 };
 
 /// An alias, so that clap takes it for one value.
@@ -22,11 +22,11 @@ pub struct RunFlags {
     #[command(flatten)]
     ends: Ends,
     #[command(flatten)]
-    limits: LimitFlags,
+    limits: RowLimitFlags,
     #[command(flatten)]
     tuning: TuningFlags,
     #[command(flatten)]
-    fabric: FabricFlags,
+    fabric: PathFlags,
 }
 
 #[derive(clap::Args)]
@@ -55,7 +55,7 @@ struct What {
     verify: Verify,
     /// `tcp` is a baseline that stages device memory through the host's
     #[arg(long, default_value = "verbs")]
-    transport: Transport,
+    transport: TransportKind,
 }
 
 #[derive(clap::Args)]
@@ -115,7 +115,7 @@ struct Ends {
 #[command(
     next_help_heading = "Limits (exit 1 when a row misses one; without --size, 8M for bandwidth and 8 for latency)"
 )]
-struct LimitFlags {
+struct RowLimitFlags {
     /// The least bandwidth, in each direction
     #[arg(long, value_name = "GBPS", value_parser = parse_gbps)]
     min_gbps: Option<f64>,
@@ -158,7 +158,7 @@ struct TuningFlags {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "The path")]
-struct FabricFlags {
+struct PathFlags {
     /// How queue pairs are connected; `cm` is rdma_cm [default: direct, and cm on iWARP]
     #[arg(long)]
     connect: Option<Connect>,
@@ -174,6 +174,9 @@ struct FabricFlags {
     /// Register without PCIe relaxed ordering, on both ends
     #[arg(long)]
     no_relaxed_ordering: bool,
+    /// How long a queue pair waits for an acknowledgement before it sends again; rounded up [default: 67ms]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    ack_timeout: Option<Duration>,
     /// End the run after this long without progress
     #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "10s")]
     timeout: Duration,
@@ -185,33 +188,36 @@ impl RunFlags {
         let TuningFlags { qps, threads, depth, batch, signal_every, inline, span, notify } = tuning;
         let (local, peer) = ends.placements();
         let mut ops = Vec::new();
-        what.op.into_iter().for_each(|op| {
+        for op in what.op {
             if !ops.contains(&op) {
-                ops.push(op)
+                ops.push(op);
             }
-        });
+        }
         let plan = Plan {
             local,
             peer,
-            fabric: Fabric {
+            options: PathOptions {
                 transport: what.transport,
                 connect: fabric.connect,
                 mtu: fabric.mtu,
                 traffic_class: fabric.tclass,
                 service_level: fabric.sl,
                 relaxed_ordering: !fabric.no_relaxed_ordering,
+                ack_timeout: fabric.ack_timeout,
                 timeout: fabric.timeout,
             },
-            ops,
-            tests: what.test,
-            sizes: what.size.map(|sizes| sizes.0),
-            length: what.iters.map_or(Length::Time(what.duration), Length::Count),
-            qps,
-            threads,
-            bidir: what.bidir,
-            notify,
-            verify: what.verify,
-            tuning: Tuning { depth, batch, signal_every, inline, span },
+            sweeps: vec![Sweep {
+                ops,
+                tests: what.test,
+                sizes: what.size.map(|sizes| sizes.0),
+                length: what.iters.map_or(Length::Time(what.duration), Length::Count),
+                qps,
+                threads,
+                bidir: what.bidir,
+                notify,
+                verify: what.verify,
+                tuning: Tuning { depth, batch, signal_every, inline, span },
+            }],
             limits: Limits {
                 min_gbps: limits.min_gbps,
                 min_interval_gbps: limits.min_interval_gbps,

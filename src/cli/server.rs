@@ -1,32 +1,28 @@
 use std::io::IsTerminal;
 use std::net::{IpAddr, TcpStream, ToSocketAddrs};
 use std::os::fd::AsFd;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
-use std::time::Duration;
 
 use anyhow::Result;
-use nix::sys::prctl;
+
 use nix::sys::signal::Signal;
 
 use super::machine_flags::MachineFlags;
 use super::output_flags::OutputFlags;
 use crate::failure::{Failure, Status, fail};
 use crate::interrupt;
-use crate::peer::greeting::{TOKEN_VARIABLE, Token};
-use crate::peer::ledger::{Ledger, MAX_MEMORY, Ticket};
-use crate::peer::result::RunResult;
-use crate::peer::session::{Defaults, Session};
-use crate::peer::{listener, spare_device_memory};
+use crate::measure::result::RunResult;
 use crate::plan::units::parse_size;
 use crate::plan::{Memory, NicChoice};
+use crate::protocol::greeting::{TOKEN_VARIABLE, Token};
 use crate::report::{Document, Format};
+use crate::server::locks::{MAX_MEMORY, ResourceLocks, Slot};
+use crate::server::{end_if_stuck, listener};
+use crate::session::server::{Defaults, Session};
 use crate::text::{say, warn};
-use crate::verbs::Device;
+use crate::verbs::{Device, disable_scatter_to_cqe};
+use crate::{net, process};
 
 pub const DEFAULT_PORT: u16 = 18520;
-/// A child that is still there this long after its client has gone is stuck in a driver.
-const GRACE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -56,7 +52,7 @@ pub struct Flags {
     max_memory: u64,
     /// Be a server's child, for the client on stdin.
     #[arg(long, hide = true)]
-    ticket: Option<Ticket>,
+    slot: Option<Slot>,
     #[command(flatten)]
     machine: MachineFlags,
     #[command(flatten)]
@@ -72,8 +68,8 @@ fn parse_address(text: &str) -> Result<IpAddr, String> {
 
 pub fn run(flags: Flags) -> Result<Status> {
     interrupt::catch()?;
-    if let Some(ticket) = flags.ticket {
-        return serve_one(flags, ticket);
+    if let Some(slot) = flags.slot {
+        return serve_one(flags, slot);
     }
     if flags.max_memory >= MAX_MEMORY {
         fail!(Usage, "--max-memory is out of range; give less than 1024T");
@@ -85,17 +81,17 @@ pub fn run(flags: Flags) -> Result<Status> {
         (None, Err(error)) => warn(format_args!("only --transport tcp will work: {error:#}")),
         (None, Ok(_)) => {}
     }
-    let listener = listener::bind(flags.listen, flags.port)?;
+    let listener = net::bind(flags.listen, flags.port)?;
     if token.is_none() {
         warn(format_args!(
             "anyone who reaches this port can run a benchmark here; set {TOKEN_VARIABLE} to require a secret"
         ));
     }
     say(format_args!("listening on {}", listener.local_addr()?));
-    let child = |ticket: Ticket| {
-        // This very program, even if an upgrade has replaced its file.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0(env!("CARGO_PKG_NAME")).args(std::env::args_os().skip(1)).arg(format!("--ticket={ticket}"));
+    let child = |slot: Slot| {
+        let mut command = process::own_binary();
+        command.args(std::env::args_os().skip(1)).arg(format!("--slot={slot}"));
+        process::end_with_parent(&mut command, Signal::SIGTERM);
         command.env_remove(TOKEN_VARIABLE);
         command
     };
@@ -106,21 +102,21 @@ pub fn run(flags: Flags) -> Result<Status> {
     })
 }
 
-fn serve_one(flags: Flags, ticket: Ticket) -> Result<Status> {
-    prctl::set_pdeathsig(Signal::SIGTERM)?;
-    prctl::set_name(c"rdma-gpu-bench")?;
+fn serve_one(flags: Flags, slot: Slot) -> Result<Status> {
+    process::restore_name()?;
     let socket = TcpStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let caller = socket.peer_addr().map_or("a client".into(), |address| address.ip().to_canonical().to_string());
-    let (output, surroundings) = (flags.output.open::<RunResult>()?, flags.machine.surroundings());
-    let ledger = Ledger::open(ticket, flags.max_memory)?;
+    let output = flags.output.open::<RunResult>()?;
+    let pairs = flags.machine.pairs();
+    let locks = ResourceLocks::open(slot, flags.max_memory)?;
     let served = Session::hear(socket, &Defaults { nic: flags.nic, memory: flags.mem }).and_then(|session| {
         if session.uses_device_memory() {
             // SAFETY: hearing a request starts no thread.
-            unsafe { spare_device_memory() };
+            unsafe { disable_scatter_to_cqe() };
         }
-        session.serve(&surroundings, Some(&ledger), |has_gone| drop(std::thread::spawn(|| end_if_stuck(has_gone))))
+        session.serve(&pairs, Some(&locks), |has_gone| drop(std::thread::spawn(|| end_if_stuck(has_gone))))
     });
-    drop(ledger);
+    drop(locks);
     let result = match served {
         Ok(result) => result,
         Err(error) => {
@@ -137,13 +133,4 @@ fn serve_one(flags: Flags, ticket: Ticket) -> Result<Status> {
     }
     let status = result.outcome();
     output.save(&Document { head: output.head.clone(), body: result }).map(|()| status)
-}
-
-fn end_if_stuck(has_gone: impl Fn() -> bool) {
-    while !has_gone() && !interrupt::raised() {
-        std::thread::sleep(Duration::from_secs(5));
-    }
-    std::thread::sleep(GRACE);
-    say("a run is stuck after its client has gone; ending its process");
-    let _ = nix::sys::signal::raise(Signal::SIGKILL);
 }

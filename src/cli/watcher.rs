@@ -5,14 +5,14 @@ use backends::Kind;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::failure::Status;
-use crate::peer::client::Observer;
-use crate::peer::result::RunResult;
-use crate::peer::spare_device_memory;
+use crate::measure::result::RunResult;
 use crate::plan::units::show_size;
 use crate::plan::{Plan, Step};
 use crate::report::run::text;
 use crate::report::{Document, Format, Output, print};
+use crate::session::client::Observer;
 use crate::text::{say, warn};
+use crate::verbs::disable_scatter_to_cqe;
 
 struct Watcher<'a> {
     output: &'a Output,
@@ -24,7 +24,7 @@ struct Watcher<'a> {
 pub fn watch(plan: &Plan, output: &Output, measure: impl FnOnce(&mut dyn Observer) -> RunResult) -> Result<Status> {
     if plan.local.kind() != Kind::Host || plan.peer.kind() != Kind::Host {
         // SAFETY: the command has started no thread.
-        unsafe { spare_device_memory() };
+        unsafe { disable_scatter_to_cqe() };
     }
     crate::interrupt::catch()?;
     let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {msg}")?;
@@ -32,14 +32,17 @@ pub fn watch(plan: &Plan, output: &Output, measure: impl FnOnce(&mut dyn Observe
     let result = measure(&mut watcher);
     watcher.bar.finish_and_clear();
     watcher.warn(&result);
-    let (error, status) = (result.error.clone(), result.outcome());
+    let error = result.error.clone();
+    let status = result.outcome();
     let written = match output.stdout {
         Format::Table => {
             print(&text::footer(&result)).and(output.save(&Document { head: output.head.clone(), body: result }))
         }
         _ => output.finish(result).map(drop),
     };
-    error.iter().for_each(|error| say(format_args!("error: {error}")));
+    if let Some(error) = error {
+        say(format_args!("error: {error}"));
+    }
     match written {
         Err(error) if status > Status::Incomplete => Ok(status).inspect(|_| say(format_args!("error: {error:#}"))),
         written => written.map(|()| status),
@@ -74,7 +77,7 @@ impl Observer for Watcher<'_> {
     fn starting(&mut self, step: &Step) {
         self.bar.set_message(match step {
             Step::Transfer(row) => format!("{} {} {}", row.op, row.test, show_size(row.size)),
-            Step::Register(size) => format!("reg {}", show_size(*size)),
+            Step::Register { size, .. } => format!("reg {}", show_size(*size)),
         });
         // Drawn here and never by a timer, whose thread could disturb the row.
         self.bar.force_draw();

@@ -8,10 +8,17 @@ pub use backends::Kind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::fleet::Fleet;
+use super::schedule::Flow;
 use super::settings::{Settings, kind_name};
-use crate::doctor::Check;
+pub use crate::checks::Check;
 pub use crate::failure::{Code, Failure};
 pub use crate::machine::counters::Class;
+pub use crate::machine::port::Port;
+use crate::plan::NicChoice;
+use crate::time::Timestamp;
+pub use crate::verbs::{LinkLayer, PortState};
+use crate::words::words;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Evidence {
@@ -39,7 +46,7 @@ pub struct Host {
 /// What `devices` and `doctor` say of a host.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Survey {
-    pub ports: Vec<Port>,
+    pub ports: Vec<SurveyedPort>,
     /// Why libibverbs lists nothing.
     pub verbs_absent: Option<String>,
     /// How many of the run's kind its runtime lists. Null in a run on host memory.
@@ -51,36 +58,35 @@ pub struct Survey {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "SurveyedPort")]
-pub struct Port {
+pub struct SurveyedPort {
     /// The NIC's name, with `:PORT` if it has several.
     pub nic: String,
     pub pci: Option<String>,
     pub place: Option<String>,
     /// libibverbs lists it.
     pub usable: bool,
-    pub state: Option<String>,
-    pub link_layer: Option<String>,
-    pub rate_gbps: Option<f64>,
+    #[serde(flatten)]
+    pub link: Port,
     /// What should be the same all along its rail.
     pub facts: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
-pub struct Endpoint {
+#[schemars(rename = "Endpoint")]
+pub struct NicId {
     pub host: String,
     pub nic: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum Stage {
-    Loopback,
-    Pairs,
-    CrossRail,
-    Soak,
-    /// With no other traffic on either host.
-    Retest,
+words! {
+    Stage {
+        Loopback,
+        Pairs,
+        CrossRail,
+        Soak,
+        /// With no other traffic on either host.
+        Retest,
+    }
 }
 
 /// One direction between two NICs, or one NIC in loopback. `from` posts the requests.
@@ -90,10 +96,25 @@ pub struct Measurement {
     #[serde(with = "kind_name")]
     #[schemars(with = "String")]
     pub memory: Kind,
-    pub from: Arc<Endpoint>,
-    pub to: Arc<Endpoint>,
+    pub from: Arc<NicId>,
+    pub to: Arc<NicId>,
+    /// Absent where no test was timed, and in the results of release 0.1.0.
+    #[serde(flatten)]
+    pub times: Option<Times>,
     #[serde(flatten)]
     pub reading: Reading,
+}
+
+/// When a measurement's first test was timed, by the coordinator's clock, in RFC 3339.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Times {
+    /// When it was told to start. Measurements that were meant to run together have the same.
+    #[schemars(with = "String")]
+    pub barrier: Timestamp,
+    #[schemars(with = "String")]
+    pub started: Timestamp,
+    #[schemars(with = "String")]
+    pub ended: Timestamp,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -149,14 +170,17 @@ impl Evidence {
     }
 }
 
-impl Port {
-    pub fn is_active(&self) -> bool {
-        self.state.as_deref() == Some("active")
+impl SurveyedPort {
+    /// The port as `--nic` would name it.
+    pub fn choice(&self) -> NicChoice {
+        self.nic.parse().unwrap_or_else(|_| NicChoice { name: self.nic.clone(), port: None })
     }
+}
 
-    /// The NIC's name without a port.
-    pub fn device(&self) -> &str {
-        self.nic.rsplit_once(':').map_or(&self.nic, |(name, _)| name)
+impl Measurement {
+    pub fn new(fleet: &Fleet, stage: Stage, flow: &Flow, times: Option<Times>, reading: Reading) -> Self {
+        let [from, to] = [flow.from, flow.to].map(|nic| fleet.nics[nic].id.clone());
+        Self { stage, memory: flow.memory, from, to, times, reading }
     }
 }
 
@@ -170,19 +194,7 @@ impl Reading {
     }
 }
 
-impl Stage {
-    pub fn name(self) -> &'static str {
-        match self {
-            Stage::Loopback => "loopback",
-            Stage::Pairs => "pairs",
-            Stage::CrossRail => "cross-rail",
-            Stage::Soak => "soak",
-            Stage::Retest => "retest",
-        }
-    }
-}
-
-impl fmt::Display for Endpoint {
+impl fmt::Display for NicId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.host, self.nic)
     }

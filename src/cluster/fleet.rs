@@ -4,17 +4,18 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::evidence::{Endpoint, Evidence, Host, Port};
+use super::evidence::{Evidence, Host, LinkLayer, NicId, SurveyedPort};
 use super::settings::Settings;
+use crate::plan::NicChoice;
 
 /// Hosts, rails and NICs are known by their indices.
 pub struct Fleet {
     pub rails: Vec<Rail>,
     /// By host, then by rail.
-    pub nics: Vec<Nic>,
+    pub nics: Vec<FleetNic>,
     /// Each host's part of `nics`.
     pub by_host: Vec<Range<usize>>,
-    index: HashMap<Arc<Endpoint>, usize>,
+    index: HashMap<Arc<NicId>, usize>,
 }
 
 pub struct Rail {
@@ -23,25 +24,27 @@ pub struct Rail {
     /// The commonest among its active ports.
     pub rate_gbps: Option<f64>,
     pub top_rate_gbps: Option<f64>,
-    pub link_layer: Option<String>,
+    pub link_layer: Option<LinkLayer>,
     /// In the order of their hosts.
     pub nics: Vec<usize>,
 }
 
-pub struct Nic {
+pub struct FleetNic {
     pub host: usize,
     pub rail: usize,
-    pub endpoint: Arc<Endpoint>,
+    pub id: Arc<NicId>,
     /// Where it is, or where the other hosts have theirs.
     pub pci: Option<String>,
     /// None when the host lacks it or was never surveyed.
-    pub port: Option<Port>,
+    pub port: Option<SurveyedPort>,
+    /// It is missing, and the kernel has given its name to the next NIC of its host.
+    pub name_is_taken: bool,
 }
 
 /// The ports of one rail, by host.
 struct Group<'a> {
     name: &'a str,
-    ports: BTreeMap<usize, &'a Port>,
+    ports: BTreeMap<usize, &'a SurveyedPort>,
 }
 
 impl Fleet {
@@ -55,7 +58,8 @@ impl Fleet {
         let count = |host: usize| groups.iter().filter(|group| group.ports.contains_key(&host)).count();
         let counts: Vec<usize> = (0..evidence.hosts.len()).map(count).collect();
         let equipped = || counts.iter().copied().filter(|count| *count > 0);
-        let (usual, equipped) = (commonest(equipped()).unwrap_or(0), equipped().count());
+        let usual = commonest(equipped()).unwrap_or(0);
+        let equipped = equipped().count();
         // Most hosts may lack a NIC, each another one.
         let usual = usual.max(groups.iter().filter(|group| 2 * group.ports.len() > equipped).count());
         let addresses: Vec<_> =
@@ -89,44 +93,44 @@ impl Fleet {
         }
     }
 
-    fn add(&mut self, host: usize, record: &Host, rail: usize, port: Option<&Port>, pci: Option<String>) {
+    fn add(&mut self, host: usize, record: &Host, rail: usize, port: Option<&SurveyedPort>, pci: Option<String>) {
         let usual = &self.rails[rail].name;
+        let name_is_taken = port.is_none() && ports(record).iter().any(|port| port.nic == *usual);
         let nic = match port {
             Some(port) => port.nic.clone(),
-            // The kernel numbers the NICs that it finds, so the next one takes a missing one's name.
-            None if ports(record).iter().any(|port| port.nic == *usual) => format!("{usual} (missing)"),
+            None if name_is_taken => format!("{usual} (missing)"),
             None => usual.clone(),
         };
-        let endpoint = Arc::new(Endpoint { host: record.name.clone(), nic });
-        self.index.insert(endpoint.clone(), self.nics.len());
+        let id = Arc::new(NicId { host: record.name.clone(), nic });
+        self.index.insert(id.clone(), self.nics.len());
         self.rails[rail].nics.push(self.nics.len());
-        self.nics.push(Nic { host, rail, endpoint, pci, port: port.cloned() });
+        self.nics.push(FleetNic { host, rail, id, pci, port: port.cloned(), name_is_taken });
     }
 
-    pub fn find(&self, endpoint: &Endpoint) -> Option<usize> {
-        self.index.get(endpoint).copied()
+    pub fn find(&self, id: &NicId) -> Option<usize> {
+        self.index.get(id).copied()
     }
 }
 
-impl Nic {
+impl FleetNic {
     /// It is there, and can be asked to move data.
     pub fn is_up(&self) -> bool {
-        self.port.as_ref().is_some_and(|port| port.usable && port.is_active())
+        self.port.as_ref().is_some_and(|port| port.usable && port.link.is_active())
     }
 }
 
 impl Group<'_> {
     fn rail(&self) -> Rail {
-        let active = || self.ports.values().filter(|port| port.is_active());
+        let active = || self.ports.values().filter(|port| port.link.is_active());
         // The bits of positive numbers sort as the numbers do.
-        let rates = active().filter_map(|port| port.rate_gbps).filter(|rate| *rate > 0.0).map(f64::to_bits);
-        let link_layer = commonest(active().filter_map(|port| port.link_layer.as_ref())).cloned();
+        let rates = active().filter_map(|port| port.link.rate_gbps).filter(|rate| *rate > 0.0).map(f64::to_bits);
+        let link_layer = commonest(active().filter_map(|port| port.link.link_layer));
         let [rate_gbps, top_rate_gbps] = [commonest(rates.clone()), rates.max()].map(|bits| bits.map(f64::from_bits));
         Rail { name: self.name.into(), rate_gbps, top_rate_gbps, link_layer, nics: Vec::new() }
     }
 }
 
-fn ports(host: &Host) -> &[Port] {
+fn ports(host: &Host) -> &[SurveyedPort] {
     host.survey.as_ref().map_or(&[], |survey| &survey.ports)
 }
 
@@ -146,12 +150,14 @@ fn is_chosen(rail: &str, settings: &Settings) -> bool {
 }
 
 fn groups(hosts: &[Host]) -> Vec<Group<'_>> {
-    let mut by_place: BTreeMap<_, BTreeMap<usize, &Port>> = BTreeMap::new();
+    let mut by_place: BTreeMap<_, BTreeMap<usize, &SurveyedPort>> = BTreeMap::new();
     for (host, record) in hosts.iter().enumerate() {
         let mut taken = HashSet::new();
         for port in ports(record) {
-            let place = (port.place.as_deref().unwrap_or(port.device()), &port.nic[port.device().len()..]);
-            let key = if taken.insert(place) { place } else { (place.0, port.nic.as_str()) };
+            let NicChoice { name, port: number } = port.choice();
+            let place = (port.place.clone().unwrap_or(name), number);
+            // Several devices may share one PCI function.
+            let key = (place.clone(), (!taken.insert(place)).then_some(&port.nic));
             by_place.entry(key).or_default().insert(host, port);
         }
     }

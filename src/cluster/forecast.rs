@@ -17,13 +17,14 @@ pub struct Forecast {
     pub hosts: Vec<String>,
     pub launcher: String,
     pub settings: Settings,
-    pub stages: Vec<Step>,
+    pub stages: Vec<StageForecast>,
     /// Without retests, which a healthy cluster does not need.
     pub expected_seconds: f64,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Step {
+#[schemars(rename = "Step")]
+pub struct StageForecast {
     pub stage: String,
     pub rounds: usize,
     pub seconds: f64,
@@ -31,8 +32,8 @@ pub struct Step {
 
 impl Forecast {
     pub fn new(hosts: Vec<String>, launcher: String, settings: Settings) -> Self {
-        let step = |round: Round, rounds: usize| Step {
-            stage: round.stage.name().into(),
+        let step = |round: Round, rounds: usize| StageForecast {
+            stage: round.stage.to_string(),
             rounds,
             seconds: rounds as f64 * round.expected_seconds(),
         };
@@ -40,7 +41,7 @@ impl Forecast {
         let few = 2 * schedule::few_partners(hosts.len()).len();
         let rails = if settings.nics.is_empty() { USUAL_RAILS } else { settings.nics.len() };
         let mut stages = vec![
-            Step { stage: "inventory".into(), rounds: 1, seconds: SURVEY_SECONDS },
+            StageForecast { stage: "inventory".into(), rounds: 1, seconds: SURVEY_SECONDS },
             usual(Stage::Loopback, settings.memories().len()),
             usual(Stage::Pairs, if settings.all_pairs { 2 * schedule::turns(hosts.len()) } else { few }),
         ];

@@ -153,7 +153,8 @@ pub fn expand(list: &str) -> Result<Vec<String>, String> {
 }
 
 fn expand_word(word: &str) -> Result<Vec<String>, String> {
-    let (mut names, mut rest) = (vec![String::new()], word);
+    let mut names = vec![String::new()];
+    let mut rest = word;
     while let Some((text, (ranges, after))) =
         rest.split_once('[').and_then(|(text, tail)| Some((text, tail.split_once(']')?)))
     {

@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::evidence::{Code, Evidence, Failure, Host, Measurement};
-use super::limits::Limits;
+use super::limits::ClusterLimits;
 use super::settings::Settings;
 use crate::failure::{fail, failure};
 use crate::text::warn;
@@ -24,7 +24,7 @@ pub const KIND: &str = "journal";
 enum Entry<'a> {
     Plan {
         settings: Cow<'a, Settings>,
-        limits: Limits,
+        limits: ClusterLimits,
         hosts: Vec<String>,
     },
     /// It replaces what was known of that host.
@@ -47,7 +47,7 @@ impl Journal {
         Self { evidence, file: None }
     }
 
-    pub fn create(path: &Path, head: &impl Serialize, evidence: Evidence, limits: Limits) -> Result<Self> {
+    pub fn create(path: &Path, head: &impl Serialize, evidence: Evidence, limits: ClusterLimits) -> Result<Self> {
         let unwritable = |error| failure!(Usage, "cannot write {}: {error}; choose another --journal", path.display());
         let mut file = File::create(path).map_err(unwritable)?;
         let hosts = evidence.hosts.iter().map(|host| host.name.clone()).collect();
@@ -94,7 +94,7 @@ fn write_line(file: &mut File, line: &impl Serialize) -> std::io::Result<()> {
 }
 
 /// What a journal holds, with the limits of its run. A last line that is cut short is left out.
-pub fn read(text: &str) -> Result<(Evidence, Limits)> {
+pub fn read(text: &str) -> Result<(Evidence, ClusterLimits)> {
     let lines = text.split_inclusive('\n').zip(1..).filter(|(line, _)| !line.trim().is_empty()).skip(1);
     let mut entries = lines.filter_map(|(line, number)| match serde_json::from_str(line) {
         Err(error) if error.is_eof() && !line.ends_with('\n') => None,

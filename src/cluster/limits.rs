@@ -1,20 +1,15 @@
 //! What a cluster must meet.
 
-use std::path::{Path, PathBuf};
-use std::time::Duration;
-
 use anyhow::Result;
 use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
-use crate::failure::{fail, failure};
+use crate::failure::fail;
 use crate::plan::Test;
-use crate::plan::units::{parse_duration, parse_gbps};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "ClusterLimits")]
-pub struct Limits {
+pub struct ClusterLimits {
     /// Null is the commonest port rate of each rail.
     pub expect_gbps: Option<f64>,
     /// Of the expected rate; in loopback, of the rail's median.
@@ -26,92 +21,18 @@ pub struct Limits {
     pub max_latency_us: Option<f64>,
 }
 
-impl Default for Limits {
+impl Default for ClusterLimits {
     fn default() -> Self {
         Self { expect_gbps: None, fail_percent: 90.0, warn_percent: 95.0, latency_factor: 2.0, max_latency_us: None }
     }
 }
 
-/// The flags, which are also the keys of a limits file.
-#[derive(clap::Args, Default, PartialEq, Deserialize)]
-#[command(next_help_heading = "Limits")]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct LimitFlags {
-    /// The rate that was ordered, in Gb/s [default: the commonest port rate of each rail]
-    #[arg(long, value_name = "GBPS", value_parser = parse_gbps)]
-    #[serde(alias = "expect_gbps")]
-    expect_gbps: Option<f64>,
-    /// Fail under this share of the expected rate [default: 90]
-    #[arg(long, value_name = "PERCENT")]
-    #[serde(alias = "fail_percent")]
-    fail_percent: Option<f64>,
-    /// Warn under this share of the rail's median [default: 95]
-    #[arg(long, value_name = "PERCENT")]
-    #[serde(alias = "warn_percent")]
-    warn_percent: Option<f64>,
-    /// Fail above this many times the rail's median latency [default: 2]
-    #[arg(long, value_name = "TIMES")]
-    #[serde(alias = "latency_factor")]
-    latency_factor: Option<f64>,
-    /// Fail above this latency at p50, as in 8us
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    #[serde(alias = "max_latency", deserialize_with = "time")]
-    max_latency: Option<Duration>,
-    /// A TOML file with these flags as its keys; a flag outranks it
-    #[arg(long = "limits", value_name = "FILE")]
-    #[serde(skip)]
-    file: Option<PathBuf>,
-}
-
-fn time<'de, D: Deserializer<'de>>(text: D) -> Result<Option<Duration>, D::Error> {
-    parse_duration(&String::deserialize(text)?).map(Some).map_err(serde::de::Error::custom)
-}
-
-impl LimitFlags {
-    /// `limits`, changed by the file and then by the flags.
-    pub fn apply(&self, limits: Limits) -> Result<Limits> {
-        let file = self.file.as_deref().map(Self::read).transpose()?.unwrap_or_default();
-        self.over(file.over(limits)).checked()
+impl ClusterLimits {
+    /// The least that passes where `gbps` is expected.
+    pub fn least_of(&self, gbps: f64) -> f64 {
+        gbps * self.fail_percent / 100.0
     }
 
-    pub fn are_given(&self) -> bool {
-        *self != Self::default()
-    }
-
-    /// Whether any is given but `--max-latency`, which a single run has too.
-    pub fn need_a_cluster(&self) -> bool {
-        *self != Self { max_latency: self.max_latency, ..Self::default() }
-    }
-
-    pub fn max_latency_us(&self) -> Option<f64> {
-        self.max_latency.map(|time| time.as_nanos() as f64 / 1e3)
-    }
-
-    fn read(path: &Path) -> Result<Self> {
-        let text = super::read_text(path, 1)?;
-        let limits: Self = toml::from_str(&text).map_err(|error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            let line = before.matches('\n').count() + 1;
-            failure!(Usage, "{}, line {line}: {}", path.display(), error.message())
-        })?;
-        if !limits.are_given() {
-            fail!(Usage, "{} sets no limit; write one as in `expect-gbps = 400`", path.display());
-        }
-        Ok(limits)
-    }
-
-    fn over(&self, limits: Limits) -> Limits {
-        Limits {
-            expect_gbps: self.expect_gbps.or(limits.expect_gbps),
-            fail_percent: self.fail_percent.unwrap_or(limits.fail_percent),
-            warn_percent: self.warn_percent.unwrap_or(limits.warn_percent),
-            latency_factor: self.latency_factor.unwrap_or(limits.latency_factor),
-            max_latency_us: self.max_latency_us().or(limits.max_latency_us),
-        }
-    }
-}
-
-impl Limits {
     /// A limit that nothing is held against would pass silently.
     pub fn check_cover(&self, settings: &Settings) -> Result<()> {
         for (name, limit, test) in
@@ -124,7 +45,7 @@ impl Limits {
         Ok(())
     }
 
-    fn checked(self) -> Result<Self> {
+    pub fn checked(self) -> Result<Self> {
         for (name, percent) in [("fail-percent", self.fail_percent), ("warn-percent", self.warn_percent)] {
             // 0.9 is a share that was meant as 90, and would let everything pass.
             if !(percent == 0.0 || percent > 1.0 && percent <= 100.0) {

@@ -1,68 +1,129 @@
 //! What the coordinator and an agent say to each other: a line of JSON at a time, behind a mark.
+//!
+//! The two are one release. A job goes `Listen`, `Listening`, `Connect`, then `Ready` and `Start` for each row,
+//! `Measured`, and last `End` and `Ended`.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::evidence::{Kind, Reading, Survey};
+use super::evidence::{Failure, Kind, Reading, Survey};
+use super::secret::Secret;
 use super::settings::kind_name;
+use crate::plan::{Placement, Plan};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// What is not behind this mark is a login banner or the like.
 const MARK: &str = "@rdma-gpu-bench@";
-/// How long `devices` or `doctor` may take. A GPU runtime can need most of a minute to start.
-pub const SURVEY_PATIENCE: Duration = Duration::from_secs(120);
+/// How long a host's survey may take. A GPU runtime can need most of a minute to start.
+pub const SURVEY_TIMEOUT: Duration = Duration::from_secs(240);
 
-#[derive(Serialize, Deserialize)]
+/// No two flows of a run have the same.
+pub type FlowId = usize;
+
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Order {
-    /// Start the server and survey the host. With `local`, all agents are on one machine, and keep to its loopback.
-    Start {
-        token: String,
+    Survey {
+        /// The secret that a flow's two ends prove to each other, under the pad of the agent's hello.
+        secret: Secret,
+        /// All agents are on one machine, and keep to its loopback.
         local: bool,
         #[serde(with = "kind_name")]
         memory: Kind,
     },
-    /// Run this binary with each list of arguments in turn, giving each `seconds` at most.
-    Measure {
-        id: usize,
-        runs: Vec<Vec<String>>,
-        seconds: u64,
+    /// Be the receiving end of a flow.
+    Listen {
+        flow: FlowId,
+        placement: Placement,
     },
+    /// Be the sending end. Without a peer the flow is a loopback, and both ends are here.
+    Connect {
+        flow: FlowId,
+        plan: Box<Plan>,
+        peer: Option<SocketAddr>,
+    },
+    /// Every flow that is ready starts its row at this time of the host's monotonic clock.
+    Start {
+        at: Duration,
+    },
+    /// Stop whatever is left of the job.
+    End,
     Alive,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Reply {
-    /// The first line. Every version begins with it, and keeps these fields.
-    Hello {
-        protocol: u32,
-        version: String,
-        machine: String,
-        door: Option<Door>,
+    Hello(AgentHello),
+    Surveyed(Box<Survey>),
+    Listening {
+        flow: FlowId,
+        address: SocketAddr,
     },
+    /// The flow's next row is connected and warm, and waits for `Start`.
     Ready {
-        server: SocketAddr,
-        survey: Survey,
+        flow: FlowId,
+        so_far: FlowResult,
     },
     Measured {
-        id: usize,
-        reading: Reading,
-        emulated: Option<String>,
+        flow: FlowId,
+        result: FlowResult,
     },
+    /// One end of the flow crashed or could not start.
+    Broken {
+        flow: FlowId,
+        failure: Failure,
+    },
+    Ended,
     /// The last line of an agent that cannot go on.
     Failed(String),
-    Alive,
+    /// With the time of the host's monotonic clock.
+    Alive(Duration),
 }
 
-/// Where an agent waits for the coordinator, when it shares its standard streams with others.
+/// The first line. Every release begins with it, and keeps its first three fields.
 #[derive(Serialize, Deserialize)]
-pub struct Door {
+pub struct AgentHello {
+    pub protocol: u32,
+    pub version: String,
+    pub machine: String,
+    /// It crosses the launcher's own channel, so the run's secret never crosses a plain connection in clear.
+    #[serde(default)]
+    pub pad: Secret,
+    pub control: Option<ControlAddress>,
+}
+
+/// Where an agent waits for the coordinator, when it shares its standard streams with other agents.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct ControlAddress {
     pub address: SocketAddr,
-    /// The first line that it must be sent. It opens the door once.
-    pub key: String,
+    /// The coordinator proves that it holds this, and never sends it.
+    pub key: Secret,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct FlowResult {
+    pub reading: Reading,
+    /// When the first row was timed, on the sending host's monotonic clock.
+    pub window: Option<Range<Duration>>,
+    pub emulated: Option<String>,
+}
+
+impl AgentHello {
+    /// Why this agent cannot work with this coordinator.
+    pub fn mismatch(&self) -> Option<String> {
+        let Self { protocol, version, .. } = self;
+        (*protocol != VERSION || version != RELEASE).then(|| {
+            format!(
+                "its binary is another release: {version} speaks protocol {protocol}, and this is {RELEASE} with protocol \
+                 {VERSION}; use --copy-binary"
+            )
+        })
+    }
 }
 
 pub fn encode(message: &impl Serialize) -> String {
@@ -72,10 +133,4 @@ pub fn encode(message: &impl Serialize) -> String {
 /// None for a line that is not the protocol's.
 pub fn decode<T: serde::de::DeserializeOwned>(line: &str) -> Option<serde_json::Result<T>> {
     line.split_once(MARK).map(|(_, message)| serde_json::from_str(message))
-}
-
-pub fn secret() -> anyhow::Result<String> {
-    let mut bytes = [0; 32];
-    getrandom::fill(&mut bytes).map_err(|error| anyhow::anyhow!("cannot make a secret: {error}"))?;
-    Ok(hex::encode(bytes))
 }

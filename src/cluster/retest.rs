@@ -1,83 +1,269 @@
-//! `--retest`: what an earlier result leaves to be done, and what of it still stands.
+//! The retest planner: what to measure next, so that the judge can tell which part is at fault.
 
 use std::collections::{HashMap, HashSet};
 
-use super::evidence::{Endpoint, Evidence, Host};
-use super::schedule::PARTNERS;
-use super::verdict::{Acceptance, Grade, NicVerdict, Part};
+use super::evidence::{Kind, Side};
+use super::judge::Analysis;
+use super::judge::fault::{Basis, Fault, Faults};
+use super::judge::graded::Graded;
+use super::judge::measurement::{GradedMeasurement, Symptom, partners};
+use super::judge::rules::unexplained;
+use super::judge::rules::wire::{Suspect, confirmed, suspect};
+use super::judge::thresholds::PARTNERS_TO_BLAME;
+use super::schedule::Flow;
+use super::verdict::{Grade, Part};
 
-/// Where a run starts from.
-pub struct Outset {
-    pub evidence: Evidence,
-    /// The hosts to start an agent on.
-    pub hosts: Vec<usize>,
-    /// The NICs that need no test.
-    pub passed: HashSet<Endpoint>,
+/// How far along its rail a suspect looks for a partner, each way.
+const NEIGHBOURS: usize = 16;
+/// A partner is passed over for a farther one for each time it has this many flows, and is spared beyond the most.
+const FLOWS_OF_A_PARTNER: usize = 4;
+const MOST_FLOWS_OF_A_PARTNER: usize = 32;
+/// A congested fabric has thousands of slow pairs, and a sample of them tells as much.
+const REPEATS_PER_HOST: usize = 2;
+/// More dead NICs than this on one host are not swapped cables, and trying each pair of them would take long.
+const MOST_SWAPPED: usize = 4;
+
+/// The loopbacks to repeat with their hosts' other NICs busy: those that have not been clean that way yet.
+pub fn loopbacks_together(analysis: &Analysis) -> Vec<Flow> {
+    doubtful_loopbacks(analysis, |loopback| loopback.is_clean() && loopback.is_under_load())
 }
 
-impl Outset {
-    pub fn fresh(evidence: Evidence) -> Self {
-        Self { hosts: (0..evidence.hosts.len()).collect(), evidence, passed: HashSet::new() }
+/// The loopbacks to repeat alone: those that have never been clean.
+pub fn loopbacks_alone(analysis: &Analysis) -> Vec<Flow> {
+    doubtful_loopbacks(analysis, |loopback| loopback.is_clean())
+}
+
+/// A flaw that has its cause in the inventory, and a damaged payload, need no second look.
+fn doubtful_loopbacks(Analysis { graded, faults }: &Analysis, clears: fn(&GradedMeasurement) -> bool) -> Vec<Flow> {
+    let memories = graded.evidence.settings.memories();
+    let flows = graded.nics().flat_map(|nic| memories.iter().map(move |&memory| Flow { from: nic, to: nic, memory }));
+    let is_doubtful = |flow: &Flow| {
+        let mut loopbacks = graded.loopbacks(flow.from, flow.memory).peekable();
+        let works_elsewhere = graded.loopback_baseline(graded.rail_of(flow.from), flow.memory).is_measured();
+        let is_settled = faults.of(flow.from).iter().any(|fault| fault.part == Part::Port || fault.is_damage());
+        works_elsewhere && !is_settled && loopbacks.peek().is_some() && !loopbacks.any(clears)
+    };
+    flows.filter(is_doubtful).collect()
+}
+
+/// The flows to run alone next. There are none once no further measurement would change the verdict.
+pub fn plan(Analysis { graded, faults }: &Analysis, is_available: &dyn Fn(usize) -> bool) -> Vec<Flow> {
+    let is_good = |nic: &usize| graded.is_reference[*nic] && faults.is_clear(*nic) && is_available(*nic);
+    let references =
+        graded.fleet.rails.iter().map(|rail| rail.nics.iter().copied().filter(is_good).collect()).collect();
+    let mut planner =
+        Planner { graded, faults, is_available, references, flows_of_host: HashMap::new(), flows: Vec::new() };
+    for nic in graded.nics() {
+        if planner.is_open(nic) {
+            planner.examine(nic);
+        }
+    }
+    planner.repeat_the_unexplained();
+    planner.sample_slow_rails();
+    let mut planned = HashSet::new();
+    planner.flows.into_iter().filter(|flow| planned.insert(*flow)).collect()
+}
+
+struct Planner<'g, 'a> {
+    graded: &'g Graded<'a>,
+    faults: &'g Faults<'a>,
+    is_available: &'g dyn Fn(usize) -> bool,
+    /// By rail, the NICs that can vouch for another.
+    references: Vec<Vec<usize>>,
+    flows_of_host: HashMap<usize, usize>,
+    flows: Vec<Flow>,
+}
+
+impl Planner<'_, '_> {
+    fn add(&mut self, flow: Flow) {
+        for nic in [flow.from, flow.to] {
+            *self.flows_of_host.entry(self.graded.host_of(nic)).or_default() += 1;
+        }
+        self.flows.push(flow);
     }
 
-    /// Tests what did not pass on the hosts that are `allowed`. The rest keeps its measurements, and so its verdict.
-    pub fn after(earlier: Acceptance, allowed: &dyn Fn(&str) -> bool) -> Self {
-        let open = open_nics(&earlier, allowed);
-        let named = earlier.findings.iter().filter_map(|finding| finding.host.clone()).filter(|host| allowed(host));
-        let troubled: HashSet<String> = open.iter().map(|nic| nic.host.clone()).chain(named).collect();
-        let passed = earlier.nics.iter().map(endpoint).filter(|nic| !open.contains(nic)).collect();
+    fn add_with(&mut self, nic: usize, side: Side, partner: usize) {
+        let (from, to) = if side == Side::From { (nic, partner) } else { (partner, nic) };
+        self.add(Flow { from, to, memory: self.graded.memory() });
+    }
 
-        let Evidence { settings, mut hosts, measurements, mut earlier_measurements, .. } = earlier.evidence;
-        earlier_measurements.extend(measurements);
-        earlier_measurements.retain(|kept| !open.contains(&*kept.from) && !open.contains(&*kept.to));
-        let started = with_partners(&hosts, &troubled, allowed);
-        for &host in &started {
-            hosts[host].lost = None;
+    fn load(&self, nic: usize) -> usize {
+        self.flows_of_host.get(&self.graded.host_of(nic)).copied().unwrap_or(0)
+    }
+
+    /// A reference peer on `rail` that is near in the host list, and so likely on the same switch, which takes the
+    /// fabric out of the question. The side alternates with each one `taken`, since a switch ends somewhere.
+    fn partner(&self, nic: usize, rail: usize, taken: &[usize]) -> Option<usize> {
+        let references = &self.references[rail];
+        let host = |nic: usize| self.graded.host_of(nic);
+        let (before, after) = references.split_at(references.partition_point(|other| host(*other) < host(nic)));
+        let pick = |side: &mut dyn Iterator<Item = &usize>| {
+            let strangers = side.copied().filter(|other| host(*other) != host(nic) && !taken.contains(other));
+            let free = strangers.take(NEIGHBOURS).filter(|other| self.load(*other) < MOST_FLOWS_OF_A_PARTNER);
+            free.min_by_key(|other| self.load(*other) / FLOWS_OF_A_PARTNER)
+        };
+        let (before, after) = (pick(&mut before.iter().rev()), pick(&mut after.iter()));
+        if taken.len().is_multiple_of(2) { before.or(after) } else { after.or(before) }
+    }
+
+    /// A NIC that has failed by the inventory, by loopback or by its own counters needs no retest, unless it seems to
+    /// have a second fault.
+    fn is_open(&self, nic: usize) -> bool {
+        let faults = self.faults.of(nic);
+        let is_settled = faults.iter().any(|fault| fault.grade == Grade::Fail)
+            && faults.iter().all(|fault| fault.basis != Basis::Outward);
+        (self.is_available)(nic) && self.faults.moves_data(nic) && !is_settled
+    }
+
+    fn examine(&mut self, nic: usize) {
+        let graded = self.graded;
+        let planned = self.flows.len();
+        for side in Side::BOTH {
+            if suspect(graded, nic, side).is_some() || !graded.direction(nic, side).any(GradedMeasurement::is_clean) {
+                self.meet_references(nic, side);
+            }
         }
-        Self {
-            evidence: Evidence { settings, hosts, earlier_measurements, ..Evidence::default() },
-            hosts: started,
-            passed,
+        let suspects: Vec<Suspect> = Side::BOTH.iter().filter_map(|side| confirmed(graded, nic, *side)).collect();
+        if let Some(gravest) =
+            suspects.iter().max_by_key(|suspect| suspect.flaw).filter(|_| self.flows.len() == planned)
+        {
+            for suspect in &suspects {
+                self.meet_neighbours(nic, suspect.side);
+            }
+            self.isolate(nic, gravest);
+        }
+    }
+
+    fn meet_references(&mut self, nic: usize, side: Side) {
+        let graded = self.graded;
+        let retests = graded
+            .direction(nic, side)
+            .filter(|measured| measured.is_retest() && graded.is_reference[measured.partner(nic)]);
+        let mut taken = partners(nic, retests);
+        while taken.len() < PARTNERS_TO_BLAME
+            && let Some(partner) = self.partner(nic, graded.rail_of(nic), &taken)
+        {
+            taken.push(partner);
+            self.add_with(nic, side, partner);
+        }
+    }
+
+    /// Behind a switch with bad uplinks no NIC is a reference, yet each is fine with the one next to it.
+    fn meet_neighbours(&mut self, nic: usize, side: Side) {
+        let rail = &self.graded.fleet.rails[self.graded.rail_of(nic)].nics;
+        let met = partners(nic, self.graded.direction(nic, side));
+        let (before, after) = rail.split_at(rail.partition_point(|other| *other < nic));
+        let nearest =
+            |side: &mut dyn Iterator<Item = &usize>| side.take(NEIGHBOURS).copied().find(|other| self.is_open(*other));
+        for neighbour in [nearest(&mut before.iter().rev()), nearest(&mut after[1..].iter())].into_iter().flatten() {
+            if !met.contains(&neighbour) {
+                self.add_with(nic, side, neighbour);
+            }
+        }
+    }
+
+    /// The measurements that tell apart the parts of a NIC whose flaw is confirmed.
+    fn isolate(&mut self, nic: usize, suspect: &Suspect) {
+        let graded = self.graded;
+        // The same partner, alone as before, so that the memory is all that changes.
+        let mut flawed =
+            graded.with_references(nic, suspect.side).filter(|measured| measured.is_retest() && !measured.is_clean());
+        if let Some(flawed) = flawed.next().filter(|_| self.needs_host_memory(nic, suspect)) {
+            self.add(Flow { from: flawed.from, to: flawed.to, memory: Kind::Host });
+        }
+        let is_undetermined = self.faults.of(nic).iter().any(|fault: &Fault| fault.part == Part::Undetermined);
+        if is_undetermined && !graded.loopbacks(nic, graded.memory()).any(GradedMeasurement::is_retest) {
+            self.add(Flow { from: nic, to: nic, memory: graded.memory() });
+        }
+        let has_tried_other_rails =
+            graded.of_nic(nic).any(|measured| measured.is_retest() && graded.crosses_rails(measured));
+        if suspect.flaw.symptom == Symptom::Dead && !has_tried_other_rails {
+            self.look_for_a_swap(nic);
+        }
+    }
+
+    /// Whether a retest on host memory could move the blame from the cable to the GPU path.
+    fn needs_host_memory(&self, nic: usize, suspect: &Suspect) -> bool {
+        let is_telling =
+            suspect.flaw.grade == Grade::Fail && matches!(suspect.flaw.symptom, Symptom::Slow | Symptom::Dead);
+        let is_untried = Side::BOTH.iter().all(|side| self.graded.on_host_memory(nic, *side).next().is_none());
+        is_telling && is_untried && self.graded.memory() != Kind::Host
+    }
+
+    /// Two dead NICs of one host may each be plugged into the other's rail.
+    fn look_for_a_swap(&mut self, nic: usize) {
+        let graded = self.graded;
+        let is_dead = |other: &usize| {
+            confirmed(graded, *other, Side::From).is_some_and(|suspect| suspect.flaw.symptom == Symptom::Dead)
+        };
+        let dead: Vec<usize> = graded.fleet.by_host[graded.host_of(nic)].clone().filter(is_dead).collect();
+        for &other in dead.iter().filter(|other| **other != nic && dead.len() <= MOST_SWAPPED) {
+            if let Some(partner) = self.partner(nic, graded.rail_of(other), &[]) {
+                self.add_with(nic, Side::From, partner);
+            }
+        }
+    }
+
+    /// The same pair again, on new queue pairs and so on another path.
+    fn repeat_the_unexplained(&mut self) {
+        let graded = self.graded;
+        // A NIC that has reference peers to meet may yet explain its flaws.
+        let examined: HashSet<usize> =
+            self.flows.iter().flat_map(|flow| [flow.from, flow.to]).filter(|nic| !graded.is_reference[*nic]).collect();
+        for flawed in unexplained::repeatable(graded, self.faults) {
+            let is_free =
+                |nic: usize| (self.is_available)(nic) && !examined.contains(&nic) && self.load(nic) < REPEATS_PER_HOST;
+            if flawed.ends().all(is_free) && graded.repeat_of(flawed).is_none() {
+                self.add_with(flawed.from, Side::From, flawed.to);
+            }
+        }
+    }
+
+    /// One pair alone tells a rail that is always slow from one that is slow under load.
+    fn sample_slow_rails(&mut self) {
+        let graded = self.graded;
+        let is_sampled =
+            |nic: &usize| graded.along_rail(*nic).any(|measured| measured.is_retest() && measured.is_clean());
+        for rail in graded.rails().filter(|rail| graded.wire[*rail].missed_by_rail().is_some()) {
+            if let [a, b, ..] = self.references[rail][..]
+                && !self.references[rail].iter().any(is_sampled)
+            {
+                self.add_with(a, Side::From, b);
+                self.add_with(a, Side::To, b);
+            }
         }
     }
 }
 
-fn endpoint(nic: &NicVerdict) -> Endpoint {
-    Endpoint { host: nic.host.clone(), nic: nic.nic.clone() }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::fleet::Fleet;
+    use crate::cluster::judge::testing::{Cluster, at, times};
 
-fn open_nics(earlier: &Acceptance, allowed: &dyn Fn(&str) -> bool) -> HashSet<Endpoint> {
-    // A fault of the fabric between NICs that all pass can only be looked for all along their rail.
-    let loose: Vec<_> = earlier.findings_of_no_nic().filter(|found| found.host.is_none()).collect();
-    // A NIC that comes back can change the names of the others on its host.
-    let surveys: HashMap<_, _> =
-        earlier.evidence.hosts.iter().filter_map(|host| Some((&host.name, host.survey.as_ref()?))).collect();
-    let is_missing = |nic: &&NicVerdict| {
-        surveys.get(&nic.host).is_none_or(|survey| survey.ports.iter().all(|port| port.nic != nic.nic))
-    };
-    let renamed = |nic: &&NicVerdict| nic.nic != nic.rail;
-    let short: HashSet<&String> = earlier.nics.iter().filter(is_missing).filter(renamed).map(|nic| &nic.host).collect();
-    // What shows only while a host's other NICs are busy would pass with those idle.
-    let may_need_load = |nic: &&NicVerdict| {
-        let part = earlier.finding_of(nic).filter(|finding| finding.host.is_some()).map(|finding| finding.part);
-        nic.status != Grade::Untested && matches!(part, Some(Part::Host | Part::Undetermined))
-    };
-    let loaded: HashSet<&String> = earlier.nics.iter().filter(may_need_load).map(|nic| &nic.host).collect();
-    let is_open = |nic: &&NicVerdict| {
-        nic.status != Grade::Pass
-            || short.contains(&nic.host)
-            || loaded.contains(&nic.host)
-            || loose.iter().any(|found| found.nic.as_ref().is_none_or(|rail| *rail == nic.rail))
-    };
-    earlier.nics.iter().filter(is_open).filter(|nic| allowed(&nic.host)).map(endpoint).collect()
-}
+    fn planned(cluster: &Cluster, planner: impl Fn(&Analysis) -> Vec<Flow>) -> Vec<(usize, usize)> {
+        let fleet = Fleet::of(&cluster.evidence);
+        planner(&Analysis::new(&fleet, &cluster.evidence, &cluster.limits))
+            .iter()
+            .map(|flow| (flow.from, flow.to))
+            .collect()
+    }
 
-/// The troubled hosts, and as many sound ones from all over the list, or enough for three partners each.
-fn with_partners(hosts: &[Host], troubled: &HashSet<String>, allowed: &dyn Fn(&str) -> bool) -> Vec<usize> {
-    let usable = (0..hosts.len()).filter(|&host| allowed(&hosts[host].name));
-    let (mut started, sound): (Vec<usize>, Vec<usize>) = usable.partition(|&host| troubled.contains(&hosts[host].name));
-    let partners = if started.is_empty() { 0 } else { started.len().max(PARTNERS).min(sound.len()) };
-    started.extend((0..partners).map(|index| sound[index * sound.len() / partners]));
-    started.sort_unstable();
-    started
+    #[test]
+    fn a_suspect_meets_the_references_on_either_side_and_a_sound_cluster_nobody() {
+        let mut cluster = Cluster::sound(6, 1);
+        assert_eq!(planned(&cluster, |analysis| plan(analysis, &|_| true)), []);
+        cluster.set(|flow| flow.is_sent_by((2, 0)), at(200.0));
+        assert_eq!(planned(&cluster, |analysis| plan(analysis, &|_| true)), [(2, 1), (2, 3)]);
+        assert_eq!(planned(&cluster, |analysis| plan(analysis, &|nic| nic != 1)), [(2, 0), (2, 3)]);
+    }
+
+    #[test]
+    fn loopbacks_that_did_not_overlap_are_repeated_together() {
+        let mut cluster = Cluster::sound(1, 2);
+        cluster.evidence.measurements[0].times = Some(times(0, 0, 2000));
+        cluster.evidence.measurements[1].times = Some(times(0, 1900, 3900));
+        assert_eq!(planned(&cluster, loopbacks_together), [(0, 0), (1, 1)]);
+        assert_eq!(planned(&cluster, loopbacks_alone), []);
+    }
 }

@@ -1,4 +1,4 @@
-//! Who measures with whom, and when. No NIC has two jobs in one round.
+//! Who measures with whom, and when. No NIC has two flows in one round.
 
 use std::collections::HashSet;
 
@@ -9,36 +9,36 @@ use super::fleet::Fleet;
 use super::settings::Settings;
 use crate::plan::Test;
 
-/// With three, a NIC that meets one bad partner still has two witnesses.
+/// With three, a NIC that meets one bad partner still has two good ones.
 pub const PARTNERS: usize = 3;
-/// An allowance for starting a process and a GPU runtime, connecting, warming up and checking the payload.
+/// An allowance for connecting, warming up and checking the payload.
 const SETUP_SECONDS: f64 = 1.0;
 
 /// One measurement to make, between NICs of the fleet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Job {
+pub struct Flow {
     pub from: usize,
     pub to: usize,
     pub memory: Kind,
 }
 
-/// Jobs that run at the same time.
+/// Flows that run at the same time.
 pub struct Round {
     pub stage: Stage,
     pub tests: Vec<Test>,
     /// Of each test.
     pub seconds: f64,
-    pub jobs: Vec<Job>,
+    pub flows: Vec<Flow>,
 }
 
 impl Round {
-    pub fn new(stage: Stage, settings: &Settings, jobs: Vec<Job>) -> Self {
-        Self { stage, tests: settings.tests.clone(), seconds: settings.seconds, jobs }
+    pub fn new(stage: Stage, settings: &Settings, flows: Vec<Flow>) -> Self {
+        Self { stage, tests: settings.tests.clone(), seconds: settings.seconds, flows }
     }
 
     /// One of `rounds` that share a soak's length.
-    pub fn of_soak(seconds: f64, rounds: usize, jobs: Vec<Job>) -> Self {
-        Self { stage: Stage::Soak, tests: vec![Test::Bw], seconds: seconds / rounds as f64, jobs }
+    pub fn of_soak(seconds: f64, rounds: usize, flows: Vec<Flow>) -> Self {
+        Self { stage: Stage::Soak, tests: vec![Test::Bw], seconds: seconds / rounds as f64, flows }
     }
 
     pub fn expected_seconds(&self) -> f64 {
@@ -110,18 +110,18 @@ fn pack<T>(items: Vec<T>, needs: impl Fn(&T) -> [usize; 2]) -> Vec<Vec<T>> {
     batches.into_iter().map(|(_, batch)| batch).collect()
 }
 
-/// The jobs of two rounds: one for each direction, so that each is judged on its own.
-fn both_ways(pairs: Vec<(usize, usize)>, memory: Kind) -> [Vec<Job>; 2] {
-    let forth = pairs.iter().map(|&(from, to)| Job { from, to, memory }).collect();
-    [forth, pairs.iter().map(|&(to, from)| Job { from, to, memory }).collect()]
+/// The flows of two rounds: one for each direction, so that each is judged on its own.
+fn both_ways(pairs: Vec<(usize, usize)>, memory: Kind) -> [Vec<Flow>; 2] {
+    let forth = pairs.iter().map(|&(from, to)| Flow { from, to, memory }).collect();
+    [forth, pairs.iter().map(|&(to, from)| Flow { from, to, memory }).collect()]
 }
 
 fn among(nics: &[usize], matching: &Matching) -> Matching {
     matching.iter().map(|&(a, b)| (nics[a], nics[b])).collect()
 }
 
-/// Each round's jobs, for three partners on every rail. `rails` holds the NICs that take part.
-pub fn pairs(rails: &[Vec<usize>], memory: Kind) -> Vec<Vec<Job>> {
+/// Each round's flows, for three partners on every rail. `rails` holds the NICs that take part.
+pub fn pairs(rails: &[Vec<usize>], memory: Kind) -> Vec<Vec<Flow>> {
     let mut turns: Vec<Matching> = Vec::new();
     for nics in rails {
         let matchings = few_partners(nics.len());
@@ -132,7 +132,7 @@ pub fn pairs(rails: &[Vec<usize>], memory: Kind) -> Vec<Vec<Job>> {
 }
 
 /// Every pair of every rail, a turn at a time: a thousand hosts have millions.
-pub fn all_pairs(rails: &[Vec<usize>], memory: Kind) -> (usize, impl Iterator<Item = Vec<Job>>) {
+pub fn all_pairs(rails: &[Vec<usize>], memory: Kind) -> (usize, impl Iterator<Item = Vec<Flow>>) {
     let most = rails.iter().map(|nics| turns(nics.len())).max().unwrap_or(0);
     let pairs = move |turn: usize| {
         let playing = rails.iter().filter(|nics| turn < turns(nics.len()));
@@ -142,7 +142,7 @@ pub fn all_pairs(rails: &[Vec<usize>], memory: Kind) -> (usize, impl Iterator<It
 }
 
 /// Every NIC with each other rail of its link layer, on another host.
-pub fn cross_rail(fleet: &Fleet, rails: &[Vec<usize>], memory: Kind) -> Vec<Vec<Job>> {
+pub fn cross_rail(fleet: &Fleet, rails: &[Vec<usize>], memory: Kind) -> Vec<Vec<Flow>> {
     let mut rounds = Vec::new();
     for turn in 0..turns(rails.len()) {
         let mut pairs = Vec::new();
@@ -160,9 +160,9 @@ pub fn cross_rail(fleet: &Fleet, rails: &[Vec<usize>], memory: Kind) -> Vec<Vec<
     rounds
 }
 
-/// Rounds in which no host has two jobs.
-pub fn alone(fleet: &Fleet, jobs: Vec<Job>) -> Vec<Vec<Job>> {
-    pack(jobs, |job| [fleet.nics[job.from].host, fleet.nics[job.to].host])
+/// Rounds in which no host has two flows.
+pub fn alone(fleet: &Fleet, flows: Vec<Flow>) -> Vec<Vec<Flow>> {
+    pack(flows, |flow| [fleet.nics[flow.from].host, fleet.nics[flow.to].host])
 }
 
 #[cfg(test)]
@@ -170,12 +170,12 @@ mod tests {
     use super::*;
 
     /// Each member's partners as a sender, after checking that no round uses a NIC twice.
-    fn partners(members: usize, rounds: impl IntoIterator<Item = Vec<Job>>) -> Vec<HashSet<usize>> {
+    fn partners(members: usize, rounds: impl IntoIterator<Item = Vec<Flow>>) -> Vec<HashSet<usize>> {
         let mut partners = vec![HashSet::new(); members];
-        for jobs in rounds {
-            let busy: HashSet<_> = jobs.iter().flat_map(|job| [job.from, job.to]).collect();
-            assert_eq!(busy.len(), 2 * jobs.len());
-            jobs.iter().for_each(|job| assert!(partners[job.from].insert(job.to), "{job:?} is repeated"));
+        for flows in rounds {
+            let busy: HashSet<_> = flows.iter().flat_map(|flow| [flow.from, flow.to]).collect();
+            assert_eq!(busy.len(), 2 * flows.len());
+            flows.iter().for_each(|flow| assert!(partners[flow.from].insert(flow.to), "{flow:?} is repeated"));
         }
         partners
     }

@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::evidence::Evidence;
-use super::limits::Limits;
+use super::limits::ClusterLimits;
+use crate::words::words;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Acceptance {
@@ -17,7 +18,7 @@ pub struct Acceptance {
     pub differences: Vec<Remark>,
     /// What `doctor` warns of, and what was seen once and not again.
     pub notes: Vec<Remark>,
-    pub limits: Limits,
+    pub limits: ClusterLimits,
     pub rails: Vec<RailSummary>,
     /// Every NIC that was expected.
     pub nics: Vec<NicVerdict>,
@@ -25,39 +26,51 @@ pub struct Acceptance {
     pub evidence: Evidence,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Verdict {
-    Pass,
-    Fail,
-    Incomplete,
+words! {
+    Verdict { Pass, Fail, Incomplete }
+
+    /// A later one outranks an earlier one.
+    Grade { Pass, Warn, Untested, Fail }
+
+    Part {
+        /// The cable, its optics or its switch port.
+        Cable,
+        /// The NIC or its PCIe path.
+        Slot,
+        GpuPath,
+        Port,
+        Host,
+        Fabric,
+        Undetermined,
+    }
+
+    /// What is wrong with the part.
+    Cause {
+        Slow,
+        /// It moves no data.
+        Dead,
+        /// It loses packets or counts errors.
+        Lossy,
+        Late,
+        /// It damages payloads.
+        Corrupt,
+        /// It works, and at times does not.
+        Flapping,
+        Down,
+        /// Its link trained under its proper rate or width.
+        Degraded,
+        /// It is not there, or no measurement of it is.
+        Missing,
+        Miswired,
+        Optics,
+        /// It falls short only while others are busy.
+        Congestion,
+        Changed,
+        Setting,
+    }
 }
 
-/// A later one outranks an earlier one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Grade {
-    Pass,
-    Warn,
-    Untested,
-    Fail,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum Part {
-    /// The cable, its optics or its switch port.
-    Cable,
-    /// The NIC or its PCIe path.
-    Slot,
-    GpuPath,
-    Port,
-    Host,
-    Fabric,
-    Undetermined,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Finding {
     pub status: Grade,
     /// Null when no one host is at fault.
@@ -66,6 +79,8 @@ pub struct Finding {
     pub nic: Option<String>,
     pub pci: Option<String>,
     pub part: Part,
+    /// Null in a result that release 0.1.0 judged.
+    pub cause: Option<Cause>,
     pub evidence: String,
     pub action: String,
 }
@@ -111,7 +126,7 @@ impl Acceptance {
         self.findings.get(nic.finding?)
     }
 
-    /// Those of the fabric between NICs that pass, of a host without NICs, or behind a graver one.
+    /// Those that give no NIC its status: of the fabric between NICs that pass, of a host without NICs, or a NIC's second.
     pub fn findings_of_no_nic(&self) -> impl Iterator<Item = &Finding> {
         let taken: HashSet<usize> = self.nics.iter().filter_map(|nic| nic.finding).collect();
         self.findings.iter().enumerate().filter(move |(index, _)| !taken.contains(index)).map(|(_, finding)| finding)
@@ -138,39 +153,6 @@ impl NicVerdict {
     }
 }
 
-impl Verdict {
-    pub fn name(self) -> &'static str {
-        match self {
-            Verdict::Pass => "pass",
-            Verdict::Fail => "fail",
-            Verdict::Incomplete => "incomplete",
-        }
-    }
-}
-
 impl Grade {
     pub const ALL: [Grade; 4] = [Grade::Pass, Grade::Warn, Grade::Fail, Grade::Untested];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Grade::Pass => "pass",
-            Grade::Warn => "warn",
-            Grade::Untested => "untested",
-            Grade::Fail => "fail",
-        }
-    }
-}
-
-impl Part {
-    pub fn name(self) -> &'static str {
-        match self {
-            Part::Cable => "cable",
-            Part::Slot => "slot",
-            Part::GpuPath => "gpu-path",
-            Part::Port => "port",
-            Part::Host => "host",
-            Part::Fabric => "fabric",
-            Part::Undetermined => "undetermined",
-        }
-    }
 }

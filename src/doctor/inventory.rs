@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::stock::Stock;
 use crate::machine::pairing::Pair;
+use crate::machine::port::Port;
+use crate::machine::probe::Probe;
 use crate::machine::{self, Gpu, host_name, nic, pci};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -15,19 +16,20 @@ pub struct Inventory {
     pub host: String,
     /// `bios`, `kernel`, `numa_nodes`, `numa_balancing`, `governor`: those that could be read.
     pub settings: BTreeMap<String, String>,
-    pub nics: Vec<Nic>,
+    pub nics: Vec<ListedNic>,
     /// Why libibverbs lists nothing.
     pub verbs_absent: Option<String>,
-    pub accelerators: Vec<Accelerator>,
-    pub runtimes: Vec<Runtime>,
+    pub accelerators: Vec<ListedAccelerator>,
+    pub runtimes: Vec<ListedRuntime>,
     pub pairs: Vec<Pair>,
     /// The PCI functions from each root down to the NICs and accelerators, parents first.
-    pub tree: Vec<Function>,
+    pub tree: Vec<TreeNode>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Nic {
+#[schemars(rename = "Nic")]
+pub struct ListedNic {
     pub name: String,
     pub pci: Option<String>,
     /// Its place in the PCI tree, the same on machines that are built alike.
@@ -42,19 +44,8 @@ pub struct Nic {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Port {
-    pub port: u8,
-    /// `active`, `down`, `init` or `armed`.
-    pub state: Option<String>,
-    /// `InfiniBand` or `Ethernet`.
-    pub link_layer: Option<String>,
-    pub rate_gbps: Option<f64>,
-    pub mtu: Option<u32>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Accelerator {
+#[schemars(rename = "Accelerator")]
+pub struct ListedAccelerator {
     /// `rocm`, `mlu` or `cuda`.
     pub kind: String,
     /// Null when it is on the bus but its runtime does not list it.
@@ -65,11 +56,12 @@ pub struct Accelerator {
     pub memory_bytes: Option<u64>,
     pub pools: Vec<String>,
     pub details: BTreeMap<String, String>,
-    pub links: Vec<Link>,
+    pub links: Vec<CardLink>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Link {
+#[schemars(rename = "Link")]
+pub struct CardLink {
     /// The other card's index.
     pub to: usize,
     pub kind: String,
@@ -77,7 +69,8 @@ pub struct Link {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Runtime {
+#[schemars(rename = "Runtime")]
+pub struct ListedRuntime {
     pub kind: String,
     /// Why it cannot be used.
     pub absent: Option<String>,
@@ -85,7 +78,8 @@ pub struct Runtime {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Function {
+#[schemars(rename = "Function")]
+pub struct TreeNode {
     pub pci: String,
     /// The bridge above it, or the root bus as `pciDDDD:BB`.
     pub parent: String,
@@ -95,25 +89,27 @@ pub struct Function {
 }
 
 impl Inventory {
-    pub fn of(stock: &Stock) -> Self {
-        let machine = &stock.machine;
-        let mut accelerators: Vec<Accelerator> =
-            stock.cards().map(|(kind, device, gpu)| Accelerator::listed(kind, device, gpu)).collect();
-        let unlisted = machine.gpus.iter().filter(|gpu| stock.card(gpu).is_none());
-        accelerators.extend(unlisted.map(|gpu| Accelerator::on_bus(gpu.kind, Some(gpu))));
-        let runtime = |(kind, runtime): &(backends::Kind, super::stock::Runtime)| Runtime {
-            kind: kind.to_string(),
-            absent: runtime.as_ref().err().map(ToString::to_string),
-            details: runtime.as_ref().map(|backend| named(backend.details())).unwrap_or_default(),
+    pub fn of(probe: &Probe) -> Self {
+        let machine = &probe.machine;
+        let mut accelerators: Vec<ListedAccelerator> =
+            probe.cards().map(|(kind, device, gpu)| ListedAccelerator::listed(kind, device, gpu)).collect();
+        let unlisted = machine.gpus.iter().filter(|gpu| probe.card(gpu).is_none());
+        accelerators.extend(unlisted.map(|gpu| ListedAccelerator::on_bus(gpu.kind, Some(gpu))));
+        let runtime = |(kind, runtime): &(backends::Kind, backends::Result<std::sync::Arc<dyn backends::Backend>>)| {
+            ListedRuntime {
+                kind: kind.to_string(),
+                absent: runtime.as_ref().err().map(ToString::to_string),
+                details: runtime.as_ref().map(|backend| named(backend.details())).unwrap_or_default(),
+            }
         };
         Self {
             host: host_name(),
-            settings: super::host::settings(machine),
-            nics: machine.nics.iter().map(|nic| Nic::of(nic, stock)).collect(),
-            verbs_absent: stock.verbs_absent.clone(),
+            settings: crate::checks::host::settings(machine),
+            nics: machine.nics.iter().map(|nic| ListedNic::of(nic, probe)).collect(),
+            verbs_absent: probe.verbs_absent.as_ref().map(ToString::to_string),
             accelerators,
-            runtimes: stock.runtimes.iter().map(runtime).collect(),
-            pairs: stock.pairs.clone(),
+            runtimes: probe.runtimes.iter().map(runtime).collect(),
+            pairs: probe.pairs.clone(),
             tree: tree(machine),
         }
     }
@@ -123,16 +119,9 @@ fn named(details: Vec<(&str, String)>) -> BTreeMap<String, String> {
     details.into_iter().map(|(name, value)| (name.into(), value)).collect()
 }
 
-impl Nic {
-    fn of(nic: &nic::Nic, stock: &Stock) -> Self {
-        let port = |port: &nic::Port| Port {
-            port: port.number,
-            state: port.state.clone(),
-            link_layer: port.link_layer.clone(),
-            rate_gbps: port.rate_gbps,
-            mtu: port.verbs.as_ref().map(|port| port.mtu),
-        };
-        let device = stock.device(&nic.name).and_then(|device| device.as_ref().ok());
+impl ListedNic {
+    fn of(nic: &nic::Nic, probe: &Probe) -> Self {
+        let device = probe.device(&nic.name).and_then(|device| device.as_ref().ok());
         Self {
             name: nic.name.clone(),
             pci: nic.function.as_ref().map(|function| function.address.clone()),
@@ -141,12 +130,12 @@ impl Nic {
             firmware: nic.folder.text("fw_ver").or(device.map(|device| device.firmware())),
             board: nic.folder.text("board_id"),
             usable: device.is_some(),
-            ports: nic.ports.iter().map(port).collect(),
+            ports: nic.ports.clone(),
         }
     }
 }
 
-impl Accelerator {
+impl ListedAccelerator {
     fn on_bus(kind: backends::Kind, gpu: Option<&Gpu>) -> Self {
         let numa_node = gpu.and_then(|gpu| gpu.function.as_ref()?.numa_node);
         Self { kind: kind.to_string(), pci: gpu.map(|gpu| gpu.pci.clone()), numa_node, ..Self::default() }
@@ -162,22 +151,22 @@ impl Accelerator {
             links: device
                 .links
                 .iter()
-                .map(|link| Link { to: link.to, kind: link.kind.into(), count: link.count })
+                .map(|link| CardLink { to: link.to, kind: link.kind.into(), count: link.count })
                 .collect(),
             ..Self::on_bus(kind, gpu)
         }
     }
 }
 
-fn tree(machine: &machine::Machine) -> Vec<Function> {
+fn tree(machine: &machine::Machine) -> Vec<TreeNode> {
     let nics = machine.nics.iter().filter_map(|nic| nic.function.as_ref());
     let mut by_path = BTreeMap::new();
     for leaf in nics.chain(machine.gpus.iter().filter_map(|gpu| gpu.function.as_ref())) {
         for (folder, parent) in leaf.lineage().into_iter().zip([&leaf.bus].into_iter().chain(&leaf.bridges)) {
             by_path.entry(folder.0.clone()).or_insert_with(|| {
                 let (link_speed, link_width) =
-                    pci::Link::read(&folder, "current").map(|link| (link.speed, link.width)).unzip();
-                Function { pci: folder.name(), parent: parent.clone(), link_speed, link_width }
+                    pci::PcieLink::read(&folder, "current").map(|link| (link.speed, link.width)).unzip();
+                TreeNode { pci: folder.name(), parent: parent.clone(), link_speed, link_width }
             });
         }
     }

@@ -2,39 +2,42 @@
 
 use std::time::Duration;
 
-use super::Health::{Fail, Unknown, Warn};
-use super::stock::Stock;
-use super::{Check, Scope, found, ok};
+use crate::checks::Health::{Fail, Unknown, Warn};
+use crate::checks::{Check, CheckId, Observation, Scope, Subject, found, ok};
 use crate::failure::{Code, Failure};
 use crate::machine::Gpu;
-use crate::peer::{Surroundings, loopback};
-use crate::plan::{Accelerator, Memory, NicChoice, Op, Placement, Plan, Register};
+use crate::machine::pairing::PairMap;
+use crate::machine::probe::Probe;
+use crate::plan::{
+    Accelerator, Length, Limits, Memory, NicChoice, Op, PathOptions, Placement, Plan, Register, Sweep, Test,
+};
+use crate::session::loopback;
 
 /// A path that ACS blocks may hang, not fail.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-pub fn runtimes(scope: &Scope, stock: &Stock) -> Vec<Check> {
+pub fn runtimes(scope: &Scope, probe: &Probe) -> Vec<Check> {
     let mut checks = Vec::new();
-    for (kind, runtime) in &stock.runtimes {
+    for (kind, runtime) in &probe.runtimes {
         let gpus: Vec<&&Gpu> = scope.gpus.iter().filter(|gpu| gpu.kind == *kind).collect();
         // A GPU that nobody means to use may well have no runtime.
-        let severity = match stock.wanted {
+        let severity = match probe.wanted {
             Some(_) => Fail,
             None if scope.machine.sysfs.is_live() => Warn,
             None => Unknown,
         };
         match runtime {
-            Err(_) if gpus.is_empty() && stock.wanted.is_none() => {}
+            Err(_) if gpus.is_empty() && probe.wanted.is_none() => {}
             Err(error) => {
                 let finding = found(
                     severity,
                     error.to_string(),
                     format!("mend that, and run `rdma-gpu-bench devices --mem {kind}`"),
                 );
-                checks.push(Check { accelerator_only: true, ..finding.about("runtime", "host") });
+                checks.push(Check { accelerator_only: true, ..finding.about(CheckId::Runtime, Subject::Host) });
             }
             Ok(_) => checks.extend(gpus.iter().map(|gpu| {
-                let finding = match stock.card(gpu) {
+                let finding = match probe.card(gpu) {
                     Some(card) => ok(format!("it is {kind}:{}", card.index)),
                     None => found(
                         severity.min(Warn),
@@ -42,17 +45,17 @@ pub fn runtimes(scope: &Scope, stock: &Stock) -> Vec<Check> {
                         "check the variables that hide devices, its device node's permissions, and the kernel's log",
                     ),
                 };
-                finding.about("runtime", &gpu.pci).for_gpu(gpu, scope)
+                finding.about(CheckId::Runtime, Subject::Function(gpu.pci.clone())).for_gpu(gpu, scope)
             })),
         }
     }
     checks
 }
 
-pub fn routes(scope: &Scope, stock: &Stock, surroundings: &Surroundings) -> Vec<Check> {
+pub fn routes(scope: &Scope, probe: &Probe, map: &PairMap) -> Vec<Check> {
     let of_gpu = |gpu: &&Gpu| {
         let nic = scope.pairs.iter().find(|pair| pair.0.pci == gpu.pci).map(|pair| &pair.1.name);
-        let finding = match (stock.card(gpu), nic.filter(|nic| stock.device(nic).is_some_and(Result::is_ok))) {
+        let finding = match (probe.card(gpu), nic.filter(|nic| probe.device(nic).is_some_and(Result::is_ok))) {
             (None, _) => found(
                 Unknown,
                 "no runtime that was started lists it",
@@ -63,29 +66,31 @@ pub fn routes(scope: &Scope, stock: &Stock, surroundings: &Surroundings) -> Vec<
                 let memory = Memory { kind: gpu.kind, accelerator: Some(Accelerator::Index(card.index)) };
                 judge(
                     nic,
-                    [Register::Dmabuf, Register::Peermem]
-                        .map(|route| (route, attempt(&memory, nic, route, surroundings))),
+                    [Register::Dmabuf, Register::Peermem].map(|route| (route, attempt(&memory, nic, route, map))),
                 )
             }
         };
-        finding.about("registration", &gpu.pci).for_gpu(gpu, scope)
+        finding.about(CheckId::Registration, Subject::Function(gpu.pci.clone())).for_gpu(gpu, scope)
     };
     scope.gpus.iter().map(of_gpu).collect()
 }
 
 /// Writes from the GPU's memory and reads into it, through one NIC.
-fn attempt(memory: &Memory, nic: &str, route: Register, surroundings: &Surroundings) -> Option<Failure> {
+fn attempt(memory: &Memory, nic: &str, route: Register, map: &PairMap) -> Option<Failure> {
     let nic = Some(NicChoice { name: nic.into(), port: None });
     let host = Placement { nic: nic.clone(), memory: Some(Memory::any(backends::Kind::Host)), ..Placement::default() };
-    let mut plan = Plan::brief(
-        Placement { nic, memory: Some(memory.clone()), register: Some(route), ..Placement::default() },
-        host,
-    );
-    (plan.ops, plan.fabric.timeout) = (vec![Op::Write, Op::Read], TIMEOUT);
-    loopback::run(&plan, surroundings, &mut ()).error
+    let few_writes = Sweep::single(Op::Write, Test::Bw, 64 << 10, Length::Count(4));
+    let plan = Plan {
+        local: Placement { nic, memory: Some(memory.clone()), register: Some(route), ..Placement::default() },
+        peer: host,
+        options: PathOptions { timeout: TIMEOUT, ..PathOptions::default() },
+        sweeps: vec![Sweep { ops: vec![Op::Write, Op::Read], qps: Some(1), ..few_writes }],
+        limits: Limits::default(),
+    };
+    loopback::run(&plan, map, &mut ()).error
 }
 
-fn judge(nic: &str, outcomes: [(Register, Option<Failure>); 2]) -> super::Finding {
+fn judge(nic: &str, outcomes: [(Register, Option<Failure>); 2]) -> Observation {
     let say = |(route, failure): &(Register, Option<Failure>)| {
         failure
             .as_ref()

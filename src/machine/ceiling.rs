@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::pci::{Function, Link};
-use crate::verbs::path::Side;
+use super::pci::{Function, PcieLink};
+use crate::verbs::path::PathEnd;
 use crate::verbs::{GidType, LinkLayer};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -21,13 +21,14 @@ impl Ceiling {
     }
 
     /// A port's rate, less line coding and each packet's headers.
-    pub fn of_port(side: &Side, mtu: u32) -> Option<Self> {
-        let (rate, ipv6) = (side.port.rate_gbps?, side.address.ip.is_some_and(|ip| ip.is_ipv6()));
+    pub fn of_port(side: &PathEnd, mtu: u32) -> Option<Self> {
+        let rate = side.port.rate_gbps?;
+        let ipv6 = side.address.ip.is_some_and(|ip| ip.is_ipv6());
         let (coding, headers) = match side.port.link_layer {
             // Up to QDR the rate is that of 8b/10b symbols, and FDR's of 64b/66b.
             LinkLayer::InfiniBand if rate <= 40.0 && rate != 25.0 => (0.8, 26.0),
             LinkLayer::InfiniBand if rate == 56.0 => (64.0 / 66.0, 26.0),
-            LinkLayer::InfiniBand => (1.0, 26.0),
+            LinkLayer::InfiniBand | LinkLayer::Unknown => (1.0, 26.0),
             // Preamble, gap, Ethernet and its CRC take 38 bytes, and the transport header and ICRC 16.
             LinkLayer::Ethernet if side.address.kind == GidType::RoceV1 => (1.0, 54.0 + 40.0),
             LinkLayer::Ethernet => (1.0, 54.0 + 8.0 + if ipv6 { 40.0 } else { 20.0 }),
@@ -44,7 +45,7 @@ impl Ceiling {
         Self::lowest(hops.filter(|(hop, _)| !shared.contains(&hop.address)).filter_map(|(hop, idles)| {
             let trained = hop.trained?;
             // An idle GPU lowers its link's speed, and raises it again under load.
-            let link = if idles { Link { speed: hop.best.or(hop.own_best)?.speed, ..trained } } else { trained };
+            let link = if idles { PcieLink { speed: hop.best.or(hop.own_best)?.speed, ..trained } } else { trained };
             Some(Self { gbps: link.gbps(), limit: format!("the PCIe link of {} at {link}", hop.address) })
         }))
     }

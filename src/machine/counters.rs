@@ -54,6 +54,12 @@ pub fn class_of(name: &str) -> Option<Class> {
     CLASSES.iter().find(|(_, parts)| parts.iter().any(|part| name.contains(part))).map(|(class, _)| *class)
 }
 
+/// Whether a link counter counts packets that arrived damaged. Those may have been damaged on an earlier link.
+pub fn counts_damaged_packets(name: &str) -> bool {
+    let name = name.to_lowercase();
+    ["rcv_errors", "crc"].iter().any(|part| name.contains(part))
+}
+
 /// InfiniBand's own counters are narrow, and stay at their maximum.
 fn is_stuck(name: &str, value: u64) -> bool {
     let bits = match name {
@@ -78,7 +84,7 @@ impl Snapshot {
     pub fn read(sysfs: &Sysfs, nic: &Nic, port: u8) -> Self {
         let mut values = BTreeMap::new();
         for (list, narrow) in [("counters", true), ("hw_counters", false)] {
-            let folder = nic.folder.join(&format!("ports/{port}/{list}"));
+            let folder = nic.port_folder(port).join(list);
             for name in folder.children().map(|file| file.name()).filter(|name| class_of(name).is_some()) {
                 let value = folder.number(&name).filter(|value| !(narrow && is_stuck(&name, *value)));
                 values.insert(name, value);

@@ -1,4 +1,5 @@
-//! What sysfs says about this machine. It needs no root, no libibverbs and no vendor's runtime.
+//! What this machine holds. [`Machine`] is what sysfs says, which needs no root and no library. A [`probe::Probe`] adds
+//! what libibverbs and the vendors' runtimes say.
 
 pub mod ceiling;
 pub mod config_space;
@@ -7,6 +8,8 @@ pub mod cpus;
 pub mod nic;
 pub mod pairing;
 pub mod pci;
+pub mod port;
+pub mod probe;
 pub mod sysfs;
 
 use backends::Kind;
@@ -16,7 +19,7 @@ use pci::Function;
 use sysfs::Sysfs;
 
 use crate::text::natural_key;
-use crate::verbs::Port;
+use crate::verbs::PortAttributes;
 
 pub struct Machine {
     pub sysfs: Sysfs,
@@ -38,7 +41,8 @@ impl Machine {
         let mut nics: Vec<Nic> = sysfs.root.join("class/infiniband").children().filter_map(Nic::read).collect();
         nics.sort_by_cached_key(|nic| natural_key(&nic.name));
         let gpu = |folder| {
-            let (kind, function) = (pci::accelerator_kind(&folder)?, Function::read(&folder)?);
+            let kind = pci::accelerator_kind(&folder)?;
+            let function = Function::read(&folder)?;
             Some(Gpu { kind, pci: function.address.clone(), function: Some(function) })
         };
         let gpus = sysfs.root.join("bus/pci/devices").children().filter_map(gpu).collect();
@@ -46,7 +50,7 @@ impl Machine {
     }
 
     /// Takes in what libibverbs says of a port, which stands where sysfs is silent or differs.
-    pub fn learn_port(&mut self, port: &Port) {
+    pub fn learn_port(&mut self, port: &PortAttributes) {
         if self.nic(&port.nic).is_none() {
             self.nics.push(Nic::unlisted(&port.nic, &self.sysfs));
             self.nics.sort_by_cached_key(|nic| natural_key(&nic.name));

@@ -1,8 +1,9 @@
 //! An RDMA NIC and its ports.
 
 use super::pci::Function;
+use super::port::Port;
 use super::sysfs::{Folder, Sysfs};
-use crate::verbs;
+use crate::verbs::PortAttributes;
 
 #[derive(Clone, Debug)]
 pub struct Nic {
@@ -13,21 +14,9 @@ pub struct Nic {
     pub ports: Vec<Port>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Port {
-    pub number: u8,
-    pub folder: Folder,
-    /// `active`, `down`, `init` or `armed`.
-    pub state: Option<String>,
-    pub link_layer: Option<String>,
-    pub rate_gbps: Option<f64>,
-    /// What libibverbs says of it, if that lists it.
-    pub verbs: Option<verbs::Port>,
-}
-
 impl Nic {
     pub(super) fn read(folder: Folder) -> Option<Self> {
-        let mut ports: Vec<Port> = folder.join("ports").children().filter_map(Port::read).collect();
+        let mut ports: Vec<Port> = folder.join("ports").children().filter_map(|folder| Port::read(&folder)).collect();
         ports.sort_by_key(|port| port.number);
         let function = Function::read(&folder.join("device"));
         folder.exists().then(|| Self { name: folder.name(), function, ports, folder })
@@ -42,15 +31,16 @@ impl Nic {
         }
     }
 
-    pub(super) fn learn(&mut self, port: &verbs::Port) {
+    pub(super) fn learn(&mut self, port: &PortAttributes) {
         let listed_rate = self.port(port.number).and_then(|listed| listed.rate_gbps);
         self.ports.retain(|listed| listed.number != port.number);
         self.ports.push(Port {
             number: port.number,
-            folder: self.folder.join(&format!("ports/{}", port.number)),
-            state: Some(port.state.clone()),
-            link_layer: Some(port.link_layer.to_string()),
+
+            state: Some(port.state),
+            link_layer: Some(port.link_layer),
             rate_gbps: port.rate_gbps.or(listed_rate),
+            mtu: Some(port.mtu),
             verbs: Some(port.clone()),
         });
         self.ports.sort_by_key(|port| port.number);
@@ -58,6 +48,10 @@ impl Nic {
 
     pub fn port(&self, number: u8) -> Option<&Port> {
         self.ports.iter().find(|port| port.number == number)
+    }
+
+    pub fn port_folder(&self, number: u8) -> Folder {
+        self.folder.join(&format!("ports/{number}"))
     }
 
     /// Its fastest port that is not known to be down.
@@ -72,30 +66,11 @@ impl Nic {
     /// The network interface of one port.
     pub fn interface(&self, port: u8) -> Option<String> {
         let by_gid = self
-            .port(port)?
-            .folder
+            .port_folder(port)
             .join("gid_attrs/ndevs")
             .children()
             .find_map(|at| Folder(at.0.parent()?.into()).text(&at.name()));
         let of_port = |interface: &Folder| interface.number("dev_port").unwrap_or(0) + 1 == u64::from(port);
         by_gid.or_else(|| self.folder.join("device/net").children().find(of_port).map(|interface| interface.name()))
-    }
-}
-
-impl Port {
-    fn read(folder: Folder) -> Option<Self> {
-        // As in `4: ACTIVE`.
-        let state =
-            folder.text("state").and_then(|text| Some(text.split_once(": ")?.1.to_lowercase().replace("_defer", "")));
-        let (link_layer, rate_gbps) = (folder.text("link_layer"), folder.quantity("rate"));
-        Some(Self { number: folder.name().parse().ok()?, state, link_layer, rate_gbps, verbs: None, folder })
-    }
-
-    pub fn may_be_up(&self) -> bool {
-        self.state.as_ref().is_none_or(|state| state == "active")
-    }
-
-    pub fn megabits(&self) -> Option<u64> {
-        self.rate_gbps.map(|gbps| (gbps * 1e3) as u64)
     }
 }

@@ -23,7 +23,7 @@ pub struct Function {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Link {
+pub struct PcieLink {
     /// GT/s.
     pub speed: f64,
     pub width: u32,
@@ -34,11 +34,11 @@ pub struct Link {
 pub struct Hop {
     pub address: String,
     /// The narrower of what its two ends report, and the end that reports it.
-    pub trained: Option<Link>,
+    pub trained: Option<PcieLink>,
     pub witness: String,
     /// The most that its lower end can do, and that both ends can.
-    pub own_best: Option<Link>,
-    pub best: Option<Link>,
+    pub own_best: Option<PcieLink>,
+    pub best: Option<PcieLink>,
 }
 
 /// By class and vendor. A management controller's VGA chip is none.
@@ -87,18 +87,21 @@ impl Function {
     /// Every link from its own up to the root. A switch's two kinds of port alternate, and no link lies between them.
     pub fn hops(&self) -> Vec<Hop> {
         let hop = |ends: &[Folder]| {
-            let (lower, upper) = (&ends[ends.len() - 1], ends.first().filter(|_| ends.len() == 2));
-            let own_best = Link::read(lower, "max");
-            let best = own_best.zip(upper.and_then(|upper| Link::read(upper, "max")));
-            let reports =
-                [Some(lower), upper].into_iter().flatten().filter_map(|end| Some((Link::read(end, "current")?, end)));
+            let lower = &ends[ends.len() - 1];
+            let upper = ends.first().filter(|_| ends.len() == 2);
+            let own_best = PcieLink::read(lower, "max");
+            let best = own_best.zip(upper.and_then(|upper| PcieLink::read(upper, "max")));
+            let reports = [Some(lower), upper]
+                .into_iter()
+                .flatten()
+                .filter_map(|end| Some((PcieLink::read(end, "current")?, end)));
             let narrowest = reports.min_by(|a, b| a.0.gbps().total_cmp(&b.0.gbps()));
             Hop {
                 address: lower.name(),
                 trained: narrowest.map(|(link, _)| link),
                 witness: narrowest.map_or(lower, |(_, end)| end).name(),
                 own_best,
-                best: best.map(|(a, b)| Link { speed: a.speed.min(b.speed), width: a.width.min(b.width) }),
+                best: best.map(|(a, b)| PcieLink { speed: a.speed.min(b.speed), width: a.width.min(b.width) }),
             }
         };
         // A root port with nothing above it is the upper end of a link, not the lower end of another.
@@ -115,7 +118,7 @@ impl Function {
     }
 }
 
-impl Link {
+impl PcieLink {
     /// `which` is `current` or `max`.
     pub fn read(folder: &Folder, which: &str) -> Option<Self> {
         let width = folder.number(&format!("{which}_link_width")).filter(|width| (1..=32).contains(width))?;
@@ -133,7 +136,7 @@ impl Link {
     }
 }
 
-impl fmt::Display for Link {
+impl fmt::Display for PcieLink {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} GT/s x{}", self.speed, self.width)
     }

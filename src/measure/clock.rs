@@ -3,12 +3,18 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-/// Each end of it is known to some tens of nanoseconds, which makes the rate good to about 10 ppm.
+use crate::words::words;
+
+/// How long the counter is compared with the monotonic clock. Each end of that time is known to some tens of nanoseconds, which makes the rate good to about 10 ppm.
 const CALIBRATION: Duration = Duration::from_millis(5);
 /// The real one, whatever SYSFS_PATH says: it speaks of the CPU that this runs on.
 const CLOCKSOURCE: &str = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
 
 static CLOCK: LazyLock<Clock> = LazyLock::new(Clock::calibrate);
+
+words! {
+    ClockSource { CpuCounter, Monotonic }
+}
 
 #[derive(Clone, Copy)]
 pub struct Clock {
@@ -42,8 +48,8 @@ impl Clock {
         }
     }
 
-    pub fn name(&self) -> &'static str {
-        if self.monotonic.is_some() { "monotonic" } else { "cpu-counter" }
+    pub fn source(&self) -> ClockSource {
+        if self.monotonic.is_some() { ClockSource::Monotonic } else { ClockSource::CpuCounter }
     }
 
     #[inline]

@@ -4,7 +4,7 @@
 const MARKS: usize = 8192;
 
 /// One thread's progress. Times are ticks since the window opened, which all threads share.
-pub struct Progress {
+pub struct Timeline {
     width: u64,
     /// The messages completed by each multiple of the width.
     marks: Vec<f64>,
@@ -21,7 +21,7 @@ pub struct Extremes {
     pub width: u64,
 }
 
-impl Progress {
+impl Timeline {
     pub fn new(width: u64) -> Self {
         Self { width, marks: Vec::with_capacity(MARKS), next_mark: width, last_time: 0, last_total: 0 }
     }
@@ -68,9 +68,10 @@ impl Progress {
 }
 
 /// Over intervals that average at least `least` messages. The last takes in the window's remainder.
-pub fn extremes(threads: &[Progress], least: u64) -> Option<Extremes> {
-    let (grid, end) = (threads.iter().map(|it| it.width).max()?, threads.iter().map(Progress::end).max()?);
-    let total = threads.iter().map(Progress::total).sum::<u64>();
+pub fn extremes(threads: &[Timeline], least: u64) -> Option<Extremes> {
+    let grid = threads.iter().map(|it| it.width).max()?;
+    let end = threads.iter().map(Timeline::end).max()?;
+    let total = threads.iter().map(Timeline::total).sum::<u64>();
     let width = ((end as f64 * least as f64 / total as f64) as u64).max(1).checked_next_multiple_of(grid)?;
     let count = Some(end / width).filter(|count| *count >= 3)?;
     let by = |time| threads.iter().map(|thread| thread.at(time)).sum::<f64>();
@@ -87,10 +88,10 @@ mod tests {
     use super::*;
 
     /// One message at each of these times, on a grid of 100.
-    fn thread(times: impl Iterator<Item = u64>) -> Progress {
-        let mut progress = Progress::new(100);
-        times.zip(1..).for_each(|(time, total)| progress.advance(time, total));
-        progress
+    fn thread(times: impl Iterator<Item = u64>) -> Timeline {
+        let mut timeline = Timeline::new(100);
+        times.zip(1..).for_each(|(time, total)| timeline.advance(time, total));
+        timeline
     }
 
     #[test]
@@ -122,7 +123,8 @@ mod tests {
 
     #[test]
     fn a_long_window_widens_the_grid_and_keeps_its_memory() {
-        let (long, short) = (thread((1..=400_000).map(|n| n * 5)), thread((1..=100_000).map(|n| n * 4)));
+        let long = thread((1..=400_000).map(|n| n * 5));
+        let short = thread((1..=100_000).map(|n| n * 4));
         assert_eq!((long.marks.capacity(), long.width), (MARKS, 400));
         let found = extremes(&[long, short], 20).unwrap();
         assert!((found.worst - 0.2).abs() < 1e-9 && (found.best - 0.45).abs() < 1e-9, "{found:?}");

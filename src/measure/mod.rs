@@ -1,19 +1,17 @@
-//! Timed loops, statistics, patterns, and the rows that they give.
+//! Timed loops, statistics, the payload and its check, and the results that they give.
 
-pub mod arena;
+pub mod bandwidth;
 pub mod clock;
 pub mod copy;
-pub mod crew;
-pub mod flight;
 mod intervals;
+pub mod latency;
 pub mod pattern;
 pub mod payload;
-pub mod queues;
-pub mod registrar;
+pub mod registration;
+pub mod result;
 pub mod row;
 pub mod samples;
-pub mod stream;
-pub mod tcp_queues;
-pub mod verbs_queues;
-pub mod volley;
-pub mod watch;
+pub mod send_window;
+pub mod stop;
+pub mod verify;
+pub mod workers;

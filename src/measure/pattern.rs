@@ -79,7 +79,8 @@ impl Pattern {
         size: u64,
         stride: u64,
     ) -> Result<Option<Mismatch>> {
-        let (mut expected, mut found) = (scratch(&range), scratch(&range));
+        let mut expected = scratch(&range);
+        let mut found = scratch(&range);
         for (offset, length) in pieces(range.clone()) {
             self.generate(offset, &mut expected[..length]);
             buffer.read(base + offset, &mut found[..length])?;
@@ -129,7 +130,9 @@ mod tests {
     #[test]
     fn a_check_names_the_first_wrong_byte() {
         let buffer = backends::open(Kind::Host).unwrap().allocate(&Request::new(0, 3 * PIECE)).unwrap();
-        let (pattern, range, offset) = (Pattern::new(7), 5..2 * PIECE + 9, PIECE + 77);
+        let pattern = Pattern::new(7);
+        let range = 5..2 * PIECE + 9;
+        let offset = PIECE + 77;
         pattern.fill(&*buffer, 100, range.clone()).unwrap();
         assert_eq!(pattern.check(&*buffer, 100, range.clone()).unwrap(), None);
         let expected = pattern.byte(offset);
@@ -141,7 +144,9 @@ mod tests {
     #[test]
     fn the_gaps_between_slots_are_not_compared() {
         let buffer = backends::open(Kind::Host).unwrap().allocate(&Request::new(0, 2 * PIECE)).unwrap();
-        let (pattern, stride, range) = (Pattern::new(7), 192, 0..2 * PIECE);
+        let pattern = Pattern::new(7);
+        let stride = 192;
+        let range = 0..2 * PIECE;
         let straddling = PIECE / stride * stride;
         let spoil = |offset: u64| {
             pattern.fill(&*buffer, 0, range.clone()).unwrap();
@@ -155,13 +160,14 @@ mod tests {
     }
 
     proptest! {
-        #[test]
-        fn any_piece_agrees_with_single_bytes_and_never_with_poison(seed: u64, offset in 0..1u64 << 40, length in 0..40usize) {
-            let (pattern, mut piece) = (Pattern::new(seed), vec![0; length]);
-            pattern.generate(offset, &mut piece);
-            for (byte, offset) in piece.into_iter().zip(offset..) {
-                prop_assert_eq!((byte, !byte), (pattern.byte(offset), pattern.poison().byte(offset)));
+            #[test]
+            fn any_piece_agrees_with_single_bytes_and_never_with_poison(seed: u64, offset in 0..1u64 << 40, length in 0..40usize) {
+                let pattern = Pattern::new(seed);
+    let mut piece = vec![0; length];
+                pattern.generate(offset, &mut piece);
+                for (byte, offset) in piece.into_iter().zip(offset..) {
+                    prop_assert_eq!((byte, !byte), (pattern.byte(offset), pattern.poison().byte(offset)));
+                }
             }
         }
-    }
 }

@@ -6,18 +6,18 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use anyhow::Result;
 use backends::Buffer;
-use serde::{Deserialize, Serialize};
 
-use super::arena::Arena;
 use super::pattern::Pattern;
 use crate::failure::failure;
+use crate::memory::Allocator;
 use crate::plan::{Layout, Notify, Role, RowPlan};
 
 pub struct Payload {
     pub buffer: Arc<dyn Buffer>,
     pub layout: Layout,
-    /// Of a message, and how many messages of other sizes each queue pair carried before.
+    /// The bytes in one message.
     size: u64,
+    /// How many messages of other sizes each queue pair has carried before.
     earlier: u64,
     given: Pattern,
     expected: Pattern,
@@ -26,8 +26,9 @@ pub struct Payload {
     qps: usize,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Verdict {
+/// How many bytes were compared, and the first that was wrong.
+#[derive(Clone, Debug, Default)]
+pub struct PayloadCheck {
     pub bytes: u64,
     pub mismatch: Option<String>,
 }
@@ -46,10 +47,10 @@ pub struct Awaited<'a> {
     offset: u64,
 }
 
-impl Verdict {
-    /// This verdict, which is `role`'s, and its peer's as one.
-    pub fn with_peers(self, peer: Verdict, role: Role) -> Self {
-        let on = |role: Role, mismatch: Option<String>| Some(format!("in the {}'s memory, {}", role.name(), mismatch?));
+impl PayloadCheck {
+    /// This check, which is `role`'s, and its peer's as one.
+    pub fn with_peers(self, peer: PayloadCheck, role: Role) -> Self {
+        let on = |role: Role, mismatch: Option<String>| Some(format!("in the {role}'s memory, {}", mismatch?));
         Self {
             bytes: self.bytes.saturating_add(peer.bytes),
             mismatch: on(role, self.mismatch).or(on(role.other(), peer.mismatch)),
@@ -59,11 +60,11 @@ impl Verdict {
 
 impl Payload {
     /// Every byte is written here, before any NIC can read it: it may have held another tenant's data.
-    pub fn new(arena: &Arena, row: &RowPlan, role: Role) -> Result<Self> {
+    pub fn new(allocator: &Allocator, row: &RowPlan, role: Role) -> Result<Self> {
         let layout = Layout::new(row, role);
         let pattern = |giver| Pattern::new(row.seed.wrapping_add(u64::from(giver == Role::Server)));
         let payload = Self {
-            buffer: arena.allocate(layout.bytes)?,
+            buffer: allocator.allocate(layout.bytes)?,
             layout,
             size: row.size,
             earlier: 0,
@@ -125,25 +126,27 @@ impl Payload {
     }
 
     /// Compares the slots that these messages of each queue pair were written to.
-    pub fn check(&self, messages: impl IntoIterator<Item = Range<u64>>) -> Result<Verdict> {
-        let (mut verdict, stride) = (Verdict::default(), self.layout.stride);
-        let Some(target) = self.layout.target else { return Ok(verdict) };
+    pub fn check(&self, messages: impl IntoIterator<Item = Range<u64>>) -> Result<PayloadCheck> {
+        let mut check = PayloadCheck::default();
+        let stride = self.layout.stride;
+        let Some(target) = self.layout.target else { return Ok(check) };
         // A marker was checked as it arrived.
         let compared = self.size - u64::from(self.marked);
         for (queue, messages) in messages.into_iter().enumerate().take(self.qps) {
             let area = self.layout.area(queue);
             for slots in self.layout.touched(messages) {
                 let range = area + slots.start * stride..area + (slots.end - 1) * stride + compared;
-                verdict.bytes += (slots.end - slots.start) * self.size;
+                check.bytes += (slots.end - slots.start) * self.size;
                 if let Some(found) = self.expected.check_slots(&*self.buffer, target, range, compared, stride)? {
-                    let (slot, offset) = ((found.offset - area) / stride, (found.offset - area) % stride);
+                    let slot = (found.offset - area) / stride;
+                    let offset = (found.offset - area) % stride;
                     let place = format!("queue pair {queue}, slot {slot}");
-                    verdict.mismatch = Some(mismatch(offset, &place, found.expected, found.found));
-                    return Ok(verdict);
+                    check.mismatch = Some(mismatch(offset, &place, found.expected, found.found));
+                    return Ok(check);
                 }
             }
         }
-        Ok(verdict)
+        Ok(check)
     }
 
     pub fn markers(&self) -> Option<Markers<'_>> {
@@ -169,7 +172,8 @@ impl<'a> Markers<'a> {
     /// The marker of a queue pair's message in one half, and its value. The first is 1, as perftest's is.
     #[inline]
     fn of(&self, half: u64, queue: usize, message: u64) -> (&'a AtomicU8, u8) {
-        let (layout, message) = (&self.payload.layout, message - self.payload.earlier);
+        let layout = &self.payload.layout;
+        let message = message - self.payload.earlier;
         let (lap, slot) =
             if layout.slots == 1 { (message, 0) } else { (message / layout.slots, message % layout.slots) };
         assert!(queue < self.payload.qps);
@@ -218,7 +222,7 @@ mod tests {
     fn the_bytes_of_each_end_are_those_of_the_first_release() {
         let row = RowPlan { bidir: true, qps: 2, seed: u64::MAX, ..RowPlan::example(Op::Write, Test::Bw, 64) };
         let words = |role| {
-            let payload = Payload::new(&Arena::host().unwrap(), &row, role).unwrap();
+            let payload = Payload::new(&Allocator::host().unwrap(), &row, role).unwrap();
             // The first two words of the source, the first of its second area, and the second of the poisoned target.
             [0, 8, 4096, 8200].map(|offset| word(&payload, offset))
         };
@@ -235,7 +239,7 @@ mod tests {
     #[test]
     fn a_polled_write_counts_its_laps_from_one_in_its_last_byte() {
         let row = RowPlan { notify: Some(Notify::Poll), ..RowPlan::example(Op::Write, Test::Lat, 8) };
-        let payload = Payload::new(&Arena::host().unwrap(), &row, Role::Client).unwrap();
+        let payload = Payload::new(&Allocator::host().unwrap(), &row, Role::Client).unwrap();
         assert!(word(&payload, 4096).ends_with("00"));
         for (message, marker) in [(0, "01"), (1, "02"), (255, "00")] {
             payload.markers().unwrap().set(0, message);

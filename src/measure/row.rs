@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::plan::units::show_number;
 use crate::plan::{Limits, Op, Route, Test, Verify};
+use crate::words::words;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Row {
@@ -14,7 +15,7 @@ pub struct Row {
     pub size: u64,
     #[serde(flatten)]
     pub figures: Figures,
-    pub settings: Settings,
+    pub settings: RowSettings,
     /// Null when the payload was not checked.
     pub verified: Option<bool>,
     /// How many bytes the check compared, on both ends together.
@@ -35,7 +36,8 @@ pub enum Figures {
 
 /// What was in force. Null is a setting that this kind of row does not have.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct Settings {
+#[schemars(rename = "Settings")]
+pub struct RowSettings {
     pub qps: Option<u32>,
     pub threads: Option<u32>,
     /// Requests that a queue pair has room for.
@@ -49,6 +51,8 @@ pub struct Settings {
     pub span: Option<u64>,
     pub bidir: bool,
     pub relaxed_ordering: Option<bool>,
+    /// How long a queue pair waits for an acknowledgement before it sends again.
+    pub ack_timeout_us: Option<f64>,
     /// With `every`, a bandwidth includes the time of the checks.
     pub verify: Option<Verify>,
 }
@@ -82,14 +86,9 @@ pub struct Latency {
     pub latency_us: Distribution,
 }
 
-/// How the end of a sample is seen. `round-trip` is a whole one; the others are half a ping-pong.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum Method {
-    Poll,
-    Immediate,
-    Receive,
-    RoundTrip,
+words! {
+    /// How the end of a sample is seen. `round-trip` is a whole one; the others are half a ping-pong.
+    Method { Poll, Immediate, Receive, RoundTrip }
 }
 
 /// Microseconds. p99 needs 100 samples, and p99.9 needs 1,000.
@@ -116,9 +115,17 @@ pub struct Registration {
 }
 
 impl Row {
-    pub fn new(op: Option<Op>, size: u64, figures: Figures, settings: Settings) -> Self {
-        let (violations, reasons) = Default::default();
-        Self { op, size, figures, settings, verified: None, checked_bytes: 0, violations, reasons }
+    pub fn new(op: Option<Op>, size: u64, figures: Figures, settings: RowSettings) -> Self {
+        Self {
+            op,
+            size,
+            figures,
+            settings,
+            verified: None,
+            checked_bytes: 0,
+            violations: Vec::new(),
+            reasons: Vec::new(),
+        }
     }
 
     pub fn test(&self) -> Test {
@@ -139,7 +146,8 @@ impl Row {
         };
         let missed = match &self.figures {
             Figures::Bw(bw) => {
-                let (floor, dip) = (limits.min_gbps, limits.min_interval_gbps);
+                let floor = limits.min_gbps;
+                let dip = limits.min_interval_gbps;
                 let reverse = |limit: Option<f64>| limit.filter(|_| self.settings.bidir);
                 vec![
                     under("bandwidth", Some(bw.gbps), "--min-gbps", floor),
@@ -160,16 +168,5 @@ impl Row {
             Figures::Reg(_) => Vec::new(),
         };
         self.violations = missed.into_iter().flatten().collect();
-    }
-}
-
-impl Method {
-    pub fn name(self) -> &'static str {
-        match self {
-            Method::Poll => "poll",
-            Method::Immediate => "immediate",
-            Method::Receive => "receive",
-            Method::RoundTrip => "round-trip",
-        }
     }
 }

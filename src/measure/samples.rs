@@ -81,7 +81,8 @@ impl Samples {
     pub fn distribution(&self, microseconds_per_tick: f64) -> Option<Distribution> {
         let count = self.count();
         // Squares are taken about the whole part of the mean, in integers, so that nothing cancels.
-        let (whole, rest) = (u128::from(self.sum.checked_div(count)?), self.sum % count);
+        let whole = u128::from(self.sum.checked_div(count)?);
+        let rest = self.sum % count;
         let about_whole = self.sum_of_squares + u128::from(count) * whole * whole - 2 * whole * u128::from(self.sum);
         let about_mean = about_whole as f64 - (rest as f64).powi(2) / count as f64;
         let scaled = |ticks: f64| ticks * microseconds_per_tick;

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::job::Job;
+use super::invocation::Invocation;
 use super::row::{Measured, latency_columns};
 use super::text::{Setting, title};
 
@@ -24,10 +24,10 @@ fn figures(row: &Measured) -> Value {
 }
 
 /// `results` is the last row, as in perftest. Where there are more, `all_results` has each.
-pub fn write(job: &Job, settings: &[Setting], rows: &[Measured]) -> String {
+pub fn write(invocation: &Invocation, settings: &[Setting], rows: &[Measured]) -> String {
     let mut about: Map<String, Value> =
         settings.iter().map(|(_, key, value)| (key.to_string(), value.clone())).collect();
-    about.insert("test".into(), title(job).replace(' ', "_").into());
+    about.insert("test".into(), title(invocation).replace(' ', "_").into());
     let mut document = json!({"test_info": about, "results": rows.last().map(figures)});
     if rows.len() > 1 {
         document["all_results"] = rows.iter().map(figures).collect();

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::net::Ipv6Addr;
 
 use super::wire::malformed;
-use crate::verbs::{Place, QueueId};
+use crate::verbs::{QueueId, RemoteAddr};
 
 /// With the closing NUL: without a GID, and with one.
 const SHORT: usize = 59;
@@ -16,13 +16,13 @@ pub struct Key {
     /// The reads that it serves at once.
     pub reads: u16,
     pub queue: QueueId,
-    pub place: Place,
+    pub place: RemoteAddr,
     pub gid: Option<Ipv6Addr>,
 }
 
 impl Key {
     pub fn encode(&self) -> Vec<u8> {
-        let Self { lid, reads, queue: QueueId { number, psn }, place: Place { address, key }, gid } = self;
+        let Self { lid, reads, queue: QueueId { number, psn }, place: RemoteAddr { address, key }, gid } = self;
         let head = format!("{lid:04x}:{reads:04x}:{number:06x}:{psn:06x}:{key:08x}:{address:016x}");
         // The last field is a shared receive queue's number.
         match gid {
@@ -54,7 +54,7 @@ impl Key {
             lid: lid.try_into().ok()?,
             reads: reads.try_into().ok()?,
             queue: QueueId { number: narrow(number)?, psn: narrow(psn)? },
-            place: Place { address, key: key.try_into().ok()? },
+            place: RemoteAddr { address, key: key.try_into().ok()? },
             gid: if gid.is_empty() { None } else { Some(<[u8; 16]>::try_from(gid).ok()?.into()) },
         })
     }
@@ -72,7 +72,7 @@ mod tests {
                 lid,
                 reads,
                 queue: QueueId { number, psn },
-                place: Place { address, key },
+                place: RemoteAddr { address, key },
                 gid,
             },
         )

@@ -1,10 +1,10 @@
 //! Standing in for perftest: its flags, its text and its handshake, over the product's own plans and loops.
 
 pub mod flags;
-mod job;
+mod handshake;
+mod invocation;
 mod json;
 mod keys;
-mod meeting;
 mod parameters;
 mod printer;
 mod row;
@@ -14,14 +14,14 @@ mod traffic;
 mod wire;
 
 use anyhow::Result;
-pub use job::Program;
+pub use invocation::Program;
 
 use crate::failure::Status;
-use crate::peer::Surroundings;
+use crate::machine::pairing::PairMap;
 
-pub fn run(program: Program, flags: flags::Flags, surroundings: &Surroundings) -> Result<Status> {
-    let job = job::Job::new(program, flags)?;
-    let mut printer = printer::Printer::new(&job)?;
-    script::run(&job, meeting::meet(&job, surroundings, &printer)?, &mut printer)?;
+pub fn run(program: Program, flags: flags::Flags, pairs: &PairMap) -> Result<Status> {
+    let invocation = invocation::Invocation::new(program, flags)?;
+    let mut printer = printer::Printer::new(&invocation)?;
+    script::run(&invocation, handshake::handshake(&invocation, pairs, &printer)?, &mut printer)?;
     printer.finish()
 }

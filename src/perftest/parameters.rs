@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::job::{DEFAULT_SECONDS, Job};
+use super::invocation::{DEFAULT_SECONDS, Invocation};
 use crate::failure::fail;
-use crate::peer::frame::Before;
-use crate::plan::{Op, Test};
+use crate::net::Deadline;
+use crate::plan::Test;
 
 /// A build without mlx5dv leaves the last 8 bytes out.
 pub const LENGTH: usize = 320;
@@ -16,24 +16,21 @@ const SHORT_LENGTH: usize = 312;
 /// Inside a raw `ibv_device_attr`, in the host's byte order.
 const MAX_QP_RD_ATOM: usize = 224;
 
-/// A field's name, offset and width, and this job's value. They are big-endian.
-fn fields(job: &Job) -> [(&'static str, usize, usize, u64); 17] {
-    let (flags, bandwidth) = (&job.flags, job.program.test == Test::Bw);
-    let verb = match job.program.op {
-        Op::Send => 0,
-        Op::Write => 2 + u64::from(flags.write_with_imm),
-        Op::Read => 4,
-    };
+/// A field's name, offset and width, and this invocation's value. They are big-endian.
+fn fields(invocation: &Invocation) -> [(&'static str, usize, usize, u64); 17] {
+    let flags = &invocation.flags;
+    let bandwidth = invocation.program.test == Test::Bw;
+    let verb = invocation.program.conventions().verb + u64::from(flags.write_with_imm);
     [
         ("-a and --run_infinitely", 0, 4, if flags.run_infinitely { 2 } else { flags.all.into() }),
         ("-c", 4, 4, 0),
         ("the operation", 8, 4, verb),
         ("the test", 12, 4, bandwidth.into()),
         ("-A", 16, 4, 0),
-        ("-D or -n", 20, 4, job.iters.is_none().into()),
+        ("-D or -n", 20, 4, invocation.iters.is_none().into()),
         ("--report_gbits", 24, 4, (!flags.report_gbits).into()),
-        ("-s", 32, 8, job.largest()),
-        ("-n", 40, 8, job.iters.unwrap_or(0).into()),
+        ("-s", 32, 8, invocation.largest()),
+        ("-n", 40, 8, invocation.iters.unwrap_or(0).into()),
         ("--aes_xts", 48, 4, 0),
         ("-q", 52, 4, flags.qp.into()),
         ("-D", 56, 4, flags.duration.unwrap_or(DEFAULT_SECONDS).into()),
@@ -45,9 +42,9 @@ fn fields(job: &Job) -> [(&'static str, usize, usize, u64); 17] {
     ]
 }
 
-pub fn encode(job: &Job, reads_served: u8, length: usize) -> Vec<u8> {
+pub fn encode(invocation: &Invocation, reads_served: u8, length: usize) -> Vec<u8> {
     let mut block = vec![0; length];
-    for (_, at, width, value) in fields(job) {
+    for (_, at, width, value) in fields(invocation) {
         block[at..at + width].copy_from_slice(&value.to_be_bytes()[8 - width..]);
     }
     block[MAX_QP_RD_ATOM..][..4].copy_from_slice(&i32::from(reads_served).to_ne_bytes());
@@ -55,7 +52,7 @@ pub fn encode(job: &Job, reads_served: u8, length: usize) -> Vec<u8> {
 }
 
 /// A client's block, of either length. It was written at once, so the rest is there or is not coming.
-pub fn read_either(from: &mut Before) -> io::Result<Vec<u8>> {
+pub fn read_either(from: &mut Deadline) -> io::Result<Vec<u8>> {
     let mut block = vec![0; SHORT_LENGTH];
     from.read_exact(&mut block)?;
     from.deadline = std::time::Instant::now() + Duration::from_millis(200);
@@ -65,10 +62,10 @@ pub fn read_either(from: &mut Before) -> io::Result<Vec<u8>> {
 }
 
 /// `version` is perftest's, or `None` for this product.
-pub fn compare(job: &Job, theirs: &[u8], version: Option<u32>) -> Result<()> {
+pub fn compare(invocation: &Invocation, theirs: &[u8], version: Option<u32>) -> Result<()> {
     // In 6.28 the last field is padding, which may hold anything; and this product converts its peer's unit.
     let counts = |name| !matches!((name, version), ("--data_validation", Some(..=628)) | ("--report_gbits", None));
-    for (name, at, width, ours) in fields(job).into_iter().filter(|field| counts(field.0)) {
+    for (name, at, width, ours) in fields(invocation).into_iter().filter(|field| counts(field.0)) {
         let theirs = theirs[at..at + width].iter().fold(0, |value, byte| value << 8 | u64::from(*byte));
         if theirs != ours {
             fail!(

@@ -5,23 +5,21 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::flags::Bare;
-use super::job::Job;
+use super::invocation::Invocation;
 use super::json;
 use super::keys::Key;
 use super::row::Measured;
 use super::text::{self, Setting};
 use crate::failure::{Status, failure};
-use crate::measure::payload::Payload;
-use crate::peer::site::Site;
+
 use crate::report::print;
 use crate::text::say;
-use crate::verbs::{Connection, Wiring};
 
 /// An endless run keeps this many rows in its JSON.
 const MOST_ROWS: usize = 1024;
 
 pub struct Printer<'a> {
-    job: &'a Job,
+    invocation: &'a Invocation,
     file: Option<PathBuf>,
     settings: Vec<Setting>,
     rows: Vec<Measured>,
@@ -29,17 +27,18 @@ pub struct Printer<'a> {
 }
 
 impl<'a> Printer<'a> {
-    pub fn new(job: &'a Job) -> Result<Self> {
-        let file = job.flags.out_json_file.clone().or(job.flags.out_json.then(|| "perftest_out.json".into()));
+    pub fn new(invocation: &'a Invocation) -> Result<Self> {
+        let file =
+            invocation.flags.out_json_file.clone().or(invocation.flags.out_json.then(|| "perftest_out.json".into()));
         if let Some(file) = &file {
             // An earlier run's figures must not pass for this one's.
             std::fs::write(file, "").map_err(|error| failure!(Usage, "cannot write {}: {error}", file.display()))?;
         }
-        Ok(Self { job, file, settings: Vec::new(), rows: Vec::new(), missed_limit: false })
+        Ok(Self { invocation, file, settings: Vec::new(), rows: Vec::new(), missed_limit: false })
     }
 
     fn unless_bare(&self, text: &str) -> Result<()> {
-        if self.job.flags.output.is_some() { Ok(()) } else { print(text) }
+        if self.invocation.flags.output.is_some() { Ok(()) } else { print(text) }
     }
 
     pub fn banner(&self) -> Result<()> {
@@ -47,21 +46,13 @@ impl<'a> Printer<'a> {
     }
 
     /// `keys` are this end's and the peer's.
-    pub fn header(
-        &mut self,
-        site: &Site,
-        wiring: &Wiring,
-        payload: &Payload,
-        connection: &Connection,
-        checked: bool,
-        keys: [&[Key]; 2],
-    ) -> Result<()> {
-        self.settings = text::settings(self.job, site, wiring, connection, checked);
-        self.unless_bare(&(text::allocation(site, payload) + &text::header(self.job, &self.settings, keys)))
+    pub fn header(&mut self, settings: Vec<Setting>, allocation: &str, keys: [&[Key]; 2]) -> Result<()> {
+        self.settings = settings;
+        self.unless_bare(&format!("{allocation}{}", text::header(self.invocation, &self.settings, keys)))
     }
 
     pub fn row(&mut self, row: &Measured) -> Result<()> {
-        let flags = &self.job.flags;
+        let flags = &self.invocation.flags;
         print(&match (flags.output, row) {
             (None, _) => text::row(row),
             (Some(Bare::MessageRate), Measured::Bandwidth { own, peer }) => format!("{:.6}\n", own.plus(*peer).mpps),
@@ -84,12 +75,12 @@ impl<'a> Printer<'a> {
         }
         self.rows.push(row.clone());
         let Some(file) = &self.file else { return Ok(()) };
-        std::fs::write(file, json::write(self.job, &self.settings, &self.rows))
+        crate::files::replace(file, &json::write(self.invocation, &self.settings, &self.rows))
             .with_context(|| format!("cannot write {}", file.display()))
     }
 
     pub fn finish(self) -> Result<Status> {
-        self.unless_bare(&text::footer(self.job, &self.rows))?;
+        self.unless_bare(&text::footer(self.invocation, &self.rows))?;
         Ok(if self.missed_limit { Status::Failed } else { Status::Passed })
     }
 }

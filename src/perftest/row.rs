@@ -1,7 +1,7 @@
 //! A row as perftest reports it.
 
-use crate::measure::crew::Window;
 use crate::measure::row::Distribution;
+use crate::measure::workers::Throughput;
 
 #[derive(Clone, Debug)]
 pub enum Measured {
@@ -34,7 +34,7 @@ fn scale(gigabits: bool) -> f64 {
 
 impl Rates {
     /// The peak is the best interval, or the whole window where that is too short to have any.
-    pub fn of(window: &Window, size: u64, iterations: u64, gigabits: bool) -> Self {
+    pub fn of(window: &Throughput, size: u64, iterations: u64, gigabits: bool) -> Self {
         let average = window.gbps(size);
         let peak = window.intervals.map_or(average, |intervals| intervals.best_gbps.max(average));
         Self { size, iterations, peak: peak * scale(gigabits), average: average * scale(gigabits), mpps: window.mpps() }
@@ -67,7 +67,7 @@ mod tests {
 
     #[test]
     fn a_peers_figures_are_printed_in_this_ends_unit() {
-        let window = Window { messages: 1000, seconds: 1.0, intervals: None };
+        let window = Throughput { messages: 1000, seconds: 1.0, intervals: None };
         for (theirs, ours) in [(true, true), (true, false), (false, true), (false, false)] {
             let found = Rates::of(&window, 1 << 20, 1000, theirs).in_unit(ours).average;
             assert!((found - if ours { 8.388_608 } else { 1000.0 }).abs() < 1e-9, "{found}");

@@ -4,21 +4,23 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::job::Job;
+use super::invocation::Invocation;
 use super::row::{Measured, Rates};
 use super::wire::{Timer, Wire};
 use crate::failure::{Code, Failure, fail};
+use crate::measure::bandwidth::Goal;
 use crate::measure::clock::Clock;
-use crate::measure::crew::{Crew, Ready, Window};
-use crate::measure::flight::Flight;
-use crate::measure::payload::{Payload, Verdict};
-use crate::measure::queues::Guard;
+use crate::measure::latency::{self, LatencyRole, Until};
+use crate::measure::payload::Payload;
 use crate::measure::samples::Samples;
-use crate::measure::stream::Goal;
-use crate::measure::verbs_queues::VerbsQueues;
-use crate::measure::volley::{self, Part, Until};
-use crate::peer::site::Site;
-use crate::plan::{Length, Op, Role, Test};
+use crate::measure::send_window::SendWindow;
+use crate::measure::stop::LoopContext;
+use crate::measure::verify;
+use crate::measure::workers::{Ready, Throughput, Workers};
+use crate::plan::{Length, Test};
+use crate::session::endpoint::Endpoint;
+use crate::transport::Guarantees;
+use crate::transport::rc::RcQueues;
 
 /// What a counted run is allowed for each message and each byte, where the port has no counter to show its progress.
 const SLOWEST_MESSAGE_SECONDS: f64 = 10e-6;
@@ -27,10 +29,11 @@ const SLOWEST_SHARE_OF_RATE: f64 = 0.01;
 const RAGGED_END: Duration = Duration::from_millis(200);
 
 pub struct Traffic<'a> {
-    job: &'a Job,
+    invocation: &'a Invocation,
     wire: &'a Wire,
-    site: &'a Site,
-    crew: Crew<'a, VerbsQueues>,
+    endpoint: &'a Endpoint,
+    guarantees: Guarantees,
+    workers: Workers<'a, RcQueues>,
     payload: Payload,
     /// The peer is this product, so the payload is checked.
     checks: bool,
@@ -43,149 +46,178 @@ pub struct Traffic<'a> {
 
 impl<'a> Traffic<'a> {
     pub fn new(
-        job: &'a Job,
+        invocation: &'a Invocation,
         wire: &'a Wire,
-        site: &'a Site,
-        lanes: Vec<VerbsQueues>,
+        endpoint: &'a Endpoint,
+        guarantees: Guarantees,
+        queues: Vec<RcQueues>,
         payload: Payload,
         checks: bool,
     ) -> Self {
-        let guard = Guard { clock: Clock::get(), watch: &wire.watch, timeout: job.fabric.timeout, shares_cpu: false };
-        let crew = Crew::new(lanes, job.row(job.largest()), &site.claim.cpus, guard);
-        let landed = vec![0; job.flags.qp as usize];
-        Self { job, wire, site, crew, payload, checks, landed, seconds_per_message: 0.0, peer_may_run: false }
+        let context = LoopContext {
+            clock: Clock::get(),
+            stop: &wire.stop,
+            timeout: invocation.options.timeout,
+            shares_cpu: false,
+        };
+        let workers = Workers::new(queues, invocation.row(invocation.largest()), &endpoint.claim.cpus, context);
+        let landed = vec![0; invocation.flags.qp as usize];
+        Self {
+            invocation,
+            wire,
+            endpoint,
+            guarantees,
+            workers,
+            payload,
+            checks,
+            landed,
+            seconds_per_message: 0.0,
+            peer_may_run: false,
+        }
     }
 
     /// Readies a size.
     pub fn begin(&mut self, size: u64) -> Result<()> {
-        let (row, role) = (self.job.row(size), self.job.role);
-        self.crew.resize(row);
+        let row = self.invocation.row(size);
+        let role = self.invocation.role;
+        self.workers.resize(row);
         self.seconds_per_message = 0.0;
-        if self.job.warms_up() && row.initiates(role) {
+        if self.invocation.warms_up() && row.initiates(role) {
             match row.test {
-                Test::Bw => self.seconds_per_message = self.wire.during(Timer::None, || self.crew.warm_up())?,
+                Test::Bw => self.seconds_per_message = self.wire.during(Timer::None, || self.workers.warm_up())?,
                 _ => self.wire.during(Timer::None, || {
-                    self.crew.volley(Part::Alone, volley::WARM_UP, &self.payload, &mut Samples::default(), &|| Ok(()))
+                    self.workers.time_latency(
+                        LatencyRole::Alone,
+                        latency::WARM_UP,
+                        &self.payload,
+                        &mut Samples::default(),
+                        &|| Ok(()),
+                    )
                 })?,
             }
         }
-        self.payload.restart(size, if row.is_ping_pong() { self.crew.posted()[0] } else { 0 });
+        self.payload.restart(size, if row.is_ping_pong() { self.workers.posted()[0] } else { 0 });
         if self.checks {
             self.landed = self.swap_counts()?;
             self.payload.fill(&self.landed)?;
-            self.wire.confide("readiness", &(), &mut || Ok(()))?;
+            self.wire.exchange_ext("readiness", &(), &mut || Ok(()))?;
         }
         Ok(())
     }
 
     /// `None` at an end that measures nothing. `release` lets the peer start.
     pub fn run(&mut self, release: Ready) -> Result<Option<Measured>> {
-        let (row, role) = (self.crew.row, self.job.role);
+        let row = self.workers.row;
+        let role = self.invocation.role;
         // An end that times arrivals must be looking before they begin.
         if row.test == Test::Lat || row.initiates(role) || !row.receives(role) {
             release()?;
         }
         let measured = match row.test {
             Test::Bw if row.initiates(role) => Some(self.stream()?),
-            Test::Bw if row.receives(role) => Some(self.absorb(release)?),
-            Test::Lat if row.initiates(role) => Some(self.volley()?),
-            _ if self.job.flags.run_infinitely => {
+            Test::Bw if row.receives(role) => Some(self.receive(release)?),
+            Test::Lat if row.initiates(role) => Some(self.time_latency()?),
+            _ if self.invocation.flags.run_infinitely => {
                 self.wire.await_message(None, || true)?;
                 fail!(PeerLost, "the client has stopped");
             }
             _ => None,
         };
-        if self.checks && !self.job.flags.run_infinitely {
+        if self.checks && !self.invocation.flags.run_infinitely {
             self.check()?;
         }
         Ok(measured)
     }
 
-    fn rates(&self, window: &Window, iterations: u64) -> Rates {
-        let rates = Rates::of(window, self.crew.row.size, iterations, self.job.flags.report_gbits);
-        Rates { peak: if self.job.flags.no_peak { 0.0 } else { rates.peak }, ..rates }
+    fn rates(&self, window: &Throughput, iterations: u64) -> Rates {
+        let rates = Rates::of(window, self.workers.row.size, iterations, self.invocation.flags.report_gbits);
+        Rates { peak: if self.invocation.flags.no_peak { 0.0 } else { rates.peak }, ..rates }
     }
 
     /// What each queue pair will have brought once this size is over, unless it is timed.
     fn totals(&self) -> Option<Vec<u64>> {
-        let sizes = self.job.sizes.iter().take_while(|size| **size <= self.crew.row.size).count() as u64;
-        self.job.iters.map(|iters| vec![sizes * u64::from(iters); self.landed.len()])
+        let sizes = self.invocation.sizes.iter().take_while(|size| **size <= self.workers.row.size).count() as u64;
+        self.invocation.iters.map(|iters| vec![sizes * u64::from(iters); self.landed.len()])
     }
 
     fn stream(&mut self) -> Result<Measured> {
-        let (row, totals) = (self.crew.row, self.totals());
-        let flight = Flight::full(&row, self.seconds_per_message);
-        let before = self.crew.received();
+        let row = self.workers.row;
+        let totals = self.totals();
+        let send_window = SendWindow::full(&row, self.seconds_per_message);
+        let before = self.workers.received();
         let window = self.wire.during(Timer::None, || {
-            let window = self.crew.stream(row.length.into(), &flight)?;
-            if let Some(totals) = totals.filter(|_| row.receives(self.job.role)) {
-                self.crew.absorb(Some(&totals), &|| Ok(()))?;
+            let window = self.workers.stream(row.length.into(), &send_window)?;
+            if let Some(totals) = totals.filter(|_| row.receives(self.invocation.role)) {
+                self.workers.receive(Some(&totals), &|| Ok(()))?;
             }
             Ok(window)
         })?;
         self.peer_may_run = row.bidir;
         // A timed two-sided test swaps no reports, so the other direction is what arrived inside this window.
-        let arrived = Window { messages: self.crew.received() - before, intervals: None, ..window };
-        let peer =
-            (row.receives(self.job.role) && self.job.iters.is_none()).then(|| self.rates(&arrived, arrived.messages));
+        let arrived = Throughput { messages: self.workers.received() - before, intervals: None, ..window };
+        let peer = (row.receives(self.invocation.role) && self.invocation.iters.is_none())
+            .then(|| self.rates(&arrived, arrived.messages));
         Ok(Measured::Bandwidth { own: self.rates(&window, window.messages), peer })
     }
 
-    fn absorb(&mut self, release: Ready) -> Result<Measured> {
-        let (totals, duration) = (self.totals(), self.job.duration());
+    fn receive(&mut self, release: Ready) -> Result<Measured> {
+        let totals = self.totals();
+        let duration = self.invocation.duration();
         let timer = match &totals {
             Some(_) => Timer::None,
-            None if self.job.flags.run_infinitely => Timer::Wake(duration),
-            None => Timer::Alarm(duration + self.job.fabric.timeout),
+            None if self.invocation.flags.run_infinitely => Timer::Wake(duration),
+            None => Timer::Alarm(duration + self.invocation.options.timeout),
         };
-        let before = self.crew.received();
-        let window = self.wire.during(timer, || self.crew.absorb(totals.as_deref(), release))?;
+        let before = self.workers.received();
+        let window = self.wire.during(timer, || self.workers.receive(totals.as_deref(), release))?;
         if window.messages == 0 {
             fail!(Unsupported, "too few messages arrived to time them here; raise -n, and see the client's output");
         }
-        Ok(Measured::Bandwidth { own: self.rates(&window, self.crew.received() - before), peer: None })
+        Ok(Measured::Bandwidth { own: self.rates(&window, self.workers.received() - before), peer: None })
     }
 
-    fn volley(&mut self) -> Result<Measured> {
-        let (row, mut samples, began) = (self.crew.row, Samples::default(), Instant::now());
-        let first = if row.op == Op::Write { Role::Server } else { Role::Client };
-        let part = match row.is_ping_pong() {
-            false => Part::Alone,
-            true if self.job.role == first => Part::Lead,
-            true => Part::Follow,
+    fn time_latency(&mut self) -> Result<Measured> {
+        let row = self.workers.row;
+        let mut samples = Samples::default();
+        let began = Instant::now();
+        let first = self.invocation.program.conventions().pings_first;
+        let role = match row.is_ping_pong() {
+            false => LatencyRole::Alone,
+            true if self.invocation.role == first => LatencyRole::Lead,
+            true => LatencyRole::Follow,
         };
         let (until, timer) = match row.length {
-            Length::Time(time) if part == Part::Follow && self.checks => {
-                (Until::default(), Timer::Alarm(time + self.job.fabric.timeout))
+            Length::Time(time) if role == LatencyRole::Follow && self.checks => {
+                (Until::default(), Timer::Alarm(time + self.invocation.options.timeout))
             }
-            Length::Time(time) if part != Part::Alone && !self.checks => {
+            Length::Time(time) if role != LatencyRole::Alone && !self.checks => {
                 (row.length.into(), Timer::Alarm(time + RAGGED_END))
             }
             length => (length.into(), Timer::None),
         };
-        let until = Until { first_is_handshake: part == Part::Lead, ..until };
+        let until = Until { first_is_handshake: role == LatencyRole::Lead, ..until };
         samples.clear();
         let outcome =
-            self.wire.during(timer, || self.crew.volley(part, until, &self.payload, &mut samples, &|| Ok(())));
-        let microseconds = self.crew.latency(&samples);
-        // The samples must cover the run: an end that came early is no ragged one.
+            self.wire.during(timer, || self.workers.time_latency(role, until, &self.payload, &mut samples, &|| Ok(())));
+        let microseconds = self.workers.latency(&samples);
+        // An unanswered message is excused only at the very end, when the samples cover nearly the whole run.
         let covered = microseconds.as_ref().map_or(0.0, |us| 2e-6 * us.mean * samples.count() as f64)
-            / self.job.duration().as_secs_f64();
+            / self.invocation.duration().as_secs_f64();
         let is_ragged = |error: &anyhow::Error| {
             let unanswered = matches!(Failure::of(error).code, Code::PeerLost | Code::Completion);
             unanswered
                 && !self.checks
                 && timer != Timer::None
                 && covered > 0.8
-                && began.elapsed() >= self.job.duration().mul_f64(0.9)
+                && began.elapsed() >= self.invocation.duration().mul_f64(0.9)
         };
         outcome.or_else(|error| if is_ragged(&error) { Ok(()) } else { Err(error) })?;
         let Some(microseconds) = microseconds else { fail!(Usage, "one exchange gives this end no sample; raise -n") };
         let trips = if row.is_ping_pong() { 2.0 } else { 1.0 };
-        let per_second = self.job.iters.is_none().then(|| 1e6 / (trips * microseconds.mean));
+        let per_second = self.invocation.iters.is_none().then(|| 1e6 / (trips * microseconds.mean));
         Ok(Measured::Latency {
             size: row.size,
-            iterations: self.job.iters.map_or(samples.count(), u64::from),
+            iterations: self.invocation.iters.map_or(samples.count(), u64::from),
             microseconds,
             per_second,
         })
@@ -196,58 +228,64 @@ impl<'a> Traffic<'a> {
         if !std::mem::take(&mut self.peer_may_run) {
             return Ok(());
         }
-        let (row, timer) = (self.crew.row, Timer::Alarm(self.patience()));
-        match row.receives(self.job.role) {
-            true => self.wire.during(timer, || self.crew.absorb(None, &|| Ok(()))),
-            false => {
-                self.wire.during(timer, || self.crew.stream(Goal::Mail, &Flight::full(&row, self.seconds_per_message)))
-            }
+        let row = self.workers.row;
+        let timer = Timer::Alarm(self.timeout());
+        match row.receives(self.invocation.role) {
+            true => self.wire.during(timer, || self.workers.receive(None, &|| Ok(()))),
+            false => self.wire.during(timer, || {
+                self.workers.stream(Goal::UntilMessage, &SendWindow::full(&row, self.seconds_per_message))
+            }),
         }
         .map(drop)
     }
 
     /// The longest that the peer's traffic may take with no sign of progress.
-    fn patience(&self) -> Duration {
-        let bytes_per_second = self.site.end.rate_gbps.unwrap_or(1.0) * 1e9 / 8.0 * SLOWEST_SHARE_OF_RATE;
+    fn timeout(&self) -> Duration {
+        let bytes_per_second = self.endpoint.end.rate_gbps.unwrap_or(1.0) * 1e9 / 8.0 * SLOWEST_SHARE_OF_RATE;
         let one_of_each: f64 =
-            self.job.sizes.iter().map(|size| SLOWEST_MESSAGE_SECONDS + *size as f64 / bytes_per_second).sum();
-        let counted = |iters| Duration::from_secs_f64(one_of_each * f64::from(iters) * f64::from(self.job.flags.qp));
-        self.job.fabric.timeout + self.job.iters.map_or(self.job.duration(), counted)
+            self.invocation.sizes.iter().map(|size| SLOWEST_MESSAGE_SECONDS + *size as f64 / bytes_per_second).sum();
+        let counted =
+            |iters| Duration::from_secs_f64(one_of_each * f64::from(iters) * f64::from(self.invocation.flags.qp));
+        self.invocation.options.timeout + self.invocation.iters.map_or(self.invocation.duration(), counted)
     }
 
     /// At a server that takes no part in the traffic.
     pub fn await_client(&self) -> Result<()> {
-        if self.crew.row.initiates(self.job.role) {
+        if self.workers.row.initiates(self.invocation.role) {
             return Ok(());
         }
-        let mut packets = self.site.packets_received();
-        self.wire.await_message(Some(self.patience()), || {
-            std::mem::replace(&mut packets, self.site.packets_received()) != packets
-        })
+        let mut packets = self.packets_received();
+        self.wire
+            .await_message(Some(self.timeout()), || std::mem::replace(&mut packets, self.packets_received()) != packets)
+    }
+
+    /// A count that rises while the peer's traffic arrives, if the port has one.
+    fn packets_received(&self) -> Option<u64> {
+        let port = self.endpoint.nic()?.port_folder(self.endpoint.end.port?);
+        port.number("counters/port_rcv_packets").or_else(|| port.number("hw_counters/rcvd_pkts"))
     }
 
     /// How many messages each queue pair has brought to this end's target, once neither end has any in flight.
     fn swap_counts(&mut self) -> Result<Vec<u64>> {
         let wire = self.wire;
-        wire.confide("end of traffic", &(), &mut || self.keep_up().and_then(|()| self.await_client()))?;
-        let (own, row) = (self.crew.posted(), self.crew.row);
-        let theirs: Vec<u64> = wire.confide("count", &own, &mut || Ok(()))?;
-        if theirs.len() != own.len() || theirs.iter().any(|count| *count > 1 << 62) {
-            fail!(Protocol, "the peer's count of its messages makes no sense");
-        }
-        if row.test == Test::Bw && row.receives(self.job.role) {
-            self.crew.absorb(Some(&theirs), &|| Ok(()))?;
-        }
-        Ok(if row.op == Op::Read { own } else { theirs })
+        wire.exchange_ext("end of traffic", &(), &mut || self.keep_up().and_then(|()| self.await_client()))?;
+        let theirs = wire.exchange_ext("count", &self.workers.posted(), &mut || Ok(()))?;
+        verify::settle(&mut self.workers, self.invocation.role, theirs)
     }
 
     fn check(&mut self) -> Result<()> {
         let landed = self.swap_counts()?;
-        self.crew.flush()?;
-        self.wire.confide("flush", &(), &mut || Ok(()))?;
-        let own = self.payload.check(self.landed.iter().zip(landed).map(|(from, to)| *from..to))?;
-        let peer: Verdict = self.wire.confide("verdict", &own, &mut || Ok(()))?;
-        match own.with_peers(peer, self.job.role).mismatch {
+        let role = self.invocation.role;
+        match verify::check(
+            &mut self.workers,
+            &self.payload,
+            &self.guarantees,
+            [&self.landed, &landed],
+            role,
+            self.wire,
+        )?
+        .mismatch
+        {
             Some(mismatch) => fail!(Mismatch, "{mismatch}"),
             None => Ok(()),
         }

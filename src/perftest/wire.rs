@@ -13,12 +13,15 @@ use nix::poll::{PollFd, PollFlags, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::failure::{fail, failure};
+use crate::failure::{catch_panic, fail, failure};
 use crate::interrupt;
-use crate::measure::watch::Watch;
-use crate::peer::frame::{self, Before};
+use crate::measure::payload::PayloadCheck;
+use crate::measure::stop::StopSignal;
+use crate::measure::verify::CheckPeer;
+use crate::net::Deadline;
 use crate::plan::Role;
 use crate::plan::units::show_duration;
+use crate::protocol::frame;
 
 /// That of perftest 4.5, which every later one accepts.
 pub const VERSION: &str = "6.06";
@@ -29,7 +32,7 @@ pub struct Wire {
     socket: TcpStream,
     pub role: Role,
     timeout: Duration,
-    pub watch: Watch,
+    pub stop: StopSignal,
 }
 
 /// What a timed part is told when its time is up.
@@ -47,7 +50,7 @@ impl Wire {
     pub fn new(socket: TcpStream, role: Role, timeout: Duration) -> Result<Self> {
         socket.set_nodelay(true)?;
         socket.set_write_timeout(Some(timeout))?;
-        Ok(Self { socket, role, timeout, watch: Watch::default() })
+        Ok(Self { socket, role, timeout, stop: StopSignal::default() })
     }
 
     pub fn local_ip(&self) -> Result<std::net::IpAddr> {
@@ -55,8 +58,8 @@ impl Wire {
     }
 
     fn broken(&self, error: &io::Error, step: &str) -> anyhow::Error {
-        let (peer, advice) =
-            (self.role.other().name(), "see its output, and give both ends the same program and flags");
+        let peer = self.role.other();
+        let advice = "see its output, and give both ends the same program and flags";
         match (interrupt::check(), error.kind()) {
             (Err(interrupted), _) => interrupted,
             (_, ErrorKind::InvalidData) => failure!(Protocol, "the {peer} sent a malformed {step} ({error}); {advice}"),
@@ -71,8 +74,8 @@ impl Wire {
         (&self.socket).write_all(message).map_err(|error| self.broken(&error, step))
     }
 
-    pub fn read<T>(&self, step: &str, parse: impl FnOnce(&mut Before) -> io::Result<T>) -> Result<T> {
-        let mut from = Before { socket: &self.socket, deadline: Instant::now() + self.timeout, interruptible: true };
+    pub fn read<T>(&self, step: &str, parse: impl FnOnce(&mut Deadline) -> io::Result<T>) -> Result<T> {
+        let mut from = Deadline::after(self.timeout, &self.socket);
         parse(&mut from).map_err(|error| self.broken(&error, step))
     }
 
@@ -82,7 +85,7 @@ impl Wire {
         step: &str,
         message: &[u8],
         meanwhile: Meanwhile,
-        parse: impl FnOnce(&mut Before) -> io::Result<T>,
+        parse: impl FnOnce(&mut Deadline) -> io::Result<T>,
     ) -> Result<T> {
         if self.role == Role::Client {
             self.write(step, message)?;
@@ -100,7 +103,12 @@ impl Wire {
     }
 
     /// A step that only this product has. Both ends write at once.
-    pub fn confide<T: Serialize + DeserializeOwned>(&self, step: &str, message: &T, meanwhile: Meanwhile) -> Result<T> {
+    pub fn exchange_ext<T: Serialize + DeserializeOwned>(
+        &self,
+        step: &str,
+        message: &T,
+        meanwhile: Meanwhile,
+    ) -> Result<T> {
         self.write(step, &frame::encode(message))?;
         meanwhile()?;
         self.read(step, |from| frame::read(from, frame::MAX_FRAME))
@@ -120,14 +128,14 @@ impl Wire {
         looks.flatten().next() == Some(false)
     }
 
-    /// Waits for the peer's next message while it measures. Each time `patience` has passed, `progresses` must say yes.
-    pub fn await_message(&self, patience: Option<Duration>, mut progresses: impl FnMut() -> bool) -> Result<()> {
+    /// Waits for the peer's next message while it measures. Each time `timeout` has passed, `progresses` must say yes.
+    pub fn await_message(&self, timeout: Option<Duration>, mut progresses: impl FnMut() -> bool) -> Result<()> {
         let mut since = Instant::now();
         while self.look(50).is_none() {
             interrupt::check()?;
-            if let Some(patience) = patience.filter(|patience| since.elapsed() > *patience) {
+            if let Some(timeout) = timeout.filter(|timeout| since.elapsed() > *timeout) {
                 if !progresses() {
-                    let seconds = Duration::from_secs(patience.as_secs());
+                    let seconds = Duration::from_secs(timeout.as_secs());
                     fail!(
                         PeerLost,
                         "the client has not finished within {}; see its output, and on a very slow link raise --timeout",
@@ -140,30 +148,32 @@ impl Wire {
         Ok(())
     }
 
-    /// Runs a timed part while a thread tells the watch of a message, of the peer's leaving, and of the timer.
+    /// Runs a timed part while a thread tells the stop signal of a message, of the peer's leaving, and of the timer.
     pub fn during<T>(&self, timer: Timer, part: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (over, began) = (AtomicBool::new(false), Instant::now());
+        let over = AtomicBool::new(false);
+        let began = Instant::now();
         let monitor = || {
             let mut closed = None;
             while !over.load(Ordering::Acquire) {
                 let seen = if closed.is_none() { self.look(20) } else { None };
                 if seen == Some(true) || matches!(timer, Timer::Wake(time) if began.elapsed() >= time) {
-                    self.watch.deliver();
+                    self.stop.add_pending();
                     // It is read, and no longer waits, once the part is over.
                     while !over.load(Ordering::Acquire) {
-                        self.sound(timer, began, None);
+                        self.pause_or_alarm(timer, began, None);
                     }
-                    return self.watch.collect();
+                    return self.stop.take_pending();
                 }
                 closed = closed.or(seen.map(|_| Instant::now()));
                 if closed.is_some() || matches!(timer, Timer::Alarm(_)) {
-                    self.sound(timer, began, closed);
+                    self.pause_or_alarm(timer, began, closed);
                 }
             }
         };
         thread::scope(|scope| {
             let monitor = scope.spawn(monitor);
-            let outcome = part();
+            // The monitor runs until it is told, so a panic must not skip that.
+            let outcome = catch_panic(part);
             over.store(true, Ordering::Release);
             monitor.thread().unpark();
             outcome
@@ -171,11 +181,11 @@ impl Wire {
     }
 
     /// Pauses, and raises the alarm if it is due.
-    fn sound(&self, timer: Timer, began: Instant, closed: Option<Instant>) {
+    fn pause_or_alarm(&self, timer: Timer, began: Instant, closed: Option<Instant>) {
         if closed.is_some_and(|at| at.elapsed() > CLOSING_GRACE)
             || matches!(timer, Timer::Alarm(time) if began.elapsed() >= time)
         {
-            self.watch.raise_alarm();
+            self.stop.raise_alarm();
         }
         thread::park_timeout(Duration::from_millis(20));
     }
@@ -188,11 +198,36 @@ impl Wire {
     }
 }
 
-pub fn bytes<const N: usize>(from: &mut Before) -> io::Result<[u8; N]> {
+impl CheckPeer for Wire {
+    fn flushed(&self) -> Result<()> {
+        self.exchange_ext("flush", &(), &mut || Ok(()))
+    }
+
+    fn exchange_checks(&self, own: &PayloadCheck) -> Result<PayloadCheck> {
+        let own = crate::protocol::wire::PayloadCheck::from(own.clone());
+        Ok(self.exchange_ext("verdict", &own, &mut || Ok(()))?.into())
+    }
+}
+
+pub fn bytes<const N: usize>(from: &mut Deadline) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     from.read_exact(&mut bytes).map(|()| bytes)
 }
 
 pub fn malformed(what: &str) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, what)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_in_a_timed_part_is_an_error_and_no_hang() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let wire = Wire::new(socket, Role::Client, Duration::from_secs(1)).unwrap();
+        let error = wire.during::<()>(Timer::None, || panic!("a planted bug")).unwrap_err();
+        assert!(error.to_string().contains("a planted bug"));
+    }
 }

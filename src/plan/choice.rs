@@ -3,39 +3,50 @@
 use std::fmt;
 use std::str::FromStr;
 
-use backends::Kind;
+use backends::{Device, Kind};
 use clap::ValueEnum;
-use schemars::JsonSchema;
+
 use serde::{Deserialize, Serialize};
 
-/// An enum that is spelled the same way in flags, in JSON and in text.
-macro_rules! words {
-    ($($(#[$about:meta])* $name:ident { $($(#[$help:meta])* $word:ident),+ $(,)? })+) => {$(
-        $(#[$about])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, ValueEnum, Serialize, Deserialize, JsonSchema)]
-        #[serde(rename_all = "kebab-case")]
-        pub enum $name { $($(#[$help])* $word),+ }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(self.to_possible_value().expect("no word is skipped").get_name())
-            }
-        }
-    )+};
-}
+use crate::failure::fail;
+use crate::words::{as_text, words};
 
 words! {
-    Op { Write, Read, Send }
+    #[derive(ValueEnum)]
     Test { Bw, Lat, Reg }
-    Transport { Verbs, Tcp }
+
+    #[derive(ValueEnum)]
+    #[schemars(rename = "Transport")]
+    TransportKind { Verbs, Tcp }
+
+    #[derive(ValueEnum)]
     Verify { End, Every, Off }
+
+    #[derive(ValueEnum)]
     Register { Auto, Dmabuf, Peermem }
+
     /// How a buffer was registered.
     Route { Host, Dmabuf, Peermem }
+
     /// How the target of a write learns of it.
+    #[derive(ValueEnum)]
     Notify { Poll, Immediate }
+
     /// How queue pairs are connected.
+    #[derive(ValueEnum)]
     Connect { Direct, Cm }
+
+    /// Which end of a run. The client initiates.
+    Role { Client, Server }
+}
+
+impl Role {
+    pub fn other(self) -> Self {
+        match self {
+            Role::Client => Role::Server,
+            Role::Server => Role::Client,
+        }
+    }
 }
 
 /// `KIND`, `KIND:INDEX` or `KIND:PCI-ADDRESS`.
@@ -56,6 +67,24 @@ pub enum Accelerator {
 impl Memory {
     pub fn any(kind: Kind) -> Self {
         Self { kind, accelerator: None }
+    }
+
+    /// The indices of the cards that this names. A kind alone names all, and an address every partition of its card.
+    pub fn cards_among(&self, cards: &[Device]) -> anyhow::Result<Vec<usize>> {
+        let is_named = |card: &&Device| match &self.accelerator {
+            None => true,
+            Some(Accelerator::Index(index)) => card.index == *index,
+            Some(Accelerator::Pci(address)) => card.pci.as_ref() == Some(address),
+        };
+        let named: Vec<usize> = cards.iter().filter(is_named).map(|card| card.index).collect();
+        if named.is_empty() {
+            let spell = |card: &Device| {
+                format!("{}:{} ({})", self.kind, card.index, card.pci.as_deref().unwrap_or("unknown address"))
+            };
+            let known = cards.iter().map(spell).collect::<Vec<_>>().join(" or ");
+            fail!(NoDevice, "there is no {self}; use {known}, and check the variables that hide devices");
+        }
+        Ok(named)
     }
 }
 
@@ -90,7 +119,7 @@ impl fmt::Display for Memory {
 }
 
 /// `NAME` or `NAME:PORT`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct NicChoice {
     pub name: String,
@@ -120,25 +149,6 @@ impl fmt::Display for NicChoice {
         f.write_str(&self.name)?;
         self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
     }
-}
-
-/// These cross the control connection as users type them.
-macro_rules! as_text {
-    ($($name:ident),+) => {$(
-        impl TryFrom<String> for $name {
-            type Error = String;
-
-            fn try_from(text: String) -> Result<Self, String> {
-                text.parse()
-            }
-        }
-
-        impl From<$name> for String {
-            fn from(value: $name) -> String {
-                value.to_string()
-            }
-        }
-    )+};
 }
 
 as_text!(Memory, NicChoice);

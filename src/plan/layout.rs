@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Role, RowPlan};
+use super::{Op, Role, RowPlan};
 
 const CACHE_LINE: u64 = 64;
 const PAGE: u64 = 4096;
@@ -28,7 +28,8 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(row: &RowPlan, role: Role) -> Self {
-        let (qps, stride) = (u64::from(row.qps), row.size.next_multiple_of(CACHE_LINE));
+        let qps = u64::from(row.qps);
+        let stride = row.size.next_multiple_of(CACHE_LINE);
         let slots = row.tuning.span.map_or(1, |span| (span / qps / stride).max(1));
         let area = (slots * stride).next_multiple_of(PAGE);
         let half = area * qps;
@@ -40,6 +41,16 @@ impl Layout {
     /// Where a queue pair's area starts in a half.
     pub fn area(&self, queue: usize) -> u64 {
         queue as u64 * self.area
+    }
+
+    /// Where the half starts that this end's own requests read or write.
+    pub fn local_half(&self, op: Op) -> u64 {
+        if op.needs().returns_payload { self.target } else { self.source }.unwrap_or(0)
+    }
+
+    /// Where the area starts that the peer's requests on a queue pair read or write.
+    pub fn exposed_area(&self, op: Op, queue: usize) -> u64 {
+        if op.needs().returns_payload { self.source } else { self.target }.unwrap_or(0) + self.area(queue)
     }
 
     /// Where a queue pair's message of this number lies in a half.
@@ -62,7 +73,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::plan::{Op, Test, Tuning};
+    use crate::plan::{Test, Tuning};
 
     /// A peer of any release computes these too, so they never change.
     #[test]

@@ -1,16 +1,22 @@
 //! A checked, immutable description of a run, and the units that it is typed in.
 
-mod cadence;
+mod batching;
 mod choice;
 mod layout;
 mod limits;
+mod operation;
+mod options;
 mod row;
 mod run;
+mod sweep;
 pub mod units;
 
-pub use cadence::Cadence;
-pub use choice::{Accelerator, Connect, Memory, NicChoice, Notify, Op, Register, Route, Test, Transport, Verify};
+pub use batching::Batching;
+pub use choice::{Accelerator, Connect, Memory, NicChoice, Notify, Register, Role, Route, Test, TransportKind, Verify};
 pub use layout::Layout;
 pub use limits::Limits;
-pub use row::{Length, MAX_BATCH, MAX_DEPTH, MAX_QPS, MAX_THREADS, Role, RowPlan, Tuning};
-pub use run::{Fabric, Placement, Plan, Step};
+pub use operation::{Needs, Op, Timing};
+pub use options::{PathOptions, Placement};
+pub use row::{Length, MAX_BATCH, MAX_DEPTH, MAX_QPS, MAX_THREADS, RowPlan, Tuning};
+pub use run::{Plan, Step};
+pub use sweep::Sweep;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::units::{MAX_DURATION, show_size};
-use super::{Cadence, Notify, Op, Test, Verify};
+use super::{Batching, Notify, Op, Role, Test, Timing, Verify};
 use crate::failure::fail;
 
 pub const MAX_QPS: u32 = 1024;
@@ -19,37 +19,14 @@ const MAX_SIZE: u64 = 1 << 31;
 const MAX_SPAN: u64 = 1 << 40;
 const MAX_ITERS: u64 = 1 << 48;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Client,
-    Server,
-}
-
-impl Role {
-    pub fn other(self) -> Self {
-        match self {
-            Role::Client => Role::Server,
-            Role::Server => Role::Client,
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Role::Client => "client",
-            Role::Server => "server",
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+
 pub enum Length {
     Time(Duration),
     Count(u64),
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug)]
 pub struct RowPlan {
     pub op: Op,
     pub test: Test,
@@ -62,13 +39,13 @@ pub struct RowPlan {
     pub notify: Option<Notify>,
     pub verify: Verify,
     pub tuning: Tuning,
-    /// Of the payload's pattern.
+    /// The payload's pattern is computed from it.
     pub seed: u64,
 }
 
 /// What is left out is chosen.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+
 pub struct Tuning {
     pub depth: Option<u32>,
     pub batch: Option<u32>,
@@ -106,18 +83,19 @@ impl RowPlan {
             let (one, all) = (show_size(size), show_size(size * u64::from(qps)));
             fail!(Usage, "--span cannot hold a message of {one} for each of {qps} queue pairs; raise it to {all}");
         }
-        let least = self.cadence(self.depth()).least_depth();
+        let least = self.batching(self.depth()).least_depth();
         if least > self.depth() {
             fail!(Usage, "this --batch and --signal-every could fill the queue and never signal; use --depth {least}");
         }
         self.check_shape()
     }
 
-    /// No flags lead here, but another program's plan could.
+    /// No flags give such a row, but a client that is another program could ask for one.
     fn check_shape(&self) -> Result<()> {
+        let takes_notify = self.op.needs().takes_notify;
         let fits = match self.test {
-            Test::Bw => self.notify != Some(Notify::Poll) && (self.op == Op::Write || self.notify.is_none()),
-            Test::Lat => self.threads == 1 && !self.bidir && self.notify.is_some() == (self.op == Op::Write),
+            Test::Bw => self.notify != Some(Notify::Poll) && (takes_notify || self.notify.is_none()),
+            Test::Lat => self.threads == 1 && !self.bidir && self.notify.is_some() == takes_notify,
             Test::Reg => false,
         };
         if !fits {
@@ -131,15 +109,15 @@ impl RowPlan {
     }
 
     /// For a queue that holds `in_flight` requests.
-    pub fn cadence(&self, in_flight: u32) -> Cadence {
+    pub fn batching(&self, in_flight: u32) -> Batching {
         match self.test {
-            Test::Bw => Cadence::choose(self.size, in_flight, self.tuning.batch, self.tuning.signal_every),
-            _ => Cadence::SINGLE,
+            Test::Bw => Batching::choose(self.size, in_flight, self.tuning.batch, self.tuning.signal_every),
+            _ => Batching::SINGLE,
         }
     }
 
     pub fn is_ping_pong(&self) -> bool {
-        self.test == Test::Lat && self.op != Op::Read
+        self.test == Test::Lat && self.op.needs().latency == Timing::PingPong
     }
 
     /// Whether this end posts requests.
@@ -149,12 +127,12 @@ impl RowPlan {
 
     /// Whether payload leaves this end's buffer.
     pub fn gives_payload(&self, role: Role) -> bool {
-        self.initiates(if self.op == Op::Read { role.other() } else { role })
+        self.initiates(if self.op.needs().returns_payload { role.other() } else { role })
     }
 
     /// Whether this end posts receives.
     pub fn receives(&self, role: Role) -> bool {
-        (self.op == Op::Send || self.notify == Some(Notify::Immediate)) && self.initiates(role.other())
+        (self.op.needs().consumes_receive || self.notify == Some(Notify::Immediate)) && self.initiates(role.other())
     }
 }
 

@@ -69,7 +69,8 @@ pub fn parse_pci(text: &str) -> Result<String, String> {
         let (rest, function) = text.trim().rsplit_once('.')?;
         let (rest, device) = rest.rsplit_once(':')?;
         let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
-        let (domain, bus) = (number(domain, u32::MAX)?, number(bus, 0xff)?);
+        let domain = number(domain, u32::MAX)?;
+        let bus = number(bus, 0xff)?;
         Some(format!("{domain:04x}:{bus:02x}:{:02x}.{:x}", number(device, 0x1f)?, number(function, 7)?))
     };
     spelled().ok_or_else(|| format!("{text:?} is no PCI address; write it as in 0000:43:00.0"))
@@ -92,6 +93,11 @@ pub fn show_duration(duration: Duration) -> String {
 pub fn show_number(value: f64) -> String {
     let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(2.0, 9.0) } else { 2.0 };
     format!("{value:.*}", decimals as usize)
+}
+
+/// The same without trailing zeros, as on an axis.
+pub fn show_round_number(value: f64) -> String {
+    show_number(value).trim_end_matches('0').trim_end_matches('.').into()
 }
 
 /// 10^9 payload bits a second.

@@ -40,12 +40,10 @@ impl Report for CopyResult {
         Sheet::new(&COLUMNS, self.results.iter().map(bandwidth_cells).chain(self.latencies.iter().map(latency_cells)))
     }
 
-    fn html(&self) -> String {
-        let section =
-            |(title, sheet): &(String, Sheet)| format!("<h2>{}</h2>\n{}", html::escape(title), html::table(sheet));
-        let error = self.error.iter().map(|error| format!("error: {error}"));
-        let notes = self.notes().into_iter().chain(error).map(|note| format!("<p>{}</p>\n", html::escape(&note)));
-        self.sections().iter().map(section).chain(notes).collect()
+    fn html(&self) -> impl askama::Template {
+        let tables = self.sections().into_iter().map(|(title, sheet)| (title, html::Table::new(sheet))).collect();
+        let error = self.error.as_ref().map(|error| format!("error: {error}"));
+        html::Sections { tables, notes: self.notes().into_iter().chain(error).collect() }
     }
 }
 
@@ -91,7 +89,8 @@ impl CopyResult {
         let cards = Sheet::new(&["memory", "name", "pci", "pool"], cards);
         let mut sections = Vec::from_iter((!cards.rows.is_empty()).then(|| ("Cards".to_owned(), cards)));
         for size in distinct(self.results.iter().map(|row| row.size)) {
-            let (rows, size) = (self.results.iter().filter(move |row| row.size == size), show_size(size));
+            let rows = self.results.iter().filter(move |row| row.size == size);
+            let size = show_size(size);
             let alone = rows.clone().map(|row| (&row.way, figure(row.one_way.gbps, row.verified)));
             let both = rows.filter_map(|row| Some((&row.way, figure(row.both_ways?.gbps, row.verified))));
             sections.extend(self.matrix(format!("Copies of {size}, one way: Gb/s"), alone.collect()));

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::{Cell, Report, Sheet, html, table};
-use crate::doctor::inventory::{Accelerator, Function, Inventory, Nic, Port};
+use crate::doctor::inventory::{Inventory, ListedAccelerator, ListedNic, TreeNode};
 use crate::failure::Status;
+use crate::machine::port::Port;
 use crate::plan::units::show_size;
 use crate::text::printable;
 
@@ -63,23 +64,27 @@ impl Report for Inventory {
         Sheet::new(&columns, nics.chain(accelerators))
     }
 
-    fn html(&self) -> String {
-        let lines: Vec<String> = self.text().lines().map(html::escape).collect();
-        format!("<h1>{}</h1>\n<pre>{}</pre>\n", html::escape(&self.host), lines.join("\n"))
+    fn html(&self) -> impl askama::Template {
+        html::Preformatted { title: self.host.clone(), text: self.text() }
     }
 }
 
-fn ports(inventory: &Inventory) -> impl Iterator<Item = (&Nic, Option<&Port>)> {
+fn ports(inventory: &Inventory) -> impl Iterator<Item = (&ListedNic, Option<&Port>)> {
     inventory.nics.iter().flat_map(|nic| {
         nic.ports.iter().map(Some).chain(nic.ports.is_empty().then_some(None)).map(move |port| (nic, port))
     })
 }
 
-fn port_cells(nic: &Nic, port: Option<&Port>) -> Vec<Cell> {
+fn port_cells(nic: &ListedNic, port: Option<&Port>) -> Vec<Cell> {
     let Port { state, link_layer, rate_gbps, mtu, .. } = port.cloned().unwrap_or_default();
     let place =
-        [port.map(|port| u64::from(port.port)).into(), nic.pci.clone().into(), nic.numa_node.map(u64::from).into()];
-    let link = [state.into(), link_layer.into(), rate_gbps.map(Cell::text).into(), mtu.map(u64::from).into()];
+        [port.map(|port| u64::from(port.number)).into(), nic.pci.clone().into(), nic.numa_node.map(u64::from).into()];
+    let link = [
+        state.map(Cell::text).into(),
+        link_layer.map(Cell::text).into(),
+        rate_gbps.map(Cell::text).into(),
+        mtu.map(u64::from).into(),
+    ];
     [&[nic.name.clone().into()][..], &place, &link, &[nic.firmware.clone().into()]].concat()
 }
 
@@ -97,7 +102,7 @@ fn nics(inventory: &Inventory) -> String {
     listed + &inventory.verbs_absent.clone().or(unusable).map(line).unwrap_or_default()
 }
 
-fn label(card: &Accelerator) -> String {
+fn label(card: &ListedAccelerator) -> String {
     card.index.map_or(card.kind.clone(), |index| format!("{}:{index}", card.kind))
 }
 
@@ -136,12 +141,12 @@ fn tree(inventory: &Inventory) -> String {
 }
 
 fn branches(inventory: &Inventory, parent: &str, indent: &str) -> String {
-    let children: Vec<&Function> = inventory
+    let children: Vec<&TreeNode> = inventory
         .tree
         .iter()
         .filter(|function| function.parent == parent && indent.chars().count() < 3 * DEEPEST)
         .collect();
-    let branch = |(at, function): (usize, &&Function)| {
+    let branch = |(at, function): (usize, &&TreeNode)| {
         let (twig, below) = if at + 1 == children.len() { ("└─ ", "   ") } else { ("├─ ", "│  ") };
         let link = function
             .link_speed

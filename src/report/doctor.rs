@@ -1,21 +1,13 @@
 //! The result of `doctor`.
 
-use super::{Report, Sheet};
-use crate::doctor::{Check, Diagnosis, Health};
+use super::{Cell, Report, Sheet};
+use crate::checks::{Check, Health};
+use crate::doctor::Diagnosis;
 use crate::failure::Status;
 use crate::text::printable;
 
 /// The subjects that are spelled out where many checks say the same.
 const MOST_SUBJECTS: usize = 4;
-
-fn word(status: Health) -> &'static str {
-    match status {
-        Health::Ok => "ok",
-        Health::Unknown => "unknown",
-        Health::Warn => "warn",
-        Health::Fail => "fail",
-    }
-}
 
 impl Report for Diagnosis {
     const KIND: &'static str = "doctor";
@@ -28,15 +20,18 @@ impl Report for Diagnosis {
     fn text(&self) -> String {
         let of = |status| self.checks.iter().filter(move |check| check.status == status);
         let entry = |check: &Check, subjects: &str, label: &str| {
-            let [id, subjects, evidence, action] = [&check.id, subjects, &check.evidence, &check.action].map(printable);
-            format!("{:<8}{id} {subjects}: {evidence}\n        {label}: {action}\n", word(check.status))
+            let [id, subjects, evidence, action] =
+                [&check.id.to_string(), subjects, &check.evidence, &check.action].map(printable);
+            format!("{:<8}{id} {subjects}: {evidence}\n        {label}: {action}\n", check.status)
         };
-        let mut text: String =
-            of(Health::Fail).chain(of(Health::Warn)).map(|check| entry(check, &check.subject, "fix")).collect();
+        let mut text: String = of(Health::Fail)
+            .chain(of(Health::Warn))
+            .map(|check| entry(check, &check.subject.to_string(), "fix"))
+            .collect();
         let mut unknown: Vec<&Check> = of(Health::Unknown).collect();
-        unknown.sort_by_key(|check| (&check.id, &check.evidence));
+        unknown.sort_by_key(|check| (check.id.to_string(), &check.evidence));
         for alike in unknown.chunk_by(|a, b| (&a.id, &a.evidence) == (&b.id, &b.evidence)) {
-            let named: Vec<&str> = alike.iter().take(MOST_SUBJECTS).map(|check| check.subject.as_str()).collect();
+            let named: Vec<String> = alike.iter().take(MOST_SUBJECTS).map(|check| check.subject.to_string()).collect();
             let more = if alike.len() > named.len() {
                 format!(" and {} more", alike.len() - named.len())
             } else {
@@ -44,12 +39,12 @@ impl Report for Diagnosis {
             };
             text += &entry(alike[0], &(named.join(", ") + &more), "to know");
         }
-        let mut passed: Vec<&str> = of(Health::Ok).map(|check| check.id.as_str()).collect();
+        let mut passed: Vec<String> = of(Health::Ok).map(|check| check.id.to_string()).collect();
         passed.sort_unstable();
         let passed: Vec<String> =
-            passed.chunk_by(PartialEq::eq).map(|ids| format!("{} ({})", printable(ids[0]), ids.len())).collect();
+            passed.chunk_by(PartialEq::eq).map(|ids| format!("{} ({})", printable(&ids[0]), ids.len())).collect();
         if !passed.is_empty() {
-            text += &format!("{:<8}{}\n", word(Health::Ok), passed.join(", "));
+            text += &format!("{:<8}{}\n", Health::Ok, passed.join(", "));
         }
         let [fail, warn, unknown, ok] =
             [Health::Fail, Health::Warn, Health::Unknown, Health::Ok].map(|status| of(status).count());
@@ -60,7 +55,8 @@ impl Report for Diagnosis {
         let mut checks: Vec<&Check> = self.checks.iter().collect();
         checks.sort_by_key(|check| std::cmp::Reverse(check.status));
         let row = |check: &Check| {
-            [&check.id, &check.subject, word(check.status), &check.evidence, &check.action].map(Into::into).into()
+            let Check { id, subject, status, evidence, action, .. } = check;
+            vec![Cell::text(id), Cell::text(subject), Cell::text(status), Cell::text(evidence), Cell::text(action)]
         };
         Sheet::new(&["id", "subject", "status", "evidence", "action"], checks.into_iter().map(row))
     }

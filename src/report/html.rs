@@ -1,37 +1,64 @@
-//! The frame of a self-contained page: no script, and nothing to fetch.
+//! Self-contained pages: no script, and nothing to fetch. Templates escape every value unless it is marked `safe`,
+//! which only other templates are.
 
-use super::{Cell, Document, Report, Sheet};
+use std::fmt;
 
-pub fn escape(text: &str) -> String {
-    html_escape::encode_quoted_attribute(&crate::text::printable(text)).into_owned()
+use askama::Template;
+use askama::filters::Escaper;
+
+use super::json::Head;
+use super::{Document, Report, Sheet};
+use crate::text::printable;
+
+/// The escaper of every template; see askama.toml.
+#[derive(Clone, Copy)]
+pub struct Escape;
+
+impl Escaper for Escape {
+    fn write_escaped_str<W: fmt::Write>(&self, mut to: W, text: &str) -> fmt::Result {
+        // XML also forbids control characters and these two.
+        let text = printable(text).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
+        to.write_str(&html_escape::encode_quoted_attribute(&text))
+    }
 }
 
-pub fn page<R: Report>(document: &Document<R>) -> String {
-    let (kind, head) = (R::KIND, &document.head);
-    format!(
-        "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n\
-         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
-         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">\n\
-         <link rel=\"icon\" href=\"data:,\"><title>rdma-gpu-bench {kind}</title>\n<style>{}</style></head>\n\
-         <body><header><b>rdma-gpu-bench {kind}</b> <span>started {} · version {}</span></header>\n\
-         <main>\n{}</main></body></html>\n",
-        include_str!("page.css"),
-        escape(&head.started),
-        escape(&head.version),
-        document.body.html(),
-    )
+#[derive(Template)]
+#[template(path = "page.html")]
+struct Page<'a, T: Template> {
+    head: &'a Head,
+    main: T,
 }
 
-pub fn table(sheet: &Sheet) -> String {
-    let class = |figure| if figure { " class=\"figure\"" } else { "" };
-    let figures: Vec<bool> =
-        (0..sheet.columns.len()).map(|column| sheet.rows.iter().any(|row| row[column].is_figure())).collect();
-    let head = |(name, figure): (&String, &bool)| format!("<th{}>{}</th>", class(*figure), escape(name));
-    let cell = |(cell, figure): (&Cell, &bool)| format!("<td{}>{}</td>", class(*figure), escape(&cell.shown()));
-    let row = |row: &Vec<Cell>| format!("<tr>{}</tr>\n", row.iter().zip(&figures).map(cell).collect::<String>());
-    format!(
-        "<div class=\"scroll\"><table><thead><tr>{}</tr></thead><tbody>\n{}</tbody></table></div>\n",
-        sheet.columns.iter().zip(&figures).map(head).collect::<String>(),
-        sheet.rows.iter().map(row).collect::<String>(),
-    )
+pub fn page<R: Report>(document: &Document<R>) -> askama::Result<String> {
+    Page { head: &document.head, main: document.body.html() }.render()
+}
+
+#[derive(Template)]
+#[template(path = "table.html")]
+pub struct Table {
+    sheet: Sheet,
+    /// By column.
+    figures: Vec<bool>,
+}
+
+impl Table {
+    pub fn new(sheet: Sheet) -> Self {
+        Self { figures: (0..sheet.columns.len()).map(|column| sheet.has_figures_in(column)).collect(), sheet }
+    }
+}
+
+/// Tables under their titles, and then paragraphs.
+#[derive(Template)]
+#[template(path = "sections.html")]
+pub struct Sections {
+    pub tables: Vec<(String, Table)>,
+    pub notes: Vec<String>,
+}
+
+/// A terminal's text under a heading.
+#[derive(Template)]
+#[template(path = "preformatted.html")]
+pub struct Preformatted {
+    pub title: String,
+    pub text: String,
 }

@@ -18,7 +18,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::failure::{Status, fail};
+use crate::failure::Status;
 pub use json::Document;
 pub use output::{Output, print};
 pub use sheet::{Cell, Sheet};
@@ -29,17 +29,21 @@ pub enum Format {
     Json,
     Csv,
     Html,
-    Junit,
-    Prometheus,
-    Exclude,
+    /// One of a kind's [`Report::EXPORTS`], by its place there.
+    Export(usize),
+}
+
+/// A format that only one kind of result has.
+pub struct Export<R> {
+    pub extension: &'static str,
+    pub write: fn(&R) -> Result<String>,
 }
 
 /// A kind of result.
-pub trait Report: Serialize + DeserializeOwned + JsonSchema {
+pub trait Report: Serialize + DeserializeOwned + JsonSchema + 'static {
     /// The document's `kind`.
     const KIND: &'static str;
-    /// The formats that `--out` can write it in.
-    const FILES: &'static [Format] = &[Format::Json, Format::Csv, Format::Html];
+    const EXPORTS: &'static [Export<Self>] = &[];
 
     fn status(&self) -> Status;
 
@@ -50,13 +54,14 @@ pub trait Report: Serialize + DeserializeOwned + JsonSchema {
     fn sheet(&self) -> Sheet;
 
     /// The inside of the page's `<main>`.
-    fn html(&self) -> String {
-        html::table(&self.sheet())
+    fn html(&self) -> impl askama::Template {
+        html::Table::new(self.sheet())
     }
 
-    /// One of `FILES` that only this kind has.
-    fn special(&self, format: Format) -> Result<String> {
-        fail!(Usage, "a {} result cannot be written as {format:?}", Self::KIND)
+    /// The formats that `--out` can write it in, by their files' extensions.
+    fn files() -> Vec<(&'static str, Format)> {
+        let exports = Self::EXPORTS.iter().enumerate().map(|(place, export)| (export.extension, Format::Export(place)));
+        [("json", Format::Json), ("csv", Format::Csv), ("html", Format::Html)].into_iter().chain(exports).collect()
     }
 }
 
@@ -65,7 +70,7 @@ pub fn render<R: Report>(document: &Document<R>, format: Format) -> Result<Strin
         Format::Table => Ok(document.body.text()),
         Format::Json => json::write(document),
         Format::Csv => csv::write(&document.body.sheet()),
-        Format::Html => Ok(html::page(document)),
-        Format::Junit | Format::Prometheus | Format::Exclude => document.body.special(format),
+        Format::Html => Ok(html::page(document)?),
+        Format::Export(place) => (R::EXPORTS[place].write)(&document.body),
     }
 }

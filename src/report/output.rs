@@ -10,15 +10,6 @@ use super::json::Head;
 use super::{Document, Format, Report, render};
 use crate::failure::{Status, fail, failure};
 
-const EXTENSIONS: [(&str, Format); 6] = [
-    ("json", Format::Json),
-    ("csv", Format::Csv),
-    ("html", Format::Html),
-    ("xml", Format::Junit),
-    ("prom", Format::Prometheus),
-    ("exclude", Format::Exclude),
-];
-
 pub struct Output {
     /// When the command started.
     pub head: Head,
@@ -53,7 +44,8 @@ impl Output {
     /// Writes the files alone. One that fails does not cost the others.
     pub fn save<R: Report>(&self, document: &Document<R>) -> Result<()> {
         let write = |(path, format): &(PathBuf, Format)| {
-            fs::write(path, render(document, *format)?).with_context(|| format!("cannot write {}", path.display()))
+            crate::files::replace(path, &render(document, *format)?)
+                .with_context(|| format!("cannot write {}", path.display()))
         };
         self.files.iter().map(write).fold(Ok(()), Result::and)
     }
@@ -69,7 +61,8 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 fn format_of<R: Report>(path: &Path) -> Result<Format> {
-    let offered = || EXTENSIONS.iter().filter(|(_, format)| R::FILES.contains(format));
+    let files = R::files();
+    let offered = || files.iter();
     match offered().find(|(name, _)| path.extension().is_some_and(|found| found.eq_ignore_ascii_case(name))) {
         Some((_, format)) => Ok(*format),
         None => {

@@ -10,7 +10,7 @@ use crate::cluster::verdict::Acceptance;
 use crate::doctor::Diagnosis;
 use crate::doctor::inventory::Inventory;
 use crate::measure::copy::CopyResult;
-use crate::peer::result::RunResult;
+use crate::measure::result::RunResult;
 
 fn kind<R: Report>(generator: &mut SchemaGenerator) -> Value {
     let head = json!({"properties": {"schema": {"const": SCHEMA}, "kind": {"const": R::KIND}}});

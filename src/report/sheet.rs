@@ -18,15 +18,15 @@ impl Sheet {
     pub fn new(columns: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> Self {
         Self { columns: columns.iter().map(|name| name.to_string()).collect(), rows: rows.into_iter().collect() }
     }
+
+    pub fn has_figures_in(&self, column: usize) -> bool {
+        self.rows.iter().any(|row| matches!(row[column], Cell::Count(_) | Cell::Number(_)))
+    }
 }
 
 impl Cell {
     pub fn text(value: impl ToString) -> Self {
         Cell::Text(value.to_string())
-    }
-
-    pub fn is_figure(&self) -> bool {
-        matches!(self, Cell::Count(_) | Cell::Number(_))
     }
 
     /// Rounded for a reader.

@@ -11,7 +11,7 @@ pub fn write(sheet: &Sheet) -> String {
     let layout: Vec<(usize, bool)> = (0..sheet.columns.len())
         .map(|column| {
             let width = lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
-            (width, sheet.rows.iter().any(|row| row[column].is_figure()))
+            (width, sheet.has_figures_in(column))
         })
         .collect();
     lines.iter().map(|cells| line(cells, &layout)).collect()

@@ -10,6 +10,7 @@ use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rdma_sys::*;
 
+use super::library;
 use super::{created, status, succeeded};
 use crate::failure::{fail, failure};
 
@@ -29,16 +30,16 @@ unsafe impl Send for Device {}
 // SAFETY: as for Send.
 unsafe impl Sync for Device {}
 
-struct List {
+struct DeviceList {
     entries: NonNull<*mut ibv_device>,
     count: usize,
 }
 
-impl List {
+impl DeviceList {
     fn get() -> Result<Self> {
         let mut count = 0;
         // SAFETY: `count` outlives the call.
-        let list = created(unsafe { ibv_get_device_list(&mut count) });
+        let list = created(unsafe { library::ibv_get_device_list(&mut count) });
         match list.map(|entries| Self { entries, count: count as usize }) {
             Ok(list) if list.count > 0 => Ok(list),
             _ => Err(absence()),
@@ -53,10 +54,10 @@ impl List {
     }
 }
 
-impl Drop for List {
+impl Drop for DeviceList {
     fn drop(&mut self) {
         // SAFETY: the list came from ibv_get_device_list; open devices outlive it.
-        unsafe { ibv_free_device_list(self.entries.as_ptr()) }
+        unsafe { library::ibv_free_device_list(self.entries.as_ptr()) }
     }
 }
 
@@ -67,15 +68,13 @@ pub(super) unsafe fn name_of(device: *mut ibv_device) -> String {
     unsafe { CStr::from_ptr((*device).name.as_ptr()) }.to_string_lossy().into_owned()
 }
 
-/// The bindings answer alike for a missing library and a missing device, so the library is tried here.
+/// Why there is no device.
 fn absence() -> anyhow::Error {
-    // SAFETY: the bindings have already run this library's initialisers, if it is there.
-    match unsafe { libloading::Library::new("libibverbs.so.1") } {
+    match &*library::IBVERBS {
         Err(error) => failure!(
             NoDevice,
-            "cannot load libibverbs ({:#}); install libibverbs1 and ibverbs-providers (rdma-core), \
-             or take a baseline with --transport tcp",
-            anyhow::Error::new(error)
+            "cannot load libibverbs ({error}); install libibverbs1 and ibverbs-providers (rdma-core), \
+             or take a baseline with --transport tcp"
         ),
         Ok(_) => failure!(
             NoDevice,
@@ -88,13 +87,13 @@ fn absence() -> anyhow::Error {
 impl Device {
     /// In the order that people count them: mlx5_2 before mlx5_10.
     pub fn names() -> Result<Vec<String>> {
-        let mut names: Vec<String> = List::get()?.iter().map(|(name, _)| name).collect();
+        let mut names: Vec<String> = DeviceList::get()?.iter().map(|(name, _)| name).collect();
         names.sort_by_cached_key(|name| crate::text::natural_key(name));
         Ok(names)
     }
 
     pub fn open(name: &str) -> Result<Arc<Self>> {
-        let list = List::get()?;
+        let list = DeviceList::get()?;
         let Some((_, device)) = list.iter().find(|(found, _)| found == name) else {
             fail!(NoDevice, "there is no RDMA device {name}; choose among {}", Self::names()?.join(", "));
         };
@@ -104,11 +103,11 @@ impl Device {
         // SAFETY: `device` lives as long as `list`, and the attributes are plain numbers.
         let mut opened = unsafe {
             let iwarp = (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP;
-            let context = created(ibv_open_device(device)).map_err(refused)?;
+            let context = created(library::ibv_open_device(device)).map_err(refused)?;
             Self { context, name: name.into(), iwarp, attributes: mem::zeroed() }
         };
         // SAFETY: the context is open.
-        succeeded(unsafe { ibv_query_device(opened.raw(), &mut opened.attributes) }).map_err(refused)?;
+        succeeded(unsafe { library::ibv_query_device(opened.raw(), &mut opened.attributes) }).map_err(refused)?;
         Ok(Arc::new(opened))
     }
 
@@ -134,11 +133,11 @@ impl Device {
             let waiting = poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1);
             // SAFETY: the type is read as a number, since a newer kernel may send one that the bindings' enum lacks.
             unsafe {
-                if !waiting || ibv_get_async_event(self.raw(), event.as_mut_ptr()) != 0 {
+                if !waiting || library::ibv_get_async_event(self.raw(), event.as_mut_ptr()) != 0 {
                     break;
                 }
                 words.extend(status::describe_event((&raw const (*event.as_ptr()).event_type).cast::<u32>().read()));
-                ibv_ack_async_event(event.as_mut_ptr());
+                library::ibv_ack_async_event(event.as_mut_ptr());
             }
         }
         words
@@ -148,6 +147,6 @@ impl Device {
 impl Drop for Device {
     fn drop(&mut self) {
         // SAFETY: every child holds an Arc of this device, so none is left.
-        unsafe { ibv_close_device(self.raw()) };
+        unsafe { library::ibv_close_device(self.raw()) };
     }
 }

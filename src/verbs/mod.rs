@@ -1,28 +1,33 @@
 //! Owning wrappers of libibverbs and librdmacm, and the only user of `rdma_sys`. A child holds its parent.
 
 mod cm;
+mod completion_queue;
 mod connection;
 mod data_direct;
 mod device;
-mod memory;
+mod library;
+mod memory_region;
 pub mod path;
 mod port;
-mod queue;
+mod protection_domain;
+mod queue_pair;
 mod status;
-mod work;
+mod work_request;
 
 use std::io;
 use std::ptr::NonNull;
 
-pub use cm::{Attempt, Chosen, Rendezvous};
-pub use connection::{Connection, Inline, Shape};
+pub use cm::{CmAttempt, Negotiated, Rendezvous};
+pub use completion_queue::Poller;
+pub use connection::{Connection, Inline, QpConfig};
 pub use device::Device;
-pub use memory::{Domain, Keys, Place, Registration};
+pub use memory_region::{MemoryRegion, MrKeys, RemoteAddr};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-pub use port::{Address, GidType, LinkLayer, Port, interface_addresses};
-pub use queue::{QueueId, Wiring};
+pub use port::{Address, GidType, LinkLayer, PortAttributes, PortState};
+pub use protection_domain::ProtectionDomain;
+pub use queue_pair::{QpAttrs, QueueId};
 pub use status::describe_status;
-pub use work::{Completions, Opcode, Receiver, Sender};
+pub use work_request::{Opcode, ReceiveChain, SendChain};
 
 /// For calls that answer with a pointer, or with null and errno.
 fn created<T>(pointer: *mut T) -> io::Result<NonNull<T>> {
@@ -49,4 +54,16 @@ pub fn memlock_advice(error: &io::Error) -> Option<String> {
             limit >> 10
         )
     })
+}
+
+/// Without this variable, mlx5 has the CPU copy small payloads out of completions, which crashes on device memory.
+pub const NO_SCATTER_TO_CQE: (&str, &str) = ("MLX5_SCATTER_TO_CQE", "0");
+
+/// Sets [`NO_SCATTER_TO_CQE`] for this process.
+///
+/// # Safety
+/// The process has one thread, since this changes its environment.
+pub unsafe fn disable_scatter_to_cqe() {
+    // SAFETY: the caller's promise.
+    unsafe { std::env::set_var(NO_SCATTER_TO_CQE.0, NO_SCATTER_TO_CQE.1) };
 }

@@ -4,32 +4,31 @@ use std::cmp::Reverse;
 use std::net::IpAddr;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 
-use super::{Address, GidType, LinkLayer, Port};
+use super::{Address, GidType, LinkLayer, PortAttributes};
 use crate::failure::fail;
-use crate::plan::{Connect, Fabric, Role};
+use crate::plan::{Connect, PathOptions, Role};
 
 /// One end's candidates.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Offer {
-    pub ports: Vec<Port>,
+    pub ports: Vec<PortAttributes>,
     /// The user named a GID, so packets carry it on InfiniBand too.
     pub gid_forced: bool,
     /// Its address on the control connection, which usually runs on another network.
     pub hint: Option<IpAddr>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Side {
-    pub port: Port,
+#[derive(Clone, Debug)]
+pub struct PathEnd {
+    pub port: PortAttributes,
     pub address: Address,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Path {
-    pub client: Side,
-    pub server: Side,
+    pub client: PathEnd,
+    pub server: PathEnd,
     pub connect: Connect,
     /// Packets carry a GRH.
     pub global: bool,
@@ -37,7 +36,7 @@ pub struct Path {
 }
 
 impl Path {
-    pub fn side(&self, role: Role) -> &Side {
+    pub fn side(&self, role: Role) -> &PathEnd {
         match role {
             Role::Client => &self.client,
             Role::Server => &self.server,
@@ -50,19 +49,19 @@ impl Path {
     }
 }
 
-type Candidate<'a> = (&'a Port, &'a Address);
+type Candidate<'a> = (&'a PortAttributes, &'a Address);
 
 fn candidates(offer: &Offer) -> impl Iterator<Item = Candidate<'_>> {
     offer.ports.iter().flat_map(|port| port.addresses.iter().map(move |address| (port, address)))
 }
 
-fn connect_of(port: &Port, fabric: &Fabric) -> Connect {
-    fabric.connect.unwrap_or(if port.iwarp { Connect::Cm } else { Connect::Direct })
+fn connect_of(port: &PortAttributes, options: &PathOptions) -> Connect {
+    options.connect.unwrap_or(if port.iwarp { Connect::Cm } else { Connect::Direct })
 }
 
-fn compatible((a, from): Candidate, (b, to): Candidate, fabric: &Fabric) -> bool {
+fn compatible((a, from): Candidate, (b, to): Candidate, options: &PathOptions) -> bool {
     let family = |address: &Address| address.ip.map(|ip| (ip.is_ipv4(), address.is_routable()));
-    let addressable = match connect_of(a, fabric) {
+    let addressable = match connect_of(a, options) {
         Connect::Cm => from.is_routable(),
         Connect::Direct => !a.iwarp,
     };
@@ -73,9 +72,9 @@ fn same_fabric(from: &Address, to: &Address) -> bool {
     from.kind == GidType::Ib && from.gid.to_bits() >> 64 == to.gid.to_bits() >> 64
 }
 
-pub fn choose(client: &Offer, server: &Offer, fabric: &Fabric) -> Result<Path> {
+pub fn choose(client: &Offer, server: &Offer, options: &PathOptions) -> Result<Path> {
     let merit = |((a, from), (b, to)): &(Candidate, Candidate)| {
-        let megabits = |port: &Port| port.rate_gbps.map_or(0, |gbps| (gbps * 1e3) as u64);
+        let megabits = |port: &PortAttributes| port.rate_gbps.map_or(0, |gbps| (gbps * 1e3) as u64);
         let hinted =
             u8::from(from.ip.is_some() && from.ip == client.hint) + u8::from(to.ip.is_some() && to.ip == server.hint);
         let routes = from.kind == GidType::Ib || from.is_routable();
@@ -85,9 +84,9 @@ pub fn choose(client: &Offer, server: &Offer, fabric: &Fabric) -> Result<Path> {
         (ports, reach, hinted, from.ip.is_some_and(|ip| ip.is_ipv4()), (&a.nic, a.number) == (&b.nic, b.number))
     };
     let pairs = candidates(client).flat_map(|from| candidates(server).map(move |to| (from, to)));
-    let best = pairs.filter(|(from, to)| compatible(*from, *to, fabric)).min_by_key(|pair| Reverse(merit(pair)));
+    let best = pairs.filter(|(from, to)| compatible(*from, *to, options)).min_by_key(|pair| Reverse(merit(pair)));
     let Some(((a, from), (b, to))) = best else {
-        let needs = if fabric.connect == Some(Connect::Cm) { ", and rdma_cm needs an IP address on each" } else { "" };
+        let needs = if options.connect == Some(Connect::Cm) { ", and rdma_cm needs an IP address on each" } else { "" };
         fail!(
             NoPath,
             "the two ends have no ports of one link layer, GID type and address family{needs}. The client offers {}; \
@@ -97,7 +96,7 @@ pub fn choose(client: &Offer, server: &Offer, fabric: &Fabric) -> Result<Path> {
         );
     };
     let most = a.mtu.min(b.mtu);
-    if let Some(mtu) = fabric.mtu.filter(|mtu| *mtu > most) {
+    if let Some(mtu) = options.mtu.filter(|mtu| *mtu > most) {
         fail!(
             Unsupported,
             "--mtu {mtu} is above the ports' active MTU of {most}; raise the interfaces' MTU, or ask for less"
@@ -105,18 +104,18 @@ pub fn choose(client: &Offer, server: &Offer, fabric: &Fabric) -> Result<Path> {
     }
     let forced = client.gid_forced || server.gid_forced || a.grh_required || b.grh_required;
     // The traffic class travels in the GRH.
-    let forced = forced || fabric.traffic_class.is_some();
+    let forced = forced || options.traffic_class.is_some();
     Ok(Path {
-        client: Side { port: Port { addresses: Vec::new(), ..a.clone() }, address: from.clone() },
-        server: Side { port: Port { addresses: Vec::new(), ..b.clone() }, address: to.clone() },
-        connect: connect_of(a, fabric),
+        client: PathEnd { port: PortAttributes { addresses: Vec::new(), ..a.clone() }, address: from.clone() },
+        server: PathEnd { port: PortAttributes { addresses: Vec::new(), ..b.clone() }, address: to.clone() },
+        connect: connect_of(a, options),
         global: a.link_layer == LinkLayer::Ethernet || forced || !same_fabric(from, to),
-        mtu: fabric.mtu.unwrap_or(most),
+        mtu: options.mtu.unwrap_or(most),
     })
 }
 
 fn summary(offer: &Offer) -> String {
-    let describe = |port: &Port| {
+    let describe = |port: &PortAttributes| {
         let best = port.addresses.iter().max_by_key(|address| (address.is_routable(), address.kind == GidType::RoceV2));
         let address = best.map_or("no GID".into(), |at| format!("{} {}", at.kind, at.ip.unwrap_or(at.gid.into())));
         format!(
@@ -133,17 +132,18 @@ mod tests {
     use std::net::Ipv6Addr;
 
     use super::*;
+    use crate::verbs::PortState;
 
-    fn port(nic: &str, rate: f64, gids: &[(u8, GidType, &str)]) -> Port {
+    fn port(nic: &str, rate: f64, gids: &[(u8, GidType, &str)]) -> PortAttributes {
         let address = |&(index, kind, gid): &(u8, GidType, &str)| {
             let gid: Ipv6Addr = gid.parse().unwrap();
             let ip = (kind != GidType::Ib).then(|| gid.to_canonical());
             Address { index, gid, kind, ip, prefix: ip.map(|ip| if ip.is_ipv4() { 24 } else { 64 }) }
         };
-        Port {
+        PortAttributes {
             nic: nic.into(),
             number: 1,
-            state: "active".into(),
+            state: PortState::Active,
             link_layer: if gids[0].1 == GidType::Ib { LinkLayer::InfiniBand } else { LinkLayer::Ethernet },
             iwarp: false,
             rate_gbps: Some(rate),
@@ -158,13 +158,13 @@ mod tests {
         }
     }
 
-    fn roce(nic: &str, rate: f64, ip: &str) -> Port {
+    fn roce(nic: &str, rate: f64, ip: &str) -> PortAttributes {
         port(nic, rate, &[(3, GidType::RoceV2, &format!("::ffff:{ip}"))])
     }
 
-    fn between(client: Vec<Port>, server: Vec<Port>) -> Result<Path> {
+    fn between(client: Vec<PortAttributes>, server: Vec<PortAttributes>) -> Result<Path> {
         let offer = |ports| Offer { ports, ..Offer::default() };
-        choose(&offer(client), &offer(server), &Fabric::default())
+        choose(&offer(client), &offer(server), &PathOptions::default())
     }
 
     #[test]
@@ -208,12 +208,16 @@ mod tests {
         let end = |gid| port("a", 400.0, &[(0, GidType::Ib, gid)]);
         assert!(!between(vec![end("fe80::1")], vec![end("fe80::2")]).unwrap().global);
         assert!(between(vec![end("fe80::1")], vec![end("fec0::2")]).unwrap().global);
-        assert!(between(vec![Port { grh_required: true, ..end("fe80::1") }], vec![end("fe80::2")]).unwrap().global);
+        assert!(
+            between(vec![PortAttributes { grh_required: true, ..end("fe80::1") }], vec![end("fe80::2")])
+                .unwrap()
+                .global
+        );
     }
 
     #[test]
     fn each_limit_is_the_lesser_ends() {
-        let small = Port { mtu: 1024, reads_served: 4, reads_initiated: 128, ..roce("b", 100.0, "10.0.0.2") };
+        let small = PortAttributes { mtu: 1024, reads_served: 4, reads_initiated: 128, ..roce("b", 100.0, "10.0.0.2") };
         let path = between(vec![roce("a", 100.0, "10.0.0.1")], vec![small]).unwrap();
         assert_eq!((path.mtu, path.reads_in_flight(Role::Client), path.reads_in_flight(Role::Server)), (1024, 4, 16));
     }

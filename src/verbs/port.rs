@@ -6,19 +6,23 @@ use std::{fmt, mem};
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use rdma_sys::*;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::library;
 use super::{Device, succeeded};
+use crate::net::interface_addresses;
+use crate::words::words;
 
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GRH_REQUIRED: u8 = 1;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Port {
+/// What libibverbs says of a port.
+#[derive(Clone, Debug)]
+pub struct PortAttributes {
     pub nic: String,
     pub number: u8,
-    /// `active`, `down`, `init` or `armed`.
-    pub state: String,
+    pub state: PortState,
     pub link_layer: LinkLayer,
     pub iwarp: bool,
     pub rate_gbps: Option<f64>,
@@ -35,14 +39,45 @@ pub struct Port {
     pub rank: u8,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+words! {
+    /// A port's logical state, as the kernel names it.
+    #[derive(strum::EnumString)]
+    PortState {
+        Nop,
+        Down,
+        /// The link is up, and no subnet manager has configured the port.
+        Init,
+        Armed,
+        #[strum(to_string = "active", serialize = "active_defer")]
+        Active,
+        #[serde(other)]
+        Unknown,
+    }
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    strum::Display,
+    strum::EnumString,
+)]
 pub enum LinkLayer {
     InfiniBand,
     Ethernet,
+    #[serde(other)]
+    Unknown,
 }
 
 /// An entry of the GID table.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Address {
     pub index: u8,
     pub gid: Ipv6Addr,
@@ -52,18 +87,11 @@ pub struct Address {
     pub prefix: Option<u8>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GidType {
     Ib,
     RoceV1,
     RoceV2,
-}
-
-impl fmt::Display for LinkLayer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{self:?}")
-    }
 }
 
 impl fmt::Display for GidType {
@@ -76,9 +104,9 @@ impl fmt::Display for GidType {
     }
 }
 
-impl Port {
+impl PortAttributes {
     pub fn is_active(&self) -> bool {
-        self.state == "active"
+        self.state == PortState::Active
     }
 
     pub fn label(&self) -> String {
@@ -88,8 +116,8 @@ impl Port {
     /// For a port whose GIDs are not IP addresses: offers its first GID once for each address of `interface`.
     pub fn reach_through(&mut self, interface: &str) {
         let Some(first) = self.addresses.first().cloned() else { return };
-        let own = interface_addresses().into_iter().filter(|(name, ..)| name == interface);
-        self.addresses.extend(own.map(|(_, ip, prefix)| Address { ip: Some(ip), prefix, ..first.clone() }));
+        let own = interface_addresses().into_iter().filter(|found| found.interface == interface);
+        self.addresses.extend(own.map(|found| Address { ip: Some(found.ip), prefix: found.prefix, ..first.clone() }));
     }
 }
 
@@ -108,28 +136,13 @@ impl Address {
     }
 }
 
-/// Each address of each network interface, with the length of its prefix.
-pub fn interface_addresses() -> Vec<(String, IpAddr, Option<u8>)> {
-    let ip = |address: nix::sys::socket::SockaddrStorage| {
-        let v4 = address.as_sockaddr_in().map(|address| IpAddr::V4(address.ip()));
-        v4.or(address.as_sockaddr_in6().map(|address| IpAddr::V6(address.ip())))
-    };
-    let length = |mask| match mask {
-        IpAddr::V4(mask) => mask.to_bits().count_ones() as u8,
-        IpAddr::V6(mask) => mask.to_bits().count_ones() as u8,
-    };
-    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
-    interfaces
-        .filter_map(|at| Some((at.interface_name, ip(at.address?)?, at.netmask.and_then(ip).map(length))))
-        .collect()
-}
-
 impl Device {
-    pub fn ports(&self) -> Result<Vec<Port>> {
+    pub fn ports(&self) -> Result<Vec<PortAttributes>> {
         let interfaces = interface_addresses();
-        let with_prefixes = |mut port: Port| {
+        let with_prefixes = |mut port: PortAttributes| {
             for address in &mut port.addresses {
-                address.prefix = interfaces.iter().find(|(_, ip, _)| Some(*ip) == address.ip).and_then(|found| found.2);
+                address.prefix =
+                    interfaces.iter().find(|found| Some(found.ip) == address.ip).and_then(|found| found.prefix);
             }
             port
         };
@@ -140,12 +153,12 @@ impl Device {
         // SAFETY: the attributes are plain numbers, and an older library leaves the newer ones as they are.
         let mut attributes: ibv_port_attr = unsafe { mem::zeroed() };
         // SAFETY: the context is open.
-        let queried = succeeded(unsafe { ibv_query_port(self.raw(), number, &mut attributes) });
+        let queried = succeeded(unsafe { library::ibv_query_port(self.raw(), number, &mut attributes) });
         queried.with_context(|| format!("cannot query port {number} of {}", self.name))?;
         Ok(attributes)
     }
 
-    fn port(&self, number: u8) -> Result<Port> {
+    fn port(&self, number: u8) -> Result<PortAttributes> {
         let port = self.query(number)?;
         let link_layer =
             if port.link_layer == LINK_LAYER_ETHERNET { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
@@ -153,15 +166,15 @@ impl Device {
         let indexes = (0..=u8::MAX).take(port.gid_tbl_len as usize);
         let speed = if port.active_speed_ex != 0 { port.active_speed_ex } else { port.active_speed.into() };
         let state = match port.state {
-            ibv_port_state::IBV_PORT_ACTIVE | ibv_port_state::IBV_PORT_ACTIVE_DEFER => "active",
-            ibv_port_state::IBV_PORT_INIT => "init",
-            ibv_port_state::IBV_PORT_ARMED => "armed",
-            _ => "down",
+            ibv_port_state::IBV_PORT_ACTIVE | ibv_port_state::IBV_PORT_ACTIVE_DEFER => PortState::Active,
+            ibv_port_state::IBV_PORT_INIT => PortState::Init,
+            ibv_port_state::IBV_PORT_ARMED => PortState::Armed,
+            _ => PortState::Down,
         };
-        Ok(Port {
+        Ok(PortAttributes {
             nic: self.name.clone(),
             number,
-            state: state.into(),
+            state,
             link_layer,
             iwarp: self.iwarp,
             rate_gbps: rate_gbps(port.active_width, speed),
@@ -181,12 +194,14 @@ impl Device {
         // SAFETY: the context is open, and every out-parameter is plain data that outlives its call.
         let (gid, version_two) = unsafe {
             let (mut entry, mut sysfs_type): (ibv_gid_entry, _) = (mem::zeroed(), 0);
-            let version_two = match succeeded(ibv_query_gid_ex(self.raw(), port.into(), index.into(), &mut entry, 0)) {
+            let size = size_of::<ibv_gid_entry>();
+            let code = library::_ibv_query_gid_ex(self.raw(), port.into(), index.into(), &mut entry, 0, size);
+            let version_two = match succeeded(code) {
                 Ok(()) => entry.gid_type == IBV_GID_TYPE_ROCE_V2,
                 // libibverbs before version 32.
                 Err(error) if error.raw_os_error() == Some(Errno::EOPNOTSUPP as i32) => {
-                    succeeded(ibv_query_gid(self.raw(), port, index.into(), &mut entry.gid)).ok()?;
-                    succeeded(ibv_query_gid_type(self.raw(), port, index.into(), &mut sysfs_type)).ok()?;
+                    succeeded(library::ibv_query_gid(self.raw(), port, index.into(), &mut entry.gid)).ok()?;
+                    succeeded(library::ibv_query_gid_type(self.raw(), port, index.into(), &mut sysfs_type)).ok()?;
                     sysfs_type == IBV_GID_TYPE_SYSFS_ROCE_V2
                 }
                 Err(_) => return None,
@@ -208,7 +223,7 @@ impl Device {
         let partition = |index: u16| {
             let mut key = 0;
             // SAFETY: the context is open, and `key` outlives the call.
-            unsafe { ibv_query_pkey(self.raw(), port, index.into(), &mut key) };
+            unsafe { library::ibv_query_pkey(self.raw(), port, index.into(), &mut key) };
             u16::from_be(key) & 0x7fff
         };
         Ok((0..self.query(port)?.pkey_tbl_len).map(partition).collect())

@@ -31,6 +31,11 @@ fn wrong_flags_and_files_are_refused_with_their_cause() {
         ("--hosts n1 --test reg", "bw, lat"),
         ("--hosts n1 --test lat --expect-gbps 400", "covers no measurement"),
         ("--hosts n1 --out result.pdf", ".exclude"),
+        ("--hosts n1 --qps 5000", "--qps 5000 is out of range"),
+        ("--hosts n1 --depth 100000", "--depth 100000 is out of range"),
+        ("--hosts n1 --size 4G", "--size 4294967296 is out of range"),
+        ("--hosts n1 --size 1G --qps 32", "32G of buffers"),
+        ("--hosts n1 --timeout 2h", "--timeout is out of range"),
     ] {
         lab.run_without_nic(&format!("accept --dry-run {arguments}")).exits(2).says(cause);
     }

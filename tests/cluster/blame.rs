@@ -2,8 +2,8 @@
 
 use rdma_gpu_bench::cluster::evidence::{Class, Code, Counter, Reading, Side, Stage, UnreadCounter};
 use rdma_gpu_bench::cluster::judge::judge;
-use rdma_gpu_bench::cluster::retest::Outset;
-use rdma_gpu_bench::cluster::verdict::{Acceptance, Grade, Verdict};
+use rdma_gpu_bench::cluster::resume::ResumeState;
+use rdma_gpu_bench::cluster::verdict::{Acceptance, Cause, Grade, Verdict};
 
 use crate::simulation::{Defect, Place, Simulation, host_name};
 
@@ -12,7 +12,7 @@ fn findings(result: &Acceptance) -> Vec<String> {
     let index = |host: &String| result.evidence.hosts.iter().position(|known| known.name == *host).unwrap().to_string();
     let lines = result.findings.iter().map(|finding| {
         let (host, nic) = (finding.host.as_ref().map_or("-".into(), index), finding.nic.as_deref().unwrap_or("-"));
-        format!("{} {host} {nic} {}", finding.status.name(), finding.part.name())
+        format!("{} {host} {nic} {}", finding.status, finding.part)
     });
     lines.collect()
 }
@@ -112,7 +112,14 @@ fn a_mild_slot_does_not_hide_a_dead_cable() {
         cluster.noise = 0.002;
         [Defect::Slot(0.935), Defect::Cable(0.0)].into_iter().for_each(|defect| cluster.plant((1, 0), defect));
     };
-    always(8, 2, prepare, &["fail 1 mlx5_0 cable"]);
+    always(8, 2, prepare, &["fail 1 mlx5_0 cable", "warn 1 mlx5_0 slot"]);
+}
+
+#[test]
+fn link_errors_and_a_slow_gpu_path_on_one_nic_are_both_reported() {
+    let defects = [((1, 0), Defect::SymbolErrors), ((1, 0), Defect::GpuPath(0.3))];
+    let result = always(8, 2, with(&defects), &["fail 1 mlx5_0 gpu-path", "fail 1 mlx5_0 cable"]);
+    assert_eq!([0, 1].map(|index| result.findings[index].cause), [Some(Cause::Slow), Some(Cause::Lossy)]);
 }
 
 #[test]
@@ -124,7 +131,7 @@ fn of_two_hosts_neither_is_blamed() {
         assert_eq!((result.verdict, result.count(Grade::Pass), result.count(Grade::Fail)), (Verdict::Fail, 2, 2));
         for finding in &result.findings {
             assert!(
-                finding.part.name() == "undetermined" && finding.evidence.contains("one of these two"),
+                finding.part.to_string() == "undetermined" && finding.evidence.contains("one of these two"),
                 "{finding:?}"
             );
         }
@@ -282,7 +289,7 @@ fn a_retest_measures_what_did_not_pass_and_answers_for_all() {
         with(&[((9, 1), Defect::Cable(0.5)), ((20, 3), Defect::Down)]),
         &["fail 9 mlx5_1 cable", "fail 20 mlx5_3 port"],
     );
-    let Outset { evidence, hosts, passed } = Outset::after(first, &|_| true);
+    let ResumeState { evidence, hosts, passed } = ResumeState::after(first, &|_| true);
     assert_eq!((hosts.len(), passed.len()), (5, 126));
 
     let mut cluster = Simulation::new(32, 4, 1);
@@ -297,7 +304,7 @@ fn a_retest_measures_what_did_not_pass_and_answers_for_all() {
 #[test]
 fn a_retest_keeps_the_other_nics_busy_where_the_fault_needs_them() {
     let first = always(8, 4, with(&[((2, 0), Defect::Uplink(0.6))]), &["fail 2 mlx5_0 host"]);
-    let passed = Outset::after(first, &|_| true).passed;
+    let passed = ResumeState::after(first, &|_| true).passed;
     assert!(passed.len() == 28 && passed.iter().all(|nic| nic.host != host_name(2)));
 }
 

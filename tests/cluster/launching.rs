@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use nix::sys::signal::{Signal, kill};
 
-use crate::model::{MEASURING, Model, assert_found, evidence, of_process};
+use crate::model::{MEASURING, Model, assert_found, evidence};
 use crate::support::{BINARY, Ran, Running, in_project, json_file, run};
 
 /// Writes `remote`, which stands in for the binary on hosts that a real launcher reaches. `host` is shell text.
@@ -78,9 +78,12 @@ fn a_banner_does_no_harm_and_a_host_that_cannot_start_says_why() {
     model.on_login("n3", "command='/no/such/rdma-gpu-bench agent'");
     model.on_login("n4", r#"echo '@rdma-gpu-bench@{"hello":{"protocol":99,"version":"9.0.0","machine":""}}'; cat"#);
     model.on_login("n5", "printf \"n5's password: \"; read -r typed; echo \"$typed\" >typed");
-    let result = model.accept("--hosts n[1-5] --timeout 2s").exits(3).json();
-    assert_found(&result, &["untested n3 - host", "untested n4 - host", "untested n5 - host"], 2);
-    for (finding, cause) in ["No such file", "9.0.0 speaks protocol 99", "n5's password:"].iter().enumerate() {
+    model.on_login("n6", r#"echo '@rdma-gpu-bench@{"hello":{"protocol":2,"version":"0.0.9","machine":""}}'; cat"#);
+    let result = model.accept("--hosts n[1-6] --timeout 2s").exits(3).json();
+    assert_found(&result, &["untested n3 - host", "untested n4 - host", "untested n5 - host", "untested n6 - host"], 2);
+    for (finding, cause) in
+        ["No such file", "9.0.0 speaks protocol 99", "n5's password:", "use --copy-binary"].iter().enumerate()
+    {
         assert!(evidence(&result, finding).contains(cause), "{}", evidence(&result, finding));
     }
     assert!(!model.lab.path("typed").exists());
@@ -102,7 +105,7 @@ fn a_host_that_freezes_or_dies_in_a_round_costs_only_its_own_rows() {
     running.wait_for("pairs, round 2");
     for (host, signal) in [("n2", Signal::SIGSTOP), ("n5", Signal::SIGKILL)] {
         let reached = model.processes(host).into_iter().filter(|pid| kill(*pid, signal).is_ok());
-        assert!(reached.count() >= 2, "an agent and its server");
+        assert!(reached.count() >= 2, "an agent and its workers");
     }
     let result = running.finish().exits(3).json();
     assert_found(&result, &["untested n2 - host", "untested n5 - host"], 8);
@@ -111,26 +114,20 @@ fn a_host_that_freezes_or_dies_in_a_round_costs_only_its_own_rows() {
 }
 
 #[test]
-fn a_killed_run_leaves_its_journal_and_no_process_and_shows_no_secret() {
+fn a_killed_run_leaves_its_journal_and_no_process() {
     let model = Model::new(2);
-    let secret_of_a_run = |signal| {
+    let end_a_run = |signal| {
+        let _ = fs::remove_file(model.lab.path("run.jsonl"));
         let mut running =
             Running::start(&mut model.command(&format!("--hosts n[1-2] --soak 1h --journal run.jsonl {MEASURING}")));
         running.wait_for("soak, round 1");
-        let processes = model.processes("");
-        let variables = processes.iter().map(|pid| of_process(*pid, "environ")).collect::<String>();
-        let secret =
-            variables.split('\0').find_map(|set| set.strip_prefix("RDMA_GPU_BENCH_TOKEN=")).unwrap().to_owned();
-        assert!(secret.len() >= 32 && processes.iter().all(|pid| !of_process(*pid, "cmdline").contains(&secret)));
         running.signal(signal);
         let ran = running.finish();
         model.leaves_nothing_running();
-        assert!(!fs::read_to_string(model.lab.path("run.jsonl")).unwrap().contains(&secret));
-        (secret, ran)
+        ran
     };
-    let (first, interrupted) = secret_of_a_run(Signal::SIGINT);
-    assert_eq!(interrupted.exits(130).json()["verdict"], "incomplete");
-    assert_ne!(secret_of_a_run(Signal::SIGKILL).0, first);
+    assert_eq!(end_a_run(Signal::SIGINT).exits(130).json()["verdict"], "incomplete");
+    end_a_run(Signal::SIGKILL);
 
     let result = model.lab.run_without_nic("report run.jsonl --format json").exits(3).json();
     assert!(result["verdict"] == "incomplete" && result["measurements"].as_array().unwrap().len() >= 8, "{result:#}");

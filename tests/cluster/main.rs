@@ -3,6 +3,7 @@
 mod bad_input;
 mod blame;
 mod faults;
+mod jobs;
 mod launching;
 mod model;
 mod reports;

@@ -65,12 +65,11 @@ fn snapshot(name: &str, count: u64, accept: impl Fn(&mut Simulation) -> (String,
         let counts = Grade::ALL.map(|grade| result.count(grade));
         let measurements = result.evidence.measurements.len();
         writeln!(text, "## {seed}: {} hosts of {}, {planted}", cluster.hosts, cluster.rails).unwrap();
-        writeln!(text, "{} {counts:?} after {measurements} measurements", result.verdict.name()).unwrap();
+        writeln!(text, "{} {counts:?} after {measurements} measurements", result.verdict).unwrap();
         for found in &result.findings {
             let [host, nic] = [&found.host, &found.nic].map(|name| name.as_deref().unwrap_or("-"));
             let action = found.action.split(' ').take(4).collect::<Vec<_>>().join(" ");
-            writeln!(text, "{} {host} {nic} {}: {} [{action}]", found.status.name(), found.part.name(), found.evidence)
-                .unwrap();
+            writeln!(text, "{} {host} {nic} {}: {} [{action}]", found.status, found.part, found.evidence).unwrap();
         }
         for note in result.notes.iter().chain(&result.differences) {
             writeln!(text, "note on {}: {}", note.hosts.len(), note.text).unwrap();

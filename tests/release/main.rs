@@ -2,6 +2,7 @@
 
 mod compatibility;
 mod exchanges;
+mod layers;
 mod manual;
 mod packages;
 #[path = "../support/mod.rs"]

@@ -27,3 +27,14 @@ fn each_package_holds_a_binary_that_needs_only_the_c_runtime() {
         .exits(2)
         .says("TOKEN is empty");
 }
+
+/// The C shim of rdma-mummy-sys is under GPL-2.0. It defines libibverbs' and librdmacm's own names.
+#[test]
+fn no_symbol_of_the_gpl_shim_is_in_the_binary() {
+    let symbols =
+        run(&mut Lab::new().program(None, "nm", &format!("--defined-only --just-symbols {BINARY}"))).exits(0).stdout;
+    assert!(symbols.lines().any(|name| name == "main"), "the binary is stripped, so this proves nothing");
+    let prefixes = ["ibv_", "_ibv_", "__ibv_", "rdma_", "FUNC_ibv", "FUNC_rdma"];
+    let of_the_shim = symbols.lines().filter(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)));
+    assert_eq!(Vec::from_iter(of_the_shim), [""; 0]);
+}

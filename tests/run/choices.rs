@@ -58,7 +58,7 @@ fn what_was_asked_for_is_in_force() {
                  --no-relaxed-ordering --mtu 1024 --sl 3 --tclass 106 --pkey-index 0";
     let result = between("", "", "", flags);
     let expected = json!({"qps": 6, "threads": 2, "depth": 50, "batch": 5, "signal_every": 10, "inline": 64, "span": 6144,
-        "reads_in_flight": null, "bidir": false, "relaxed_ordering": false, "verify": "end"});
+        "reads_in_flight": null, "bidir": false, "relaxed_ordering": false, "ack_timeout_us": 67_108.864, "verify": "end"});
     assert_eq!((&result["results"][0]["settings"], &result["mtu"]), (&expected, &json!(1024)));
 }
 

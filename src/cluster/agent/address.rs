@@ -4,8 +4,8 @@ use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use anyhow::{Context, Result};
-use nix::ifaddrs::getifaddrs;
-use nix::net::if_::InterfaceFlags;
+
+use crate::net::interface_addresses;
 
 /// The same for two processes exactly if they share a loopback interface.
 pub fn machine() -> Result<String> {
@@ -68,12 +68,8 @@ fn of_interface(is_wanted: impl Fn(&str) -> bool) -> Option<IpAddr> {
 }
 
 fn addresses(is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = IpAddr> {
-    let running = getifaddrs().into_iter().flatten().filter(|found| found.flags.contains(InterfaceFlags::IFF_RUNNING));
-    running.filter(move |found| is_wanted(&found.interface_name)).filter_map(|found| {
-        let address = found.address?;
-        let version_4 = address.as_sockaddr_in().map(|address| IpAddr::from(address.ip()));
-        version_4.or(address.as_sockaddr_in6().map(|address| address.ip().into()).filter(is_for_others))
-    })
+    let wanted = interface_addresses().into_iter().filter(move |found| found.is_running && is_wanted(&found.interface));
+    wanted.map(|found| found.ip).filter(|ip| ip.is_ipv4() || is_for_others(ip))
 }
 
 #[cfg(test)]

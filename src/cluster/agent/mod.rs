@@ -1,66 +1,121 @@
-//! The part of `accept` that runs on each host. It ends when its input does, and its children end with it.
+//! The part of `accept` that runs on each host. It ends when its input does, and its workers end with it.
 
 mod address;
-mod child;
+mod control;
 mod digest;
-mod door;
+mod pool;
+pub mod worker;
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use super::evidence::Kind;
-use super::protocol::{self, Order, Reply};
+use super::protocol::{self, AgentHello, Order, Reply};
+use super::secret::Secret;
+use crate::time::monotonic;
+use control::ControlListener;
+use pool::{Pool, WorkerEvent};
+use worker::Setup;
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
 /// A coordinator that is silent for so long has lost its network or its power.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
-enum Event {
-    Order(Order),
-    Reply(Reply),
+enum Input {
+    Order(serde_json::Result<Order>),
+    Worker(WorkerEvent),
     /// The coordinator has hung up.
     End,
 }
 
-/// With `listen`, the standard streams carry only the greeting, and the rest goes over a connection of its own.
+struct Agent {
+    interface: Option<String>,
+    pad: Secret,
+    inputs: Sender<Input>,
+    /// There is none before the order to survey.
+    pool: Option<Pool>,
+}
+
+/// With `listen`, the standard streams carry only the hello, and the rest goes over a connection of its own.
 pub fn run(listen: bool, interface: Option<String>) -> Result<()> {
-    let (events, inbox) = mpsc::channel();
-    let door = listen.then(|| door::Waiting::open(interface.as_deref())).transpose()?;
-    let (version, machine) = (env!("CARGO_PKG_VERSION").into(), address::machine()?);
-    let hello =
-        Reply::Hello { protocol: protocol::VERSION, version, machine, door: door.as_ref().map(|door| door.door()) };
+    let (inputs, inbox) = mpsc::channel();
+    let listener = listen.then(|| ControlListener::open(interface.as_deref())).transpose()?;
+    let mut agent = Agent { interface, pad: Secret::random()?, inputs, pool: None };
+    let hello = AgentHello {
+        protocol: protocol::VERSION,
+        version: protocol::RELEASE.into(),
+        machine: address::machine()?,
+        pad: agent.pad,
+        control: listener.as_ref().map(|listener| listener.address),
+    };
     let mut output: Box<dyn Write> = Box::new(std::io::stdout());
-    send(&mut output, &hello)?;
-    read_orders(std::io::stdin(), events.clone());
-    if let Some(door) = door {
-        let Some(stream) = door.admit(|| inbox.try_recv().is_ok())? else { return Ok(()) };
-        read_orders(stream.try_clone()?, events.clone());
+    send(&mut output, &Reply::Hello(hello))?;
+    read_orders(std::io::stdin(), agent.inputs.clone());
+    let mut heard = Instant::now();
+    if let Some(listener) = listener {
+        let Some(stream) = listener.admit(|| inbox.try_recv().is_ok() || heard.elapsed() > TIMEOUT)? else {
+            return Ok(());
+        };
+        read_orders(stream.try_clone()?, agent.inputs.clone());
         output = Box::new(stream);
     }
 
-    let (mut token, mut heard, mut spoke) = (String::new(), Instant::now(), Instant::now());
-    while heard.elapsed() < PATIENCE {
-        match inbox.recv_timeout(HEARTBEAT) {
-            Ok(Event::Order(order)) => {
-                heard = Instant::now();
-                obey(order, &mut token, &interface, &events);
-            }
-            Ok(Event::Reply(reply @ Reply::Failed(_))) => return send(&mut output, &reply),
-            Ok(Event::Reply(reply)) => send(&mut output, &reply)?,
-            Ok(Event::End) | Err(RecvTimeoutError::Disconnected) => return Ok(()),
-            Err(RecvTimeoutError::Timeout) => {}
+    let mut next_beat = Instant::now();
+    while heard.elapsed() < TIMEOUT {
+        if Instant::now() >= next_beat {
+            next_beat = Instant::now() + HEARTBEAT;
+            send(&mut output, &Reply::Alive(monotonic()))?;
         }
-        if spoke.elapsed() >= HEARTBEAT {
-            spoke = Instant::now();
-            send(&mut output, &Reply::Alive)?;
+        let outcome = match inbox.recv_timeout(next_beat.saturating_duration_since(Instant::now())) {
+            Ok(Input::Order(order)) => {
+                heard = Instant::now();
+                order.context("an order that this release cannot read").and_then(|order| agent.obey(order))
+            }
+            Ok(Input::Worker(event)) => agent.pool().and_then(|pool| pool.hear(event)),
+            Ok(Input::End) | Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            Err(RecvTimeoutError::Timeout) => Ok(()),
+        };
+        if let Err(error) = outcome {
+            return send(&mut output, &Reply::Failed(format!("{error:#}")));
+        }
+        for reply in agent.pool.iter_mut().flat_map(Pool::replies) {
+            // The coordinator places a result's times by the clock, so it gets a fresh reading of that first.
+            if matches!(reply, Reply::Surveyed(_) | Reply::Ended) {
+                send(&mut output, &Reply::Alive(monotonic()))?;
+            }
+            send(&mut output, &reply)?;
         }
     }
     bail!("the coordinator has fallen silent")
+}
+
+impl Agent {
+    fn pool(&mut self) -> Result<&mut Pool> {
+        self.pool.as_mut().context("a job came before the survey")
+    }
+
+    fn obey(&mut self, order: Order) -> Result<()> {
+        match order {
+            Order::Survey { secret, local, memory } => {
+                let address = match self.interface.as_deref() {
+                    None if local => Ipv4Addr::LOCALHOST.into(),
+                    interface => address::for_peers(interface)?,
+                };
+                let inputs = self.inputs.clone();
+                let setup = Setup { secret: secret.padded(&self.pad), address };
+                self.pool.insert(Pool::new(setup, move |event| drop(inputs.send(Input::Worker(event))))).survey(memory)
+            }
+            Order::Listen { flow, placement } => self.pool().map(|pool| pool.listen(flow, &placement)),
+            Order::Connect { flow, plan, peer } => self.pool().map(|pool| pool.connect(flow, plan, peer)),
+            Order::Start { at } => self.pool().map(|pool| pool.start(at)),
+            Order::End => self.pool().map(Pool::end_job),
+            Order::Alive => Ok(()),
+        }
+    }
 }
 
 fn send(output: &mut dyn Write, reply: &Reply) -> Result<()> {
@@ -68,60 +123,12 @@ fn send(output: &mut dyn Write, reply: &Reply) -> Result<()> {
     Ok(output.flush()?)
 }
 
-fn read_orders(input: impl Read + Send + 'static, events: Sender<Event>) {
+fn read_orders(input: impl Read + Send + 'static, inputs: Sender<Input>) {
     thread::spawn(move || {
         let lines = BufReader::new(input).lines().map_while(Result::ok);
         for order in lines.filter_map(|line| protocol::decode(&line)) {
-            let refusal =
-                |error| Event::Reply(Reply::Failed(format!("an order that this version cannot read: {error}")));
-            let _ = events.send(order.map_or_else(refusal, Event::Order));
+            let _ = inputs.send(Input::Order(order));
         }
-        let _ = events.send(Event::End);
+        let _ = inputs.send(Input::End);
     });
-}
-
-/// Each order has a thread, so that the heart beats whatever a child does.
-fn obey(order: Order, kept_token: &mut String, interface: &Option<String>, events: &Sender<Event>) {
-    let events = events.clone();
-    let reply = move |reply| drop(events.send(Event::Reply(reply)));
-    match order {
-        Order::Start { token, local, memory } => {
-            kept_token.clone_from(&token);
-            let interface = interface.clone();
-            thread::spawn(move || {
-                let Err(error) = serve(&token, local, interface.as_deref(), memory, &reply);
-                reply(Reply::Failed(format!("{error:#}")));
-            });
-        }
-        Order::Measure { id, runs, seconds } => {
-            let token = kept_token.clone();
-            thread::spawn(move || {
-                let results = runs.iter().map(|arguments| child::run(arguments, &token, Duration::from_secs(seconds)));
-                let (reading, emulated) = digest::reading(results);
-                reply(Reply::Measured { id, reading, emulated });
-            });
-        }
-        Order::Alive => {}
-    }
-}
-
-/// Returns when the server has ended, which it never should.
-fn serve(
-    token: &str,
-    local: bool,
-    interface: Option<&str>,
-    memory: Kind,
-    reply: &dyn Fn(Reply),
-) -> Result<std::convert::Infallible> {
-    let address =
-        if local && interface.is_none() { Ipv4Addr::LOCALHOST.into() } else { address::for_peers(interface)? };
-    let arguments = |command: &str| [command, "--mem", memory.name()].map(String::from);
-    let inventory = child::run(&arguments("devices"), token, protocol::SURVEY_PATIENCE).context("`devices` failed")?;
-    let diagnosis = child::run(&arguments("doctor"), token, protocol::SURVEY_PATIENCE).context("`doctor` failed")?;
-    let mut server = child::Server::start(address, token)?;
-    reply(Reply::Ready {
-        server: SocketAddr::new(address, server.port),
-        survey: digest::survey(inventory, diagnosis, memory),
-    });
-    Err(server.wait())
 }

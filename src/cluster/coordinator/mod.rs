@@ -1,174 +1,227 @@
 //! Real hosts as a testbed: gives their agents orders, and records what comes back.
 
-mod arguments;
+mod clocks;
+mod flows;
 mod links;
 mod progress;
+mod slurm_step;
 
-use std::collections::{HashMap, HashSet};
-use std::net::SocketAddr;
+use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use super::campaign::Testbed;
-use super::count;
-use super::evidence::{Code, Measurement, Reading};
+use super::evidence::{Code, Failure, Measurement, Times};
 use super::fleet::Fleet;
+use super::job::Job;
 use super::journal::Journal;
 use super::launch::Launch;
-use super::protocol::{self, Order, Reply};
-use super::schedule::{Job, Round};
+use super::protocol::{self, AgentHello, FlowId, Order, Reply};
+use super::schedule::Round;
+use super::secret::Secret;
 use super::settings::duration;
-use links::{Event, Links};
+use crate::text::count;
+use crate::time::monotonic;
+use clocks::Clocks;
+use flows::Flows;
+use links::{LinkEvent, Links};
 use progress::Progress;
 
-/// Beyond its duration and its own timeouts, a run may need this long to start a GPU runtime and register memory.
-const START_PATIENCE: Duration = Duration::from_secs(60);
+/// Beyond its duration and its own timeouts, a row may need this long to start a GPU runtime and register memory.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// A barrier opens this long after the order is given, and longer for each host, so that all have heard of it.
+const START_LEAD: Duration = Duration::from_millis(10);
+const START_LEAD_PER_HOST: Duration = Duration::from_micros(100);
 
 pub struct Coordinator {
     links: Links,
     /// The hosts that it starts.
     hosts: Vec<usize>,
-    servers: HashMap<usize, SocketAddr>,
+    surveyed: BTreeSet<usize>,
+    clocks: Clocks,
     timeout: Duration,
     progress: Progress,
-    next_id: usize,
+    next_flow: FlowId,
 }
 
 impl Coordinator {
     pub fn new(launch: Launch, hosts: Vec<usize>) -> Self {
-        let timeout = launch.timeout;
         Self {
+            timeout: launch.timeout,
             links: Links::new(launch),
             hosts,
-            servers: HashMap::new(),
-            timeout,
+            surveyed: BTreeSet::new(),
+            clocks: Clocks::new(),
             progress: Progress::new(),
-            next_id: 0,
+            next_flow: 0,
         }
     }
 
-    /// The replies that have come. A host that was lost meanwhile is on record.
-    fn replies(&mut self, journal: &mut Journal) -> Result<Vec<(usize, Reply)>> {
+    /// What has come, with `None` for a host that was lost meanwhile. That is on record.
+    fn replies(&mut self, journal: &mut Journal) -> Result<Vec<(usize, Option<Reply>)>> {
         crate::interrupt::check()?;
+        let events = self.links.events()?;
+        let now = monotonic();
         let mut replies = Vec::new();
-        for (host, event) in self.links.events()? {
+        for (host, event) in events {
             match event {
-                Event::Reply(reply) => replies.push((host, reply)),
-                Event::Lost(reason) => {
+                LinkEvent::Reply(Reply::Alive(theirs)) => self.clocks.compare(host, theirs, now),
+                LinkEvent::Reply(reply) => replies.push((host, Some(reply))),
+                LinkEvent::Lost(reason) => {
                     self.progress.warn(format_args!("{}: {reason}", journal.evidence().hosts[host].name));
                     journal.update_host(host, |record| record.lost = Some(reason));
+                    replies.push((host, None));
                 }
             }
         }
         Ok(replies)
     }
 
-    /// Waits until each of `hosts` has given a reply that `take` accepts, or is lost.
+    /// Waits until each of the `awaited` hosts has given a reply that `take` accepts, or is lost.
     fn gather(
         &mut self,
-        hosts: impl IntoIterator<Item = usize>,
-        patience: Option<Duration>,
+        mut awaited: BTreeSet<usize>,
+        timeout: Option<Duration>,
         journal: &mut Journal,
         mut take: impl FnMut(usize, Reply, &mut Journal) -> bool,
     ) -> Result<()> {
-        let (began, mut awaited) = (Instant::now(), HashMap::<usize, usize>::new());
-        hosts.into_iter().for_each(|host| *awaited.entry(host).or_default() += 1);
-        self.progress.expect(awaited.values().sum());
+        let began = Instant::now();
+        awaited.retain(|host| self.links.is_open(*host));
+        self.progress.expect(awaited.len());
         while !awaited.is_empty() {
             for (host, reply) in self.replies(journal)? {
-                if let Some(left) = awaited.get_mut(&host).filter(|left| **left > 0)
-                    && take(host, reply, journal)
-                {
-                    *left -= 1;
+                if awaited.contains(&host) && reply.is_none_or(|reply| take(host, reply, journal)) {
+                    awaited.remove(&host);
                     self.progress.advance();
                 }
             }
-            awaited.retain(|host, left| *left > 0 && self.links.is_open(*host));
-            if let Some(patience) = patience.filter(|patience| began.elapsed() > *patience) {
-                let reason = format!("its agent did not finish its work within {} s", patience.as_secs());
-                awaited.keys().for_each(|host| self.links.lose(*host, &reason));
+            if let Some(timeout) = timeout.filter(|timeout| began.elapsed() > *timeout) {
+                for host in &awaited {
+                    self.links
+                        .lose(*host, &format!("its agent did not finish its work within {} s", timeout.as_secs()));
+                }
             }
         }
         Ok(())
     }
 
-    /// Starts the agents, and says whether they are all on one machine.
-    fn greet(&mut self, journal: &mut Journal) -> Result<bool> {
+    /// Starts the agents.
+    fn greet(&mut self, journal: &mut Journal) -> Result<HashMap<usize, AgentHello>> {
         self.progress.begin(format_args!("starting {}", count(self.hosts.len(), "host")));
         self.links
             .start(self.hosts.iter().map(|&host| (host, journal.evidence().hosts[host].name.clone())).collect())?;
-        let mut machines: HashMap<String, Vec<usize>> = HashMap::new();
-        self.gather(self.hosts.clone(), None, journal, |host, reply, _| {
-            let Reply::Hello { machine, .. } = reply else { return false };
-            machines.entry(machine).or_default().push(host);
+        let mut hellos = HashMap::new();
+        self.gather(self.hosts.iter().copied().collect(), None, journal, |host, reply, _| {
+            let Reply::Hello(hello) = reply else { return false };
+            hellos.insert(host, hello);
             true
         })?;
-        for twins in machines.values().filter(|twins| twins.len() > 1 && machines.len() > 1) {
-            let names: Vec<_> = twins.iter().map(|host| journal.evidence().hosts[*host].name.as_str()).collect();
-            self.progress
-                .warn(format_args!("{} are one machine; if they share its NICs, name it once", names.join(" and ")));
-        }
-        Ok(machines.len() == 1)
+        Ok(hellos)
     }
 
-    /// A host that dies spoils its partner's measurement before its silence is noticed. The judge must know first.
-    fn call_the_roll(&mut self, hosts: HashSet<usize>, journal: &mut Journal) -> Result<()> {
-        self.gather(hosts, None, journal, |_, _, _| true)
+    /// Whether all agents are on one machine. If only some are, it warns of them.
+    fn are_on_one_machine(&self, hellos: &HashMap<usize, AgentHello>, journal: &Journal) -> bool {
+        let mut machines: HashMap<&str, Vec<&str>> = HashMap::new();
+        for host in self.hosts.iter().filter(|host| hellos.contains_key(host)) {
+            machines.entry(&hellos[host].machine).or_default().push(&journal.evidence().hosts[*host].name);
+        }
+        for twins in machines.values().filter(|twins| twins.len() > 1 && machines.len() > 1) {
+            self.progress
+                .warn(format_args!("{} are one machine; if they share its NICs, name it once", twins.join(" and ")));
+        }
+        machines.len() == 1
+    }
+
+    /// Tells `hosts` to start their rows at one time, and gives that time.
+    fn open_barrier(&mut self, hosts: &BTreeSet<usize>) -> Duration {
+        let at = monotonic() + START_LEAD + START_LEAD_PER_HOST * hosts.len() as u32;
+        for &host in hosts {
+            self.links.send(host, &Order::Start { at: self.clocks.on_host(host, at) });
+        }
+        at
+    }
+
+    /// Returns when the job's hosts are idle. A host that died spoils its partner's measurement before its silence is
+    /// noticed, so this also makes sure that the judge knows of it.
+    fn end_job(&mut self, job: &Job, journal: &mut Journal) -> Result<()> {
+        let hosts: BTreeSet<usize> = job.flows.iter().flat_map(|flow| [flow.from.host, flow.to.host]).collect();
+        for &host in &hosts {
+            self.links.send(host, &Order::End);
+        }
+        self.gather(hosts, Some(START_TIMEOUT + self.timeout), journal, |_, reply, _| matches!(reply, Reply::Ended))
     }
 }
 
 impl Testbed for Coordinator {
     fn survey(&mut self, journal: &mut Journal) -> Result<()> {
-        let (local, memory) = (self.greet(journal)?, journal.evidence().settings.memory);
+        let hellos = self.greet(journal)?;
+        let local = self.are_on_one_machine(&hellos, journal);
         self.progress.begin("inventory and doctor");
-        let start = Order::Start { token: protocol::secret()?, local, memory };
-        self.hosts.iter().for_each(|host| self.links.send(*host, &start));
-        let (mut servers, patience) = (HashMap::new(), 2 * protocol::SURVEY_PATIENCE + self.timeout);
-        self.gather(self.hosts.clone(), Some(patience), journal, |host, reply, journal| {
-            let Reply::Ready { server, survey } = reply else { return false };
-            servers.insert(host, server);
-            journal.update_host(host, |record| record.survey = Some(survey));
-            true
+        let secret = Secret::random()?;
+        let memory = journal.evidence().settings.memory;
+        for (host, hello) in &hellos {
+            self.links.send(*host, &Order::Survey { secret: secret.padded(&hello.pad), local, memory });
+        }
+        let mut surveyed = BTreeSet::new();
+        let timeout = protocol::SURVEY_TIMEOUT + self.timeout;
+        self.gather(hellos.into_keys().collect(), Some(timeout), journal, |host, reply, journal| {
+            let Reply::Surveyed(survey) = reply else { return false };
+            journal.update_host(host, |record| record.survey = Some(*survey));
+            surveyed.insert(host)
         })?;
-        self.servers = servers;
+        self.surveyed = surveyed;
         Ok(())
     }
 
     fn reaches(&self, host: usize) -> bool {
-        self.servers.contains_key(&host) && self.links.is_open(host)
+        self.surveyed.contains(&host) && self.links.is_open(host)
     }
 
     fn run(&mut self, fleet: &Fleet, round: &Round, place: (usize, usize), journal: &mut Journal) -> Result<()> {
-        let jobs = count(round.jobs.len(), "measurement");
-        self.progress.begin(format_args!("{}, round {} of {}: {jobs}", round.stage.name(), place.0, place.1));
-        let host_of = |nic: usize| fleet.nics[nic].host;
-        let patience = duration(round.seconds) + 3 * self.timeout + START_PATIENCE;
-        let mut open: HashMap<usize, Job> = (self.next_id..).zip(round.jobs.iter().copied()).collect();
-        self.next_id += open.len();
-        for (&id, job) in &open {
-            let server = self.servers[&host_of(job.to)];
-            let runs = arguments::of(fleet, round, job, server, &journal.evidence().settings, self.timeout);
-            self.links.send(host_of(job.from), &Order::Measure { id, runs, seconds: patience.as_secs() });
-        }
+        let job = Job::new(&journal.evidence().settings, round, fleet, self.timeout)?;
+        let measurements = count(job.flows.len(), "measurement");
+        self.progress.begin(format_args!("{}, round {} of {}: {measurements}", round.stage, place.0, place.1));
+        self.progress.expect(job.flows.len());
+        let mut flows = Flows::new(&job, self.next_flow);
+        self.next_flow += job.flows.len();
 
-        let record = |job: Job, reading, journal: &mut Journal| {
-            let (from, to) = (fleet.nics[job.from].endpoint.clone(), fleet.nics[job.to].endpoint.clone());
-            journal.record(Measurement { stage: round.stage, memory: job.memory, from, to, reading });
-        };
-        let (clients, mut doubted) = (round.jobs.iter().map(|job| host_of(job.from)), HashSet::new());
-        let patience = patience * round.tests.len() as u32 + self.timeout;
-        self.gather(clients, Some(patience), journal, |host, reply, journal| {
-            let Reply::Measured { id, reading, emulated } = reply else { return false };
-            let Some(job) = open.remove(&id) else { return false };
-            if emulated.is_some() && journal.evidence().hosts[host].emulated.is_none() {
-                journal.update_host(host, |record| record.emulated = emulated);
+        let row_timeout = duration(round.seconds) + 3 * self.timeout + START_TIMEOUT;
+        let mut deadline = Instant::now() + row_timeout;
+        let mut first_barrier = None;
+        while !flows.are_over() {
+            for (host, order) in flows.orders.drain(..) {
+                self.links.send(host, &order);
             }
-            doubted.extend(reading.error.is_some().then(|| host_of(job.to)));
-            record(job, reading, journal);
-            true
-        })?;
-        open.into_values().for_each(|job| record(job, Reading::failed(Code::PeerLost, "its host was lost"), journal));
-        self.call_the_roll(doubted, journal)
+            for (host, reply) in self.replies(journal)? {
+                match reply {
+                    Some(reply) => flows.hear(reply),
+                    None => flows.give_up_on_host(host, &Failure::new(Code::PeerLost, "its host was lost")),
+                }
+            }
+            if Instant::now() > deadline {
+                let reason = format!("it did not end within {} s", row_timeout.as_secs());
+                flows.give_up_on_the_busy(&Failure::new(Code::Other, reason));
+            }
+            if let Some(hosts) = flows.pass_barrier() {
+                let at = self.open_barrier(&hosts);
+                first_barrier.get_or_insert(self.clocks.timestamp(at));
+                deadline = Instant::now() + row_timeout;
+            }
+            for (index, result) in flows.finished.drain(..) {
+                let host = job.flows[index].from.host;
+                if result.emulated.is_some() && journal.evidence().hosts[host].emulated.is_none() {
+                    journal.update_host(host, |record| record.emulated = result.emulated);
+                }
+                let times = first_barrier.zip(result.window).map(|(barrier, window)| Times {
+                    barrier,
+                    started: self.clocks.timestamp_of_host(host, window.start),
+                    ended: self.clocks.timestamp_of_host(host, window.end),
+                });
+                journal.record(Measurement::new(fleet, round.stage, &round.flows[index], times, result.reading));
+                self.progress.advance();
+            }
+        }
+        self.end_job(&job, journal)
     }
 }

@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use crate::cluster::count;
+use super::wording;
 use crate::cluster::evidence::Evidence;
 use crate::cluster::fleet::{Fleet, commonest};
 use crate::cluster::verdict::Remark;
+use crate::text::count;
 
 /// Each host's value of one thing.
 type Values<'a> = Vec<(&'a str, String)>;
 
 pub fn of(fleet: &Fleet, evidence: &Evidence) -> Vec<Remark> {
-    let (mut nics, mut facts) = (Values::new(), BTreeMap::<String, Values>::new());
+    let mut nics = Values::new();
+    let mut facts = BTreeMap::<String, Values>::new();
     for (host, own) in evidence.hosts.iter().zip(&fleet.by_host) {
         let Some(survey) = &host.survey else { continue };
         let ports =
@@ -22,28 +24,26 @@ pub fn of(fleet: &Fleet, evidence: &Evidence) -> Vec<Remark> {
         for (name, value) in survey.facts.iter().map(|(name, value)| (name.clone(), value)).chain(of_ports) {
             facts.entry(name).or_default().push((&host.name, value.clone()));
         }
-        for (rail, rate) in
-            ports().filter(|(_, port)| port.is_active()).filter_map(|(rail, port)| Some((rail, port.rate_gbps?)))
+        for (rail, rate) in ports()
+            .filter(|(_, port)| port.link.is_active())
+            .filter_map(|(rail, port)| Some((rail, port.link.rate_gbps?)))
         {
             facts.entry(format!("rate on {rail}")).or_default().push((&host.name, format!("{rate} Gb/s")));
         }
     }
-    let of_facts = facts.iter().flat_map(|(name, values)| exceptions(values, &format!("other {name}: ")));
-    exceptions(&nics, "").into_iter().chain(of_facts).collect()
+    let of_facts = facts.iter().flat_map(|(name, values)| exceptions(values, Some(name)));
+    exceptions(&nics, None).into_iter().chain(of_facts).collect()
 }
 
-fn exceptions(values: &Values, label: &str) -> Vec<Remark> {
+fn exceptions(values: &Values, of: Option<&str>) -> Vec<Remark> {
     let Some(usual) = commonest(values.iter().map(|(_, value)| value)) else { return Vec::new() };
     let mut others: BTreeMap<&str, Vec<String>> = BTreeMap::new();
     for (host, value) in values.iter().filter(|(_, value)| value != usual) {
         others.entry(value).or_default().push(host.to_string());
     }
-    let remark = |(value, hosts): (&str, Vec<String>)| {
-        let have = if hosts.len() == 1 { "has" } else { "have" };
-        Remark {
-            text: format!("{} of {} {have} {label}{value} where most have {usual}", hosts.len(), values.len()),
-            hosts,
-        }
+    let remark = |(value, hosts): (&str, Vec<String>)| Remark {
+        text: wording::difference(of, hosts.len(), values.len(), value, usual),
+        hosts,
     };
     others.into_iter().map(remark).collect()
 }

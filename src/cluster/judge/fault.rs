@@ -1,14 +1,35 @@
-//! What is wrong, where, and what to do about it.
+//! What the rules find: what is wrong and where, as data. The words for it are in `wording`.
 
-use crate::cluster::verdict::{Grade, Part};
+use std::collections::BTreeMap;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Fault {
+use super::baseline::{Baseline, Miss};
+use super::measurement::Symptom;
+use crate::checks::{Check, CheckId};
+use crate::cluster::evidence::{Kind, Measurement, PortState, Side, Survey};
+use crate::cluster::fleet::Fleet;
+use crate::cluster::verdict::{Cause, Grade, Part};
+
+#[derive(Clone, Debug)]
+pub struct Fault<'a> {
+    pub place: Place,
     pub grade: Grade,
     pub part: Part,
-    pub evidence: String,
-    pub action: String,
+    pub detail: Detail<'a>,
     pub basis: Basis,
+    /// Checks of `doctor` that may be its cause.
+    pub checks: Vec<&'a Check>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Place {
+    Nic(usize),
+    /// All its NICs take the fault's grade.
+    Host(usize),
+    /// Without a rail it is the whole fabric. `nics` take the fault's grade.
+    Fabric {
+        rail: Option<usize>,
+        nics: Vec<usize>,
+    },
 }
 
 /// What a fault was concluded from, which decides what else it explains and what it may be a symptom of.
@@ -18,63 +39,297 @@ pub enum Basis {
     Own,
     /// Its loopback moved no data, so that no other test can.
     Unusable,
-    /// Its payload arrived damaged.
-    Damage,
     /// It shows towards the switch, so the switch could be its cause.
     Outward,
     /// It shows only while the host's other NICs are busy.
     Load,
 }
 
-/// A fault of a whole host, of a rail or of the fabric.
-pub struct SharedFault {
-    pub fault: Fault,
-    pub host: Option<usize>,
-    pub rail: Option<usize>,
-    /// The NICs that take its grade.
-    pub nics: Vec<usize>,
+/// A symptom in one measurement, with what that was held against.
+#[derive(Clone, Copy, Debug)]
+pub struct Sighting<'a> {
+    pub measurement: &'a Measurement,
+    pub symptom: Symptom,
+    pub baseline: Baseline,
 }
 
-impl Fault {
-    /// With the action that is usual for `part`.
-    pub fn new(grade: Grade, part: Part, evidence: String) -> Self {
-        let action = match part {
-            Part::Cable => "Clean and reseat the cable at both ends; then replace it; then try another switch port.",
-            Part::Slot => "Reseat the NIC and its riser, and check its PCIe link with `doctor`; then replace the NIC.",
-            Part::GpuPath => "Check ACS, the IOMMU and the PCIe link of the GPU beside this NIC: run `doctor` as root.",
-            Part::Port => "Check the cable's seat and kind, and that the switch port is on and set to the same speed.",
-            Part::Host => "Compare its BIOS, memory, PCIe layout and network settings with a host that passes.",
-            Part::Fabric => "Check the switches and their links: errors, missing uplinks, routing, congestion control.",
-            Part::Undetermined => "Test it again together with hosts that are known to be good.",
-        };
-        Self { grade, part, evidence, action: action.into(), basis: Basis::Own }
+/// The evidence for a fault.
+#[derive(Clone, Debug)]
+pub enum Detail<'a> {
+    HostAbsent(Absence<'a>),
+    FewerAccelerators {
+        has: usize,
+        usual: usize,
+    },
+    NicMissing(&'a Survey),
+    NicWithoutVerbs,
+    PortNotActive(Option<PortState>),
+    PortUnderLimit(Shortfall),
+    PortUnderItsRail {
+        gbps: f64,
+        rail_gbps: f64,
+    },
+    FailedCheck(&'a Check),
+
+    /// `memory` is `None` where the kind of memory is not what matters.
+    InLoopback {
+        seen: Sighting<'a>,
+        memory: Option<Kind>,
+        also_alone: bool,
+    },
+    InLoopbackUnderLoad {
+        seen: Sighting<'a>,
+        memory: Kind,
+    },
+    LoopbackUnmeasured {
+        memory: Kind,
+        error: Option<&'a str>,
+    },
+    LoopbackWorksNowhere,
+
+    CountersRose {
+        measurements: usize,
+        totals: BTreeMap<&'a str, u64>,
+    },
+    ReceiversCountDamage {
+        receivers: usize,
+    },
+
+    /// `side` is `None` for both directions.
+    WithReferences {
+        seen: Sighting<'a>,
+        side: Option<Side>,
+        partners: usize,
+        retested: bool,
+        clue: Clue,
+    },
+    ReachesOtherRail(usize),
+    ComesAndGoes {
+        seen: Sighting<'a>,
+        partners: usize,
+    },
+    SeenOnce(Sighting<'a>),
+    OneOfTwo(Sighting<'a>),
+    SlowUnderLoad(Sighting<'a>),
+    NotMeasured(Gap<'a>),
+
+    RailMissesLimit {
+        miss: Miss,
+        baseline: Baseline,
+        hosts: usize,
+        clue: RailClue,
+    },
+    RailLosesPackets,
+    BadPaths {
+        seen: Sighting<'a>,
+        paths: usize,
+        hosts: Vec<usize>,
+    },
+    Congested {
+        seen: Sighting<'a>,
+        short: usize,
+        all: usize,
+    },
+
+    /// The same fault on several NICs of one rail, which has `on_rail`.
+    AlikeOnRail {
+        first: Box<Fault<'a>>,
+        on_rail: usize,
+    },
+    AlikeOnHost {
+        first: Box<Fault<'a>>,
+        nics: usize,
+    },
+}
+
+/// Why none of a host's NICs can have a verdict.
+#[derive(Clone, Copy, Debug)]
+pub enum Absence<'a> {
+    Lost(&'a str),
+    NeverAnswered,
+    NoUsableNic(Option<&'a str>),
+}
+
+/// A port's rate at which no measurement can meet `--expect-gbps`.
+#[derive(Clone, Copy, Debug)]
+pub struct Shortfall {
+    pub gbps: f64,
+    pub expected_gbps: f64,
+}
+
+/// Why a flaw between hosts is laid at one part of the NIC.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Clue {
+    HostMemoryIsFine,
+    PassedChecksums,
+    PartnersReachOthers,
+    LinkCountsErrors,
+    PcieCountsErrors,
+    LoopbackIsFine,
+    /// Loopback has a fault too, but a milder one.
+    LoopbackIsBetter,
+    LoopbackIsLowToo,
+    LoopbackCannotTell,
+}
+
+/// What is known of why a whole rail misses a limit.
+#[derive(Clone, Copy, Debug)]
+pub enum RailClue {
+    PortsTooSlow(Shortfall),
+    FineAlone { gbps: f64 },
+    OnlyTwoHosts,
+    HostsAndOtherRailsAreFine,
+    None,
+}
+
+/// What is missing from a NIC's evidence.
+#[derive(Clone, Copy, Debug)]
+pub enum Gap<'a> {
+    RunEndedEarly,
+    Error(&'a str),
+    NoGoodPartner,
+    SoakCouldNotRun(&'a str),
+    BrokeOff { measurements: usize, error: Option<&'a str> },
+}
+
+impl Place {
+    /// Those that take the grade of a fault here.
+    pub fn nics(&self, fleet: &Fleet) -> Vec<usize> {
+        match self {
+            Place::Nic(nic) => vec![*nic],
+            Place::Host(host) => fleet.by_host[*host].clone().collect(),
+            Place::Fabric { nics, .. } => nics.clone(),
+        }
+    }
+}
+
+impl<'a> Fault<'a> {
+    pub fn new(place: Place, grade: Grade, part: Part, detail: Detail<'a>) -> Self {
+        Self { place, grade, part, detail, basis: Basis::Own, checks: Vec::new() }
     }
 
-    pub fn untested(part: Part, reason: String) -> Self {
-        Self::new(Grade::Untested, part, reason).action("Remove the cause, then run `accept --retest` on this result.")
-    }
-
-    pub fn action(self, action: impl Into<String>) -> Self {
-        Self { action: action.into(), ..self }
+    pub fn of_nic(nic: usize, grade: Grade, part: Part, detail: Detail<'a>) -> Self {
+        Self::new(Place::Nic(nic), grade, part, detail)
     }
 
     pub fn basis(self, basis: Basis) -> Self {
         Self { basis, ..self }
     }
 
-    /// Damage to a payload is never hidden behind another failure.
+    pub fn cause(&self) -> Cause {
+        match &self.detail {
+            Detail::HostAbsent(_)
+            | Detail::FewerAccelerators { .. }
+            | Detail::NicMissing(_)
+            | Detail::NotMeasured(_) => Cause::Missing,
+            Detail::NicWithoutVerbs | Detail::LoopbackWorksNowhere => Cause::Setting,
+            Detail::LoopbackUnmeasured { .. } if self.grade == Grade::Fail => Cause::Dead,
+            Detail::LoopbackUnmeasured { .. } => Cause::Setting,
+            Detail::PortNotActive(_) => Cause::Down,
+            Detail::PortUnderLimit(_)
+            | Detail::PortUnderItsRail { .. }
+            | Detail::RailMissesLimit { clue: RailClue::PortsTooSlow(_), .. } => Cause::Degraded,
+            Detail::FailedCheck(check) => match check.id {
+                CheckId::Port => Cause::Down,
+                CheckId::PcieLink => Cause::Degraded,
+                CheckId::Registration => Cause::Dead,
+                _ => Cause::Setting,
+            },
+            Detail::CountersRose { .. } | Detail::ReceiversCountDamage { .. } | Detail::RailLosesPackets => {
+                Cause::Lossy
+            }
+            Detail::ReachesOtherRail(_) => Cause::Miswired,
+            Detail::ComesAndGoes { seen, .. } | Detail::SeenOnce(seen) if seen.symptom == Symptom::Dead => {
+                Cause::Flapping
+            }
+            Detail::InLoopback { seen, .. }
+            | Detail::WithReferences { seen, .. }
+            | Detail::ComesAndGoes { seen, .. }
+            | Detail::SeenOnce(seen)
+            | Detail::OneOfTwo(seen)
+            | Detail::BadPaths { seen, .. } => cause_of(seen.symptom),
+            Detail::InLoopbackUnderLoad { .. }
+            | Detail::SlowUnderLoad(_)
+            | Detail::Congested { .. }
+            | Detail::RailMissesLimit { clue: RailClue::FineAlone { .. }, .. } => Cause::Congestion,
+            Detail::RailMissesLimit { miss: Miss::Slow { .. }, .. } => Cause::Slow,
+            Detail::RailMissesLimit { miss: Miss::Late { .. }, .. } => Cause::Late,
+            Detail::AlikeOnRail { first, .. } | Detail::AlikeOnHost { first, .. } => first.cause(),
+        }
+    }
+
+    pub fn is_damage(&self) -> bool {
+        self.cause() == Cause::Corrupt
+    }
+
+    /// Damage to a payload outranks any other failure.
     pub fn weight(&self) -> (Grade, bool) {
-        (self.grade, self.basis == Basis::Damage)
+        (self.grade, self.is_damage())
+    }
+
+    /// Whether `other`, of the same NIC, may be only another view of this fault.
+    fn accounts_for(&self, other: &Fault) -> bool {
+        match other.detail {
+            _ if other.is_damage() => self.is_damage(),
+            // Counters are evidence of their own, which no measurement explains.
+            Detail::CountersRose { .. } => self.part == other.part && self.cause() == other.cause(),
+            _ if other.grade == Grade::Untested || other.part == Part::Undetermined => true,
+            _ => {
+                self.part == other.part
+                    || self.cause() == Cause::Degraded && matches!(other.cause(), Cause::Slow | Cause::Congestion)
+            }
+        }
     }
 }
 
-impl SharedFault {
-    pub fn of_host(host: usize, nics: impl IntoIterator<Item = usize>, fault: Fault) -> Self {
-        Self { fault, host: Some(host), rail: None, nics: nics.into_iter().collect() }
+fn cause_of(symptom: Symptom) -> Cause {
+    match symptom {
+        Symptom::Lossy => Cause::Lossy,
+        Symptom::Late => Cause::Late,
+        Symptom::Dip => Cause::Flapping,
+        Symptom::Slow => Cause::Slow,
+        Symptom::Dead => Cause::Dead,
+        Symptom::Corrupt => Cause::Corrupt,
+    }
+}
+
+/// The faults that have been found, any number for each NIC.
+pub struct Faults<'a> {
+    /// Each NIC's, the gravest first.
+    pub(super) by_nic: Vec<Vec<Fault<'a>>>,
+    /// Those of hosts and of the fabric.
+    pub(super) shared: Vec<Fault<'a>>,
+}
+
+impl<'a> Faults<'a> {
+    pub fn none(fleet: &Fleet) -> Self {
+        Self { by_nic: vec![Vec::new(); fleet.nics.len()], shared: Vec::new() }
     }
 
-    /// Without a rail, it is the whole fabric's.
-    pub fn of_rail(rail: Option<usize>, nics: Vec<usize>, fault: Fault) -> Self {
-        Self { fault, host: None, rail, nics }
+    /// Of two faults of which one accounts for the other, the graver stands, or else the earlier.
+    pub fn add(&mut self, fault: Fault<'a>) {
+        let Place::Nic(nic) = fault.place else { return self.shared.push(fault) };
+        let own = &mut self.by_nic[nic];
+        if !own.iter().any(|known| known.weight() >= fault.weight() && known.accounts_for(&fault)) {
+            own.retain(|known| !(fault.weight() > known.weight() && fault.accounts_for(known)));
+            own.insert(own.partition_point(|known| known.weight() >= fault.weight()), fault);
+        }
+    }
+
+    pub fn of(&self, nic: usize) -> &[Fault<'a>] {
+        &self.by_nic[nic]
+    }
+
+    pub fn is_clear(&self, nic: usize) -> bool {
+        self.of(nic).is_empty()
+    }
+
+    pub fn has_failed(&self, nic: usize) -> bool {
+        self.of(nic).iter().any(|fault| fault.grade == Grade::Fail)
+    }
+
+    /// Whether a test between hosts could tell anything about the NIC or its partner.
+    pub fn moves_data(&self, nic: usize) -> bool {
+        !self.of(nic).iter().any(|fault| fault.basis == Basis::Unusable || fault.is_damage())
     }
 }

@@ -1,90 +1,114 @@
-//! Many faults of one kind in one place have one cause.
+//! Many faults of one kind in one place have one cause, and become one fault.
 
-use super::Case;
-use super::fault::{Basis, Fault, SharedFault};
-use super::loopback::SHARED_UPLINK;
-use crate::cluster::count;
+use super::fault::{Basis, Detail, Fault, Faults, Place};
+use super::graded::Graded;
+use super::thresholds::{NICS_OF_A_SWITCH, NICS_OF_A_WHOLE, is_most};
 use crate::cluster::fleet::commonest;
-use crate::cluster::hosts::compress;
 use crate::cluster::verdict::{Grade, Part};
 
-/// So many neighbours on one rail do not fail by chance.
-const A_SWITCH: usize = 4;
-/// Nor do all the NICs of a host that has this many.
-const A_HOST: usize = 3;
-
-const WHOLE_RAIL: &str = "Check the rail's switches and the settings that all hosts share. \
-                          If the NIC is not meant for the fabric, leave it out with --exclude-nic.";
-const ONE_SWITCH: &str = "Check the switch that they share on this rail, and its uplinks, before any of their cables.";
-
-impl Case<'_> {
-    pub(super) fn merge(&mut self) {
-        (0..self.fleet.rails.len()).for_each(|rail| self.merge_rail(rail));
-        (0..self.fleet.by_host.len()).for_each(|host| self.merge_host(host));
+pub fn merge<'a>(graded: &Graded<'a>, faults: &mut Faults<'a>) {
+    for rail in graded.rails() {
+        merge_rail(graded, faults, rail);
     }
-
-    /// Takes the faults of `nics` away, and gives the first of the gravest.
-    fn take_faults(&mut self, nics: &[usize]) -> Option<Fault> {
-        nics.iter().rev().filter_map(|nic| self.faults[*nic].take()).max_by_key(Fault::weight)
+    for host in 0..graded.fleet.by_host.len() {
+        merge_host(graded, faults, host);
     }
+}
 
-    /// The kind of a fault that a switch could cause.
-    fn outward_kind(&self, nic: usize) -> Option<(Grade, Part)> {
-        let fault = self.faults[nic].as_ref()?;
-        let faces_out = fault.basis == Basis::Outward || fault.basis == Basis::Load && fault.part != Part::Host;
-        faces_out.then_some((fault.grade, fault.part))
+/// Takes one fault that `is_meant` from each of `nics`, and gives the first NIC's.
+fn take<'a>(faults: &mut Faults<'a>, nics: &[usize], is_meant: impl Fn(&Fault) -> bool) -> Option<Fault<'a>> {
+    let taken = nics.iter().rev().filter_map(|nic| {
+        let own = &mut faults.by_nic[*nic];
+        own.iter().position(&is_meant).map(|index| own.remove(index))
+    });
+    taken.max_by_key(Fault::weight)
+}
+
+fn could_be_the_switchs(fault: &Fault) -> bool {
+    fault.basis == Basis::Outward || fault.basis == Basis::Load && fault.part != Part::Host
+}
+
+/// The majority of a rail that is alike, wherever it stands in the list, and runs of neighbours that are alike.
+fn merge_rail<'a>(graded: &Graded<'a>, faults: &mut Faults<'a>, rail: usize) {
+    let was_heard = |nic: &usize| graded.fleet.nics[*nic].port.is_some() && !graded.is_lost(*nic);
+    let nics: Vec<usize> = graded.fleet.rails[rail].nics.iter().copied().filter(was_heard).collect();
+    let kind = |nic: &usize| {
+        faults.of(*nic).iter().find(|fault| could_be_the_switchs(fault)).map(|fault| (fault.grade, fault.part))
+    };
+    let Some(usual) = commonest(nics.iter().filter_map(kind)) else { return };
+    let alike: Vec<usize> = nics.iter().copied().filter(|nic| kind(nic) == Some(usual)).collect();
+    let is_whole_rail = alike.len() == nics.len() && alike.len() >= NICS_OF_A_WHOLE;
+    let is_majority = is_whole_rail || alike.len() >= NICS_OF_A_SWITCH && is_most(alike.len(), nics.len());
+    let is_group = |run: &&[usize]| {
+        run.len() >= NICS_OF_A_SWITCH && kind(&run[0]).is_some_and(|kind| !is_majority || kind != usual)
+    };
+    let mut groups: Vec<Vec<usize>> =
+        nics.chunk_by(|a, b| kind(a) == kind(b)).filter(is_group).map(Vec::from).collect();
+    groups.extend(is_majority.then_some(alike));
+    for group in groups {
+        let Some(first) = take(faults, &group, could_be_the_switchs) else { continue };
+        let part = if group.len() == nics.len() { Part::Undetermined } else { Part::Fabric };
+        let place = Place::Fabric { rail: Some(rail), nics: group };
+        faults.add(Fault::new(
+            place,
+            first.grade,
+            part,
+            Detail::AlikeOnRail { first: Box::new(first), on_rail: nics.len() },
+        ));
     }
+}
 
-    /// Runs of neighbours that are alike, and the majority of a rail wherever it stands in the list.
-    fn merge_rail(&mut self, rail: usize) {
-        let heard = |nic: &usize| self.fleet.nics[*nic].port.is_some() && !self.is_lost(*nic);
-        let nics: Vec<usize> = self.fleet.rails[rail].nics.iter().copied().filter(heard).collect();
-        let kind = |nic: &usize| self.outward_kind(*nic);
-        let Some(usual) = commonest(nics.iter().filter_map(kind)) else { return };
-        let (usual, rest): (Vec<usize>, Vec<usize>) = nics.iter().partition(|nic| kind(nic) == Some(usual));
-        let is_most = usual.len() >= A_SWITCH && usual.len() > rest.len() || usual.len() > 2 && rest.is_empty();
-        let runs = nics.chunk_by(|a, b| kind(a) == kind(b)).filter(|run| run.len() >= A_SWITCH);
-        let runs = runs.filter(|run| kind(&run[0]).is_some_and(|_| !is_most || kind(&run[0]) != kind(&usual[0])));
-        let mut groups: Vec<Vec<usize>> = runs.map(Vec::from).collect();
-        groups.extend(is_most.then_some(usual));
-        for group in groups {
-            let Some(fault) = self.take_faults(&group) else { continue };
-            let fault = self.fault_of_switch(fault, &group, nics.len());
-            self.shared.push(SharedFault::of_rail(Some(rail), group, fault));
+/// What every NIC of a host has.
+fn merge_host<'a>(graded: &Graded<'a>, faults: &mut Faults<'a>, host: usize) {
+    let nics: Vec<usize> = graded.fleet.by_host[host].clone().collect();
+    if nics.len() < 2 || nics.iter().any(|nic| graded.fleet.nics[*nic].port.is_none()) {
+        return;
+    }
+    let kind_of = |fault: &Fault| (fault.grade, fault.part, fault.basis, fault.is_damage());
+    let kinds: Vec<_> =
+        faults.of(nics[0]).iter().filter(|fault| could_be_the_hosts(fault, nics.len())).map(kind_of).collect();
+    for kind in kinds {
+        if !nics.iter().all(|nic| faults.of(*nic).iter().any(|fault| kind_of(fault) == kind)) {
+            continue;
         }
+        let Some(first) = take(faults, &nics, |fault| kind_of(fault) == kind) else { continue };
+        let place = Place::Host(host);
+        let grade = if first.basis == Basis::Load { Grade::Fail } else { first.grade };
+        faults.add(match first.grade {
+            Grade::Untested => Fault { place, ..first },
+            _ => Fault::new(place, grade, Part::Host, Detail::AlikeOnHost { first: Box::new(first), nics: nics.len() }),
+        });
+    }
+}
+
+fn could_be_the_hosts(fault: &Fault, nics: usize) -> bool {
+    match fault.part {
+        _ if fault.grade == Grade::Untested || fault.basis == Basis::Load => true,
+        Part::Cable => nics >= NICS_OF_A_WHOLE && fault.basis == Basis::Outward,
+        Part::Slot => nics >= NICS_OF_A_WHOLE,
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::{Cluster, at};
+
+    #[test]
+    fn four_neighbours_point_at_their_switch_and_three_at_their_cables() {
+        let mut cluster = Cluster::sound(12, 1);
+        cluster.set(|flow| (2..5).contains(&flow.from.0) && flow.from != flow.to, at(200.0));
+        assert_eq!(cluster.findings(), [2, 3, 4].map(|host| format!("fail {host}.0 cable slow")));
+        cluster.set(|flow| flow.is_sent_by((5, 0)), at(200.0));
+        assert_eq!(cluster.findings(), ["fail rail 0 fabric slow"]);
     }
 
-    fn fault_of_switch(&self, first: Fault, group: &[usize], on_rail: usize) -> Fault {
-        let (part, cause, action) = match group.len() == on_rail {
-            true => (Part::Undetermined, "so no one host can be blamed", WHOLE_RAIL),
-            false => (Part::Fabric, "which points at their switch", ONE_SWITCH),
-        };
-        let (alike, hosts) = (group.len(), compress(group.iter().map(|nic| self.host_name(*nic))));
-        let evidence = format!("{alike} of {on_rail} hosts alike ({hosts}), {cause}. On the first: {}", first.evidence);
-        Fault::new(first.grade, part, evidence).action(action)
-    }
-
-    fn merge_host(&mut self, host: usize) {
-        let nics: Vec<usize> = self.fleet.by_host[host].clone().collect();
-        let kind = |nic: &usize| self.faults[*nic].as_ref().map(|fault| (fault.grade, fault.part, fault.basis));
-        let Some((grade, part, basis)) = nics.first().and_then(kind) else { return };
-        if nics.len() < 2 || nics.iter().any(|nic| kind(nic) != kind(&nics[0]) || self.fleet.nics[*nic].port.is_none())
-        {
-            return;
-        }
-        let is_shared = match part {
-            _ if grade == Grade::Untested || basis == Basis::Load => true,
-            Part::Cable => nics.len() >= A_HOST && basis == Basis::Outward,
-            Part::Slot => nics.len() >= A_HOST,
-            _ => false,
-        };
-        let Some(first) = is_shared.then(|| self.take_faults(&nics)).flatten() else { return };
-        let evidence = format!("all {} alike. On the first: {}", count(nics.len(), "NIC"), first.evidence);
-        let fault = match (grade, basis) {
-            (Grade::Untested, _) => first,
-            (_, Basis::Load) => Fault::new(Grade::Fail, Part::Host, evidence).action(SHARED_UPLINK),
-            _ => Fault::new(grade, Part::Host, evidence),
-        };
-        self.shared.push(SharedFault::of_host(host, nics, fault));
+    #[test]
+    fn all_slots_of_a_host_are_the_hosts_and_two_of_three_are_not() {
+        let mut cluster = Cluster::sound(5, 3);
+        cluster.set(|flow| flow.from.0 == 1 && flow.from.1 < 2, at(200.0));
+        assert_eq!(cluster.findings(), ["fail 1.0 slot slow", "fail 1.1 slot slow"]);
+        cluster.set(|flow| flow.from.0 == 1, at(200.0));
+        assert_eq!(cluster.findings(), ["fail host 1 host slow"]);
     }
 }

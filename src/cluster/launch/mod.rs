@@ -1,5 +1,6 @@
 //! How an agent is started on a host.
 
+pub(super) mod last_words;
 pub(super) mod pipe;
 pub(super) mod slurm;
 
@@ -39,7 +40,7 @@ pub struct Launch {
 
 impl Launch {
     /// Logging in takes longer than answering.
-    pub fn greeting_patience(&self) -> Duration {
+    pub fn greeting_timeout(&self) -> Duration {
         3 * self.timeout
     }
 

@@ -14,13 +14,12 @@ use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
-use crate::cluster::process::tie;
+use crate::process::{end_with_parent, without_terminal};
 
 /// A longer line is cut into several, so that a host cannot fill the coordinator's memory.
 const MAX_LINE_BYTES: usize = 1 << 20;
-const LAST_WORDS: usize = 3;
 
-/// The streams to a launcher's process, or to an agent's door.
+/// The streams to a launcher's process, or to an agent's control port.
 pub struct Pipe {
     child: Option<Child>,
     input: Option<File>,
@@ -38,7 +37,11 @@ fn unblocked(stream: impl Into<OwnedFd>) -> io::Result<Option<File>> {
 impl Pipe {
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
         let ((stdin, input), (output, stdout), (errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
-        let child = tie(command, Signal::SIGTERM).stdin(stdin).stdout(stdout).stderr(stderr).spawn();
+        let child = end_with_parent(without_terminal(command), Signal::SIGTERM)
+            .stdin(stdin)
+            .stdout(stdout)
+            .stderr(stderr)
+            .spawn();
         // The command keeps the child's ends, and no stream would end while it does.
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         let outputs = vec![(unblocked(output)?, Vec::new()), (unblocked(errors)?, Vec::new())];
@@ -82,7 +85,8 @@ impl Pipe {
 
     /// The lines that have come, from either stream.
     pub fn lines(&mut self) -> Vec<String> {
-        let (mut lines, mut buffer) = (Vec::new(), [0; 1 << 16]);
+        let mut lines = Vec::new();
+        let mut buffer = [0; 1 << 16];
         for (stream, pending) in &mut self.outputs {
             match stream.as_mut().map(|file| file.read(&mut buffer)) {
                 Some(Ok(bytes @ 1..)) => pending.extend(&buffer[..bytes]),
@@ -116,6 +120,14 @@ impl Pipe {
         }
     }
 
+    /// Hangs up, and asks the launcher to end.
+    pub fn close(&mut self) {
+        self.hang_up();
+        self.signal(Signal::SIGTERM);
+        // A stopped process must run to take its signal, and to end its children.
+        self.signal(Signal::SIGCONT);
+    }
+
     /// It leaves the process unreaped, so that its number stays ours to signal.
     pub fn has_ended(&self) -> bool {
         let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
@@ -134,27 +146,5 @@ impl Pipe {
 
     pub fn reap(&mut self) {
         let _ = self.child.take().map(|mut child| child.try_wait());
-    }
-}
-
-/// The last few lines that were not the protocol's. They say why a host did not come up.
-#[derive(Default)]
-pub struct LastWords(VecDeque<String>);
-
-impl LastWords {
-    pub fn hear(&mut self, line: &str) {
-        // The hints with which clap ends a refusal would push its cause out.
-        if !(line.trim().is_empty() || line.starts_with("Usage: ") || line.starts_with("For more information")) {
-            self.0.push_back(line.trim().chars().take(300).collect());
-        }
-        if self.0.len() > LAST_WORDS {
-            self.0.pop_front();
-        }
-    }
-
-    /// `reason`, followed by the words if there are any.
-    pub fn after(&self, reason: &str) -> String {
-        let words = Vec::from(self.0.clone()).join(" | ");
-        if words.is_empty() { reason.into() } else { format!("{reason}: {words}") }
     }
 }

@@ -1,7 +1,7 @@
 //! One `srun` step for all hosts.
 //!
 //! srun sends its input to every task, and stops for all when one does not read. So the step carries only the
-//! binary and the greetings, and each agent is then reached through a door of its own.
+//! binary and the greetings, and each agent is then reached over a connection of its own.
 
 use std::collections::{HashMap, HashSet};
 use std::process::{Command, Stdio};
@@ -9,7 +9,8 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::pipe::{LastWords, Pipe};
+use super::last_words::LastWords;
+use super::pipe::Pipe;
 use super::{Binary, Launch};
 use crate::cluster::hosts::{HostList, compress, node};
 use crate::failure::failure;
@@ -65,7 +66,7 @@ fn srun_on_whole_nodes(hosts: &[&str]) -> Command {
     salloc
 }
 
-pub struct Step {
+pub struct SrunStep {
     pub pipe: Pipe,
     /// What srun itself has said.
     pub last_words: LastWords,
@@ -75,7 +76,7 @@ pub struct Step {
     /// What tasks have said before all had begun.
     held: Vec<(String, Heard)>,
     /// When it was started, or last took some of the binary.
-    pub stirred: Instant,
+    pub last_progress: Instant,
 }
 
 pub enum Heard {
@@ -83,7 +84,7 @@ pub enum Heard {
     Ended(String),
 }
 
-impl Step {
+impl SrunStep {
     pub fn start(launch: &Launch, hosts: &[&str]) -> Result<Self> {
         let script = format!("exec 2>&1; echo \"{BEGAN}$SLURMD_NODENAME\"; {}; echo \"{ENDED}$?\"", launch.script()?);
         let mut srun = srun_on_whole_nodes(hosts);
@@ -112,8 +113,14 @@ impl Step {
         if let Binary::Sent(bytes) = &launch.binary {
             pipe.send(bytes.clone());
         }
-        let (last_words, tasks, held) = Default::default();
-        Ok(Self { pipe, last_words, tasks, nodes: hosts.len(), held, stirred: Instant::now() })
+        Ok(Self {
+            pipe,
+            last_words: LastWords::default(),
+            tasks: HashMap::new(),
+            nodes: hosts.len(),
+            held: Vec::new(),
+            last_progress: Instant::now(),
+        })
     }
 
     /// Until a task has begun on every node, srun may still give up and kill the others.
@@ -129,7 +136,7 @@ impl Step {
     /// What has come from each node, once the step is launched.
     pub fn heard(&mut self) -> Vec<(String, Heard)> {
         if self.pipe.flush() {
-            self.stirred = Instant::now();
+            self.last_progress = Instant::now();
         }
         for line in self.pipe.lines() {
             let labelled = line.trim_start().split_once(": ").filter(|(label, _)| label.parse::<u32>().is_ok());

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use backends::{Backend, CopyRequest, Place};
 
 use super::placement::Allowed;
-use super::timing::{Loaded, Progress, both_ways};
+use super::timing::{Loaded, StepCount, both_ways};
 use super::{Card, CopyLatency, CopyResult, CopyRow, Way};
 use crate::failure::{Code, Failure, fail};
 use crate::interrupt;
@@ -33,7 +33,7 @@ pub struct CopyPlan {
 
 struct Matrix {
     plan: CopyPlan,
-    progress: Progress,
+    progress: StepCount,
     result: Mutex<CopyResult>,
     /// What is being measured, for the message if it gets stuck.
     subject: Mutex<String>,
@@ -42,7 +42,7 @@ struct Matrix {
 /// Whatever goes wrong, the rows so far are kept beside the error.
 pub fn measure(plan: CopyPlan) -> CopyResult {
     let matrix =
-        Arc::new(Matrix { plan, progress: Progress::default(), result: Mutex::default(), subject: Mutex::default() });
+        Arc::new(Matrix { plan, progress: StepCount::default(), result: Mutex::default(), subject: Mutex::default() });
     matrix.describe();
     // A vendor's wait has no deadline, so a thread that is stuck in one is left behind.
     let (done, outcome) = mpsc::channel();
@@ -65,7 +65,8 @@ impl Matrix {
         let CopyPlan { backend, cards, pool, .. } = &self.plan;
         let card = |index: &usize| {
             let device = &backend.devices()[*index];
-            let (memory, pool) = (self.name(Place::Device(*index)), pool.as_ref().or(device.pools.first()).cloned());
+            let memory = self.name(Place::Device(*index));
+            let pool = pool.as_ref().or(device.pools.first()).cloned();
             Card { memory, name: device.name.clone(), pci: device.pci.clone(), pool }
         };
         let mut result = lock(&self.result);
@@ -74,7 +75,8 @@ impl Matrix {
     }
 
     fn watch(&self, outcome: &mpsc::Receiver<Result<()>>) -> Result<()> {
-        let (mut steps, mut since) = (0, Instant::now());
+        let mut steps = 0;
+        let mut since = Instant::now();
         loop {
             match outcome.recv_timeout(WATCH_INTERVAL) {
                 Ok(outcome) => return outcome,
@@ -152,8 +154,10 @@ impl Matrix {
     /// Whether the target is right. A wrong one does not end the walk: the pattern of bad cells names the culprit.
     fn verify(&self, loaded: &Loaded) -> Result<bool> {
         let Some(wrong) = loaded.check()? else { return Ok(true) };
-        let (subject, offset, found, expected) =
-            (lock(&self.subject).clone(), wrong.offset, wrong.found, wrong.expected);
+        let subject = lock(&self.subject).clone();
+        let offset = wrong.offset;
+        let found = wrong.found;
+        let expected = wrong.expected;
         let advice = "look for ECC errors on the card, and at the IOMMU's mode (iommu=pt)";
         let message = format!("{subject}: the byte at offset {offset} is {found:#04x}, not {expected:#04x}; {advice}");
         lock(&self.result).error.get_or_insert(Failure::new(Code::Mismatch, message));
@@ -164,7 +168,9 @@ impl Matrix {
         let size = self.plan.latency_size;
         let mut loaded = self.load(way, size)?;
         let (samples, latency_us) = loaded.latency(self.plan.length)?;
-        let (way, method, verified) = (self.way(way), loaded.copier.method(), self.verify(&loaded)?);
+        let way = self.way(way);
+        let method = loaded.copier.method();
+        let verified = self.verify(&loaded)?;
         lock(&self.result).latencies.push(CopyLatency { way, size, samples, latency_us, method, verified });
         Ok(())
     }
@@ -191,7 +197,9 @@ impl Matrix {
         loaded.warm_up(self.plan.length)?;
         loaded.poison()?;
         let one_way = loaded.bandwidth(self.plan.length)?;
-        let (way, method, verified) = (self.way(way), loaded.copier.method(), self.verify(&loaded)?);
+        let way = self.way(way);
+        let method = loaded.copier.method();
+        let verified = self.verify(&loaded)?;
         lock(&self.result).results.push(CopyRow { way, size, one_way, both_ways: None, method, verified });
         Ok(loaded)
     }

@@ -8,6 +8,7 @@ use anyhow::Result;
 use backends::Copier;
 
 use super::Rate;
+use crate::failure::catch_panic;
 use crate::interrupt;
 use crate::measure::pattern::{Mismatch, Pattern};
 use crate::measure::row::Distribution;
@@ -32,9 +33,9 @@ fn left(length: Length, copies: u64, elapsed: Duration) -> u64 {
 
 /// Counts steps of work, for another thread to tell a slow run from a stuck one.
 #[derive(Default)]
-pub struct Progress(AtomicU64);
+pub struct StepCount(AtomicU64);
 
-impl Progress {
+impl StepCount {
     pub fn step(&self) -> Result<()> {
         self.0.fetch_add(1, Ordering::Relaxed);
         interrupt::check()
@@ -49,13 +50,13 @@ impl Progress {
 pub struct Loaded<'a> {
     pub copier: Box<dyn Copier>,
     pattern: Pattern,
-    progress: &'a Progress,
+    progress: &'a StepCount,
     /// Copies between two waits.
     batch: u64,
 }
 
 impl<'a> Loaded<'a> {
-    pub fn new(copier: Box<dyn Copier>, progress: &'a Progress) -> Result<Self> {
+    pub fn new(copier: Box<dyn Copier>, progress: &'a StepCount) -> Result<Self> {
         let loaded = Self { copier, pattern: Pattern::new(getrandom::u64()?), progress, batch: 1 };
         for range in loaded.steps() {
             loaded.pattern.fill(loaded.copier.source(), 0, range?)?;
@@ -103,7 +104,9 @@ impl<'a> Loaded<'a> {
     }
 
     pub fn bandwidth(&mut self, length: Length) -> Result<Rate> {
-        let (began, mut copies, mut elapsed) = (Instant::now(), 0, Duration::ZERO);
+        let began = Instant::now();
+        let mut copies = 0;
+        let mut elapsed = Duration::ZERO;
         while let batch @ 1.. = self.batch.min(left(length, copies, elapsed)) {
             self.copier.copy(batch)?;
             (copies, elapsed) = (copies + batch, began.elapsed());
@@ -120,7 +123,8 @@ impl<'a> Loaded<'a> {
             self.progress.step()?;
         }
         self.poison()?;
-        let (mut samples, began) = (Samples::default(), Instant::now());
+        let mut samples = Samples::default();
+        let began = Instant::now();
         while left(length, samples.count(), began.elapsed()) > 0 {
             let called = Instant::now();
             self.copier.copy(1)?;
@@ -133,7 +137,7 @@ impl<'a> Loaded<'a> {
     /// A window that opens once the other direction runs, and then more copies until the other's window has closed.
     /// Those show no progress: they would hide that the other direction is stuck.
     fn bandwidth_beside(&mut self, length: Length, running: &AtomicUsize, closed: &AtomicUsize) -> Result<Rate> {
-        let mut measure = || {
+        let measure = || {
             self.copier.copy(1)?;
             self.copy_until_both(running)?;
             let rate = self.bandwidth(length)?;
@@ -141,7 +145,8 @@ impl<'a> Loaded<'a> {
             Ok(rate)
         };
         // The other direction must not wait for one that has failed.
-        measure().inspect_err(|_| [running, closed].iter().for_each(|stage| stage.store(2, Ordering::Relaxed)))
+        catch_panic(measure)
+            .inspect_err(|_| [running, closed].iter().for_each(|stage| stage.store(2, Ordering::Relaxed)))
     }
 
     fn copy_until_both(&mut self, arrived: &AtomicUsize) -> Result<()> {
@@ -156,7 +161,8 @@ impl<'a> Loaded<'a> {
 
 /// Each direction's rate while the other runs.
 pub fn both_ways(there: &mut Loaded, back: &mut Loaded, length: Length) -> Result<[Rate; 2]> {
-    let (running, closed) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let running = AtomicUsize::new(0);
+    let closed = AtomicUsize::new(0);
     std::thread::scope(|scope| {
         let other = scope.spawn(|| back.bandwidth_beside(length, &running, &closed));
         let own = there.bandwidth_beside(length, &running, &closed);

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use crate::cluster::count;
-use crate::cluster::forecast::{Forecast, Step};
+use crate::cluster::forecast::{Forecast, StageForecast};
 use crate::cluster::hosts::compress;
 use crate::failure::Status;
 use crate::plan::units::show_duration;
 use crate::report::{Report, Sheet, table};
+use crate::text::count;
 use crate::text::printable;
 
 impl Report for Forecast {
@@ -31,7 +31,7 @@ impl Report for Forecast {
     }
 
     fn sheet(&self) -> Sheet {
-        let row = |step: &Step| {
+        let row = |step: &StageForecast| {
             vec![step.stage.as_str().into(), (step.rounds as u64).into(), (step.seconds.ceil() as u64).into()]
         };
         Sheet::new(&["stage", "rounds", "seconds"], self.stages.iter().map(row))

@@ -1,32 +1,47 @@
 //! How the NICs' figures are distributed.
 
+use askama::Template;
+
 use crate::cluster::verdict::{Acceptance, Grade, NicVerdict};
-use crate::plan::units::show_number;
+use crate::plan::units::{show_number, show_round_number};
 
 const BINS: usize = 40;
-const BAR_WIDTH: usize = 8;
+
 const HEIGHT: f64 = 90.0;
 
 type Figure = fn(&NicVerdict) -> Option<f64>;
 
-pub fn write(result: &Acceptance) -> String {
+#[derive(Template)]
+#[template(path = "histogram.html")]
+pub struct Histogram {
+    title: &'static str,
+    /// The count of the highest bar.
+    most: usize,
+    bars: Vec<Bar>,
+    /// The labels of the axis, from zero to its end.
+    quarters: [String; 5],
+}
+
+struct Bar {
+    bin: usize,
+    count: usize,
+    height: f64,
+    status: Grade,
+    low: String,
+    high: String,
+}
+
+pub fn of(result: &Acceptance) -> Vec<Histogram> {
     let figures: [(&str, Figure); 4] = [
         ("Between hosts, Gb/s", NicVerdict::gbps),
         ("Read latency, µs", |nic| nic.latency_us),
         ("Loopback on host memory, Gb/s", |nic| nic.host_loopback_gbps),
         ("Loopback on GPU memory, Gb/s", |nic| nic.gpu_loopback_gbps),
     ];
-    let charts: String = figures.iter().filter_map(|(title, figure)| chart(title, &result.nics, *figure)).collect();
-    if charts.is_empty() {
-        return charts;
-    }
-    format!(
-        "<h2>Distributions</h2>\n<p class=\"faint\">NICs on a logarithmic scale, so that one shows beside thousands. \
-         A bar is coloured like its best NIC.</p>\n<div class=\"charts\">{charts}</div>\n"
-    )
+    figures.iter().filter_map(|(title, figure)| chart(title, &result.nics, *figure)).collect()
 }
 
-fn chart(title: &str, nics: &[NicVerdict], figure: Figure) -> Option<String> {
+fn chart(title: &'static str, nics: &[NicVerdict], figure: Figure) -> Option<Histogram> {
     let values: Vec<(f64, Grade)> = nics.iter().filter_map(|nic| Some((figure(nic)?, nic.status))).collect();
     let top = round_up(values.iter().map(|(value, _)| *value).reduce(f64::max).filter(|most| *most > 0.0)?);
     let mut bins = [(0usize, Grade::Fail); BINS];
@@ -35,30 +50,18 @@ fn chart(title: &str, nics: &[NicVerdict], figure: Figure) -> Option<String> {
         *bin = (bin.0 + 1, bin.1.min(status));
     }
     let most = bins.iter().map(|(count, _)| *count).max()?;
-    let bar = |(index, (count, status)): (usize, &(usize, Grade))| {
-        let height = HEIGHT * (*count as f64).ln_1p() / (most as f64).ln_1p();
-        let [low, high] = [index, index + 1].map(|edge| show_number(top * edge as f64 / BINS as f64));
-        let (x, y, width, class) = (40 + index * BAR_WIDTH, 115.0 - height, BAR_WIDTH - 1, status.name());
-        format!(
-            "<rect class=\"is-{class}\" x=\"{x}\" y=\"{y:.1}\" width=\"{width}\" height=\"{height:.1}\">\
-             <title>{count} from {low} to {high}</title></rect>"
-        )
+    let bar = |(bin, (count, status)): (usize, (usize, Grade))| {
+        let height = HEIGHT * (count as f64).ln_1p() / (most as f64).ln_1p();
+        let [low, high] = [bin, bin + 1].map(|edge| show_number(top * edge as f64 / BINS as f64));
+        Bar { bin, count, height, status, low, high }
     };
-    let bars: String = bins.iter().enumerate().filter(|(_, (count, _))| *count > 0).map(bar).collect();
-    let tick = |quarter: usize| {
-        let (x, value) = (40 + quarter * BINS * BAR_WIDTH / 4, show_number(top * quarter as f64 / 4.0));
-        format!(
-            "<text x=\"{x}\" y=\"131\" text-anchor=\"middle\">{}</text>",
-            value.trim_end_matches('0').trim_end_matches('.')
-        )
-    };
-    Some(format!(
-        "<svg role=\"img\" aria-label=\"{title}\" viewBox=\"0 0 380 136\" width=\"380\">\
-         <text x=\"40\" y=\"14\">{title}</text>\
-         <text x=\"34\" y=\"34\" text-anchor=\"end\">{most}</text>\
-         <path d=\"M40 25V115.5H360\" fill=\"none\" stroke=\"#9aa4b1\"/>{bars}{}</svg>\n",
-        (0..=4).map(tick).collect::<String>()
-    ))
+    let bars = bins.into_iter().enumerate().filter(|(_, (count, _))| *count > 0).map(bar).collect();
+    Some(Histogram {
+        title,
+        most,
+        bars,
+        quarters: std::array::from_fn(|quarter| show_round_number(top * quarter as f64 / 4.0)),
+    })
 }
 
 /// To a number whose quarters are easy to read.

@@ -10,19 +10,20 @@ mod terminal;
 
 use std::collections::HashMap;
 
-use anyhow::Result;
-
-use super::{Format, Report, Sheet};
-use crate::cluster::count;
+use super::{Export, Report, Sheet};
 use crate::cluster::hosts::{compress, node};
 use crate::cluster::verdict::{Acceptance, Finding, Grade, NicVerdict, Remark, Verdict};
 use crate::failure::Status;
 use crate::plan::units::show_size;
+use crate::text::count;
 
 impl Report for Acceptance {
     const KIND: &'static str = "accept";
-    const FILES: &'static [Format] =
-        &[Format::Json, Format::Csv, Format::Html, Format::Junit, Format::Prometheus, Format::Exclude];
+    const EXPORTS: &'static [Export<Self>] = &[
+        Export { extension: "xml", write: junit::write },
+        Export { extension: "prom", write: |result| Ok(prometheus::write(result)) },
+        Export { extension: "exclude", write: |result| Ok(exclude_list(result)) },
+    ];
 
     fn status(&self) -> Status {
         match self.verdict {
@@ -52,10 +53,12 @@ impl Report for Acceptance {
             "latency_us",
             "host_loopback_gbps",
             "gpu_loopback_gbps",
+            "cause",
         ];
-        let cause = |finding: Option<&Finding>| {
+        let cause = |finding: Option<&Finding>| [finding.and_then(|found| found.cause).map(<&str>::from).into()];
+        let described = |finding: Option<&Finding>| {
             [
-                finding.map(|found| found.part.name()),
+                finding.map(|found| found.part.into()),
                 finding.map(|found| &*found.evidence),
                 finding.map(|found| &*found.action),
             ]
@@ -63,52 +66,51 @@ impl Report for Acceptance {
         };
         let of_nic = |nic: &NicVerdict| {
             let names =
-                [Some(&*nic.host), Some(&nic.nic), Some(nic.status.name()), Some(&nic.rail), nic.pci.as_deref()];
+                [Some(&*nic.host), Some(&nic.nic), Some(nic.status.into()), Some(&nic.rail), nic.pci.as_deref()];
             let figures =
                 [nic.send_gbps, nic.receive_gbps, nic.latency_us, nic.host_loopback_gbps, nic.gpu_loopback_gbps];
             names
                 .map(Into::into)
                 .into_iter()
-                .chain(cause(self.finding_of(nic)))
+                .chain(described(self.finding_of(nic)))
                 .chain(figures.map(Into::into))
+                .chain(cause(self.finding_of(nic)))
                 .collect()
         };
         let of_finding = |finding: &Finding| {
             let names = [
                 finding.host.as_deref(),
                 finding.nic.as_deref(),
-                Some(finding.status.name()),
+                Some(finding.status.into()),
                 None,
                 finding.pci.as_deref(),
             ];
             names
                 .map(Into::into)
                 .into_iter()
-                .chain(cause(Some(finding)))
+                .chain(described(Some(finding)))
                 .chain([None::<f64>; 5].map(Into::into))
+                .chain(cause(Some(finding)))
                 .collect()
         };
         Sheet::new(&columns, self.nics.iter().map(of_nic).chain(self.findings_of_no_nic().map(of_finding)))
     }
 
-    fn html(&self) -> String {
-        page::write(self)
+    fn html(&self) -> impl askama::Template {
+        page::SignOff::new(self)
     }
+}
 
-    fn special(&self, format: Format) -> Result<String> {
-        Ok(match format {
-            Format::Junit => junit::write(self),
-            Format::Prometheus => prometheus::write(self),
-            _ => {
-                let nodes: Vec<&str> = self.unfit_hosts().into_iter().map(node).collect();
-                nodes.join(",") + if nodes.is_empty() { "" } else { "\n" }
-            }
-        })
-    }
+/// For `sbatch --exclude`.
+fn exclude_list(result: &Acceptance) -> String {
+    let nodes: Vec<&str> = result.unfit_hosts().into_iter().map(node).collect();
+    nodes.join(",") + if nodes.is_empty() { "" } else { "\n" }
 }
 
 /// Findings that differ only in their hosts, as one entry of the repair list.
 struct Repair<'a> {
+    /// Counted from 1.
+    number: usize,
     finding: &'a Finding,
     hosts: Vec<&'a str>,
     /// Of its findings.
@@ -126,14 +128,15 @@ impl Repair<'_> {
 }
 
 fn repairs(result: &Acceptance) -> Vec<Repair<'_>> {
-    let (mut repairs, mut places) = (Vec::<Repair>::new(), HashMap::new());
+    let mut repairs = Vec::<Repair>::new();
+    let mut places = HashMap::new();
     for (index, finding) in result.findings.iter().enumerate() {
-        let Finding { status, nic, pci, part, evidence, action, host } = finding;
-        let place = *places.entry((status, nic, pci, part, evidence, action, host.is_some())).or_insert(repairs.len());
+        let on_any_host = Finding { host: finding.host.as_ref().map(|_| String::new()), ..finding.clone() };
+        let place = *places.entry(on_any_host).or_insert(repairs.len());
         if place == repairs.len() {
-            repairs.push(Repair { finding, hosts: Vec::new(), indices: Vec::new() });
+            repairs.push(Repair { number: place + 1, finding, hosts: Vec::new(), indices: Vec::new() });
         }
-        repairs[place].hosts.extend(host.as_deref());
+        repairs[place].hosts.extend(finding.host.as_deref());
         repairs[place].indices.push(index);
     }
     repairs
@@ -141,7 +144,7 @@ fn repairs(result: &Acceptance) -> Vec<Repair<'_>> {
 
 /// "32 NICs on 8 hosts: 30 pass, 2 fail".
 fn tally(result: &Acceptance) -> String {
-    let counts = Grade::ALL.iter().map(|status| (result.count(*status), status.name())).filter(|(count, _)| *count > 0);
+    let counts = Grade::ALL.iter().map(|status| (result.count(*status), status)).filter(|(count, _)| *count > 0);
     let counts: Vec<String> = counts.map(|(count, status)| format!("{count} {status}")).collect();
     let all = format!("{} on {}", count(result.nics.len(), "NIC"), count(result.evidence.hosts.len(), "host"));
     if counts.is_empty() { all } else { format!("{all}: {}", counts.join(", ")) }
@@ -161,7 +164,8 @@ fn caveats(result: &Acceptance) -> Vec<String> {
 
 /// How it was measured and judged.
 fn method(result: &Acceptance) -> Vec<String> {
-    let (settings, limits) = (&result.evidence.settings, &result.limits);
+    let settings = &result.evidence.settings;
+    let limits = &result.limits;
     let test = |test: &crate::plan::Test| match test {
         crate::plan::Test::Lat => "read latency".into(),
         _ => format!("{} writes", show_size(settings.size)),
@@ -196,7 +200,9 @@ fn remark(remark: &Remark) -> String {
 
 fn rails(result: &Acceptance) -> Sheet {
     let mut counts: HashMap<(&str, Grade), u64> = HashMap::new();
-    result.nics.iter().for_each(|nic| *counts.entry((&nic.rail, nic.status)).or_default() += 1);
+    for nic in &result.nics {
+        *counts.entry((&nic.rail, nic.status)).or_default() += 1;
+    }
     let rows = result.rails.iter().map(|rail| {
         let figures = [rail.expected_gbps, rail.median_gbps, rail.median_latency_us].map(Into::into);
         let counts = Grade::ALL.map(|status| counts.get(&(rail.name.as_str(), status)).copied().unwrap_or(0).into());

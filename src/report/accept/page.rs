@@ -1,70 +1,41 @@
 //! The page for sign-off.
 
-use super::{Repair, caveats, heat_map, histogram, method, rails, remark, repairs, tally};
+use askama::Template;
+
+use super::heat_map::HeatMap;
+use super::histogram::{self, Histogram};
+use super::{Repair, caveats, method, remark, tally};
 use crate::cluster::verdict::{Acceptance, Remark};
-use crate::report::html::{escape, table};
+use crate::report::html::Table;
 
 /// A longer list would push the rest of the page out of sight, so its tail is folded.
 const REPAIRS_IN_SIGHT: usize = 12;
 
-pub fn write(result: &Acceptance) -> String {
-    let (verdict, repairs) = (result.verdict.name(), repairs(result));
-    let paragraphs = |class: &str, lines: Vec<String>| -> String {
-        lines.iter().map(|line| format!("<p class=\"{class}\">{}</p>\n", escape(line))).collect()
-    };
-    [
-        format!("<style>{}</style>\n", include_str!("page.css")),
-        format!("<h1><span class=\"badge is-{verdict}\">{verdict}</span> {}</h1>\n", escape(&tally(result))),
-        paragraphs("caveat", caveats(result)),
-        format!("<h2>Repair list</h2>\n{}", repair_list(&repairs)),
-        heat_map::write(result, &repairs),
-        histogram::write(result),
-        remarks("Differences between hosts", &result.differences),
-        remarks("Notes", &result.notes),
-        format!("<h2>Rails</h2>\n{}", table(&rails(result))),
-        paragraphs("faint", method(result)),
-        "<p class=\"sign\"><span>Accepted by</span><span>Date</span></p>\n".into(),
-    ]
-    .concat()
+#[derive(Template)]
+#[template(path = "accept.html")]
+pub struct SignOff<'a> {
+    result: &'a Acceptance,
+    in_sight: Vec<Repair<'a>>,
+    folded: Vec<Repair<'a>>,
+    heat_map: HeatMap<'a>,
+    histograms: Vec<Histogram>,
+    remark_lists: [(&'static str, &'a [Remark]); 2],
+    rails: Table,
 }
 
-fn repair_list(repairs: &[Repair]) -> String {
-    let rows: Vec<String> = repairs.iter().zip(1..).map(|(repair, number)| row(repair, number)).collect();
-    let list = |rows: &[String]| {
-        let head = ["#", "Status", "Host", "NIC", "Part", "Evidence and action"].map(|name| format!("<th>{name}</th>"));
-        format!(
-            "<div class=\"scroll\"><table class=\"repairs\"><tr>{}</tr>\n{}</table></div>\n",
-            head.concat(),
-            rows.concat()
-        )
-    };
-    match rows.split_at_checked(REPAIRS_IN_SIGHT).filter(|(_, rest)| !rest.is_empty()) {
-        _ if rows.is_empty() => "<p>Nothing to repair.</p>\n".into(),
-        Some((first, rest)) => {
-            format!("{}<details><summary>{} more</summary>{}</details>\n", list(first), rest.len(), list(rest))
+impl<'a> SignOff<'a> {
+    pub fn new(result: &'a Acceptance) -> Self {
+        let mut in_sight = super::repairs(result);
+        let heat_map = HeatMap::new(result, &in_sight);
+        let folded = in_sight.split_off(REPAIRS_IN_SIGHT.min(in_sight.len()));
+        Self {
+            result,
+            in_sight,
+            folded,
+            heat_map,
+            histograms: histogram::of(result),
+            remark_lists: [("Differences between hosts", &result.differences), ("Notes", &result.notes)],
+            rails: Table::new(super::rails(result)),
         }
-        None => list(&rows),
     }
-}
-
-fn row(repair: &Repair, number: usize) -> String {
-    let finding = repair.finding;
-    let text = |text: Option<String>| escape(&text.unwrap_or_default());
-    format!(
-        "<tr id=\"repair-{number}\"><td>{number}</td><td><span class=\"badge is-{status}\">{status}</span></td>\
-         <td><b>{}</b></td><td>{}<br><span class=\"faint\">{}</span></td><td><b>{}</b></td>\
-         <td>{}<br><span class=\"faint\">{}</span></td></tr>\n",
-        text(repair.hosts()),
-        text(repair.nic()),
-        text(finding.pci.clone()),
-        finding.part.name(),
-        escape(&finding.evidence),
-        escape(&finding.action),
-        status = finding.status.name(),
-    )
-}
-
-fn remarks(title: &str, remarks: &[Remark]) -> String {
-    let items: String = remarks.iter().map(|item| format!("<li>{}</li>\n", escape(&remark(item)))).collect();
-    if items.is_empty() { items } else { format!("<h2>{title}</h2>\n<ul>{items}</ul>\n") }
 }

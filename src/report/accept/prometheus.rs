@@ -10,20 +10,21 @@ type Sample = (String, f64);
 pub fn write(result: &Acceptance) -> String {
     let verdicts = [Verdict::Pass, Verdict::Fail, Verdict::Incomplete];
     let verdict =
-        verdicts.map(|verdict| (labels(&[("verdict", verdict.name())]), f64::from(verdict == result.verdict)));
-    let counts = Grade::ALL.map(|status| (labels(&[("status", status.name())]), result.count(status) as f64));
+        verdicts.map(|verdict| (labels(&[("verdict", verdict.into())]), f64::from(verdict == result.verdict)));
+    let counts = Grade::ALL.map(|status| (labels(&[("status", status.into())]), result.count(status) as f64));
     // Two series with the same labels would have the whole file refused.
     let mut findings: BTreeMap<String, f64> = BTreeMap::new();
     for finding in &result.findings {
-        let (host, nic) = (finding.host.as_deref().unwrap_or_default(), finding.nic.as_deref().unwrap_or_default());
+        let host = finding.host.as_deref().unwrap_or_default();
+        let nic = finding.nic.as_deref().unwrap_or_default();
         let series =
-            labels(&[("host", host), ("nic", nic), ("part", finding.part.name()), ("status", finding.status.name())]);
+            labels(&[("host", host), ("nic", nic), ("part", finding.part.into()), ("status", finding.status.into())]);
         *findings.entry(series).or_default() += 1.0;
     }
     let of_nic =
         |nic: &NicVerdict, more: &[(&str, &str)]| labels(&[&[("host", &*nic.host), ("nic", &nic.nic)], more].concat());
     let nics = || result.nics.iter();
-    let statuses = nics().map(|nic| (of_nic(nic, &[("status", nic.status.name())]), 1.0));
+    let statuses = nics().map(|nic| (of_nic(nic, &[("status", nic.status.into())]), 1.0));
     let rates = nics().flat_map(|nic| {
         let directions = [("send", nic.send_gbps), ("receive", nic.receive_gbps)].into_iter();
         directions.filter_map(move |(direction, gbps)| {

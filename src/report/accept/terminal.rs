@@ -6,8 +6,7 @@ use crate::report::table;
 use crate::text::printable;
 
 pub fn write(result: &Acceptance) -> String {
-    let repairs: Vec<String> =
-        repairs(result).iter().zip(1..).flat_map(|(repair, number)| entry(repair, number)).collect();
+    let repairs: Vec<String> = repairs(result).iter().flat_map(entry).collect();
     let section = |title: &str, lines: Vec<String>| match lines.is_empty() {
         true => String::new(),
         false => {
@@ -15,7 +14,7 @@ pub fn write(result: &Acceptance) -> String {
         }
     };
     let closing = method(result).into_iter().chain(caveats(result));
-    let verdict = format!("Verdict: {}. {}.", result.verdict.name().to_uppercase(), tally(result));
+    let verdict = format!("Verdict: {}. {}.", result.verdict.to_string().to_uppercase(), tally(result));
     [
         if repairs.is_empty() { "Nothing to repair.\n\n".into() } else { section("Repair list", repairs) },
         section("Differences between hosts", result.differences.iter().map(remark).collect()),
@@ -26,13 +25,13 @@ pub fn write(result: &Acceptance) -> String {
     .concat()
 }
 
-fn entry(repair: &Repair, number: usize) -> [String; 3] {
-    let finding = repair.finding;
+fn entry(repair: &Repair) -> [String; 3] {
+    let Repair { number, finding, .. } = repair;
     let place: Vec<String> = [repair.hosts(), repair.nic(), finding.pci.clone()].into_iter().flatten().collect();
     let place = if place.is_empty() { "all rails".into() } else { place.join(" ") };
     let indent = " ".repeat(number.to_string().len() + 2);
     [
-        format!("{number}. {} {place}: {}", finding.status.name().to_uppercase(), finding.part.name()),
+        format!("{number}. {} {place}: {}", finding.status.to_string().to_uppercase(), finding.part),
         format!("{indent}{}", finding.evidence),
         format!("{indent}{}", finding.action),
     ]

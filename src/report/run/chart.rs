@@ -1,16 +1,16 @@
 //! Lines against message size, as inline SVG.
 
-use std::fmt::Write;
+use askama::Template;
 
-use crate::plan::units::{show_number, show_size};
-use crate::report::html::escape;
+use crate::plan::units::{show_number, show_round_number, show_size};
 
-const WIDTH: f64 = 560.0;
-const HEIGHT: f64 = 300.0;
+/// The edges of the plot in the template's picture.
 const LEFT: f64 = 64.0;
-const RIGHT: f64 = WIDTH - 20.0;
+const RIGHT: f64 = 540.0;
 const TOP: f64 = 34.0;
-const BOTTOM: f64 = HEIGHT - 42.0;
+const BOTTOM: f64 = 258.0;
+/// The room that a size's label needs.
+const LABEL_WIDTH: f64 = 40.0;
 /// Okabe and Ito's colours, which stay apart for most kinds of colour blindness.
 const COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
 
@@ -26,6 +26,32 @@ pub enum Scale {
     Logarithmic,
 }
 
+#[derive(Template)]
+#[template(path = "chart.html")]
+pub struct Chart {
+    title: String,
+    values: Vec<Tick>,
+    sizes: Vec<Tick>,
+    lines: Vec<DrawnLine>,
+}
+
+struct Tick {
+    at: f64,
+    label: String,
+}
+
+struct DrawnLine {
+    name: String,
+    colour: &'static str,
+    points: Vec<Point>,
+}
+
+struct Point {
+    x: f64,
+    y: f64,
+    label: String,
+}
+
 /// Round values that enclose `low` and `high`, in rising order.
 fn ticks(low: f64, high: f64, scale: Scale) -> Vec<f64> {
     if scale == Scale::Logarithmic {
@@ -38,17 +64,18 @@ fn ticks(low: f64, high: f64, scale: Scale) -> Vec<f64> {
     (0..=(high / step).ceil() as u32).map(|count| f64::from(count) * step).collect()
 }
 
-/// Nothing, when there is no point to draw.
-pub fn draw(title: &str, mut lines: Vec<Line>, scale: Scale) -> String {
-    lines
-        .iter_mut()
-        .for_each(|line| line.points.retain(|(size, value)| *size > 0 && value.is_normal() && *value > 0.0));
+/// `None` when there is no point to draw.
+pub fn draw(title: &str, mut lines: Vec<Line>, scale: Scale) -> Option<Chart> {
+    for line in &mut lines {
+        line.points.retain(|(size, value)| *size > 0 && value.is_normal() && *value > 0.0);
+        line.points.sort_by_key(|point| point.0);
+    }
     lines.retain(|line| !line.points.is_empty());
     let points = || lines.iter().flat_map(|line| &line.points);
     let mut sizes: Vec<u64> = points().map(|point| point.0).collect();
     sizes.sort_unstable();
     sizes.dedup();
-    let (Some(&smallest), Some(&largest)) = (sizes.first(), sizes.last()) else { return String::new() };
+    let (smallest, largest) = (*sizes.first()?, *sizes.last()?);
     let ticks = ticks(
         points().map(|point| point.1).fold(f64::MAX, f64::min),
         points().map(|point| point.1).fold(0.0, f64::max),
@@ -60,59 +87,23 @@ pub fn draw(title: &str, mut lines: Vec<Line>, scale: Scale) -> String {
     let along = |value: f64| if scale == Scale::Logarithmic { value.ln() } else { value };
     let y = |value: f64| BOTTOM - (BOTTOM - TOP) * share(along(value), along(ticks[0]), along(ticks[ticks.len() - 1]));
 
-    let title = escape(title);
-    let mut svg = format!(
-        "<div><h2>{title}</h2><svg width=\"{WIDTH}\" height=\"{HEIGHT}\" viewBox=\"0 0 {WIDTH} {HEIGHT}\" role=\"img\" aria-label=\"{title}\">"
-    );
-    for &tick in &ticks {
-        let (at, label) = (y(tick), show_number(tick));
-        let label = label.trim_end_matches('0').trim_end_matches('.');
-        let _ = write!(
-            svg,
-            "<path d=\"M{LEFT} {at:.1}H{RIGHT}\" stroke=\"#dde2e8\"/><text x=\"{}\" y=\"{:.1}\" text-anchor=\"end\">{label}</text>",
-            LEFT - 8.0,
-            at + 4.0
-        );
-    }
-    let mut free_from = 0.0;
-    for &size in &sizes {
-        if x(size) >= free_from {
-            let _ = write!(
-                svg,
-                "<text x=\"{:.1}\" y=\"{}\" text-anchor=\"middle\">{}</text>",
-                x(size),
-                BOTTOM + 18.0,
-                show_size(size)
-            );
-            free_from = x(size) + 40.0;
-        }
-    }
-    let _ = write!(
-        svg,
-        "<text x=\"{}\" y=\"{}\" text-anchor=\"middle\">message size in bytes</text>",
-        LEFT.midpoint(RIGHT),
-        HEIGHT - 4.0
-    );
-    let mut legend = String::new();
-    for (line, colour) in lines.iter_mut().zip(COLOURS.iter().cycle()) {
-        line.points.sort_by_key(|point| point.0);
-        let (name, path) =
-            (escape(&line.name), line.points.iter().map(|(size, value)| format!("{:.1},{:.1} ", x(*size), y(*value))));
-        let _ = write!(
-            svg,
-            "<polyline points=\"{}\" fill=\"none\" stroke=\"{colour}\" stroke-width=\"2\"/>",
-            path.collect::<String>()
-        );
-        for &(size, value) in &line.points {
-            let tip = format!("{name}, {}: {}", show_size(size), show_number(value));
-            let _ = write!(
-                svg,
-                "<circle cx=\"{:.1}\" cy=\"{:.1}\" r=\"3\" fill=\"{colour}\"><title>{tip}</title></circle>",
-                x(size),
-                y(value)
-            );
-        }
-        let _ = write!(legend, "<tspan dx=\"12\" style=\"fill:{colour}\">● {name}</tspan>");
-    }
-    svg + &format!("<text x=\"{}\" y=\"16\">{legend}</text></svg></div>\n", LEFT - 12.0)
+    let values = ticks.iter().map(|&tick| Tick { at: y(tick), label: show_round_number(tick) }).collect();
+    let mut sizes: Vec<Tick> = sizes.into_iter().map(|size| Tick { at: x(size), label: show_size(size) }).collect();
+    sizes.dedup_by(|next, kept| next.at < kept.at + LABEL_WIDTH);
+    let point = |(size, value): (u64, f64)| Point {
+        x: x(size),
+        y: y(value),
+        label: format!("{}: {}", show_size(size), show_number(value)),
+    };
+    let drawn = |(line, colour): (Line, &'static str)| DrawnLine {
+        name: line.name,
+        colour,
+        points: line.points.into_iter().map(point).collect(),
+    };
+    Some(Chart {
+        title: title.into(),
+        values,
+        sizes,
+        lines: lines.into_iter().zip(COLOURS.into_iter().cycle()).map(drawn).collect(),
+    })
 }

@@ -6,8 +6,8 @@ pub mod text;
 
 use super::{Cell, Report, Sheet};
 use crate::failure::Status;
+use crate::measure::result::RunResult;
 use crate::measure::row::{Distribution, Figures, Row};
-use crate::peer::result::RunResult;
 
 const COLUMNS: [&[&str]; 7] = [
     &["op", "test", "size", "verified", "checked_bytes"],
@@ -68,8 +68,8 @@ impl Report for RunResult {
         Sheet::new(&COLUMNS.concat(), rows.chain(self.error.iter().map(|error| line(None, Some(&error.message)))))
     }
 
-    fn html(&self) -> String {
-        page::write(self)
+    fn html(&self) -> impl askama::Template {
+        page::of(self)
     }
 }
 
@@ -89,7 +89,7 @@ fn groups(row: &Row) -> [Vec<Cell>; 5] {
                 vec![],
             )
         }
-        Figures::Lat(lat) => (vec![], spread(lat.samples, Some(lat.method.name()), &lat.latency_us), vec![]),
+        Figures::Lat(lat) => (vec![], spread(lat.samples, Some(lat.method.into()), &lat.latency_us), vec![]),
         Figures::Reg(reg) => (
             vec![],
             spread(reg.samples, None, &reg.register_us),

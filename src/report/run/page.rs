@@ -1,18 +1,35 @@
 //! A run as a page: what was chosen, charts against size, and the rows.
 
-use super::chart::{Line, Scale, draw};
+use askama::Template;
+use clap::ValueEnum;
+
+use super::chart::{Chart, Line, Scale, draw};
 use super::text;
 use crate::failure::Status;
+use crate::measure::result::RunResult;
 use crate::measure::row::{Bandwidth, Distribution, Figures, Row};
-use crate::peer::result::RunResult;
 use crate::plan::Op;
 use crate::plan::units::show_size;
 use crate::report::Sheet;
-use crate::report::html::{escape, table};
+use crate::report::html::Table;
 
-const OPS: [Op; 3] = [Op::Write, Op::Read, Op::Send];
+#[derive(Template)]
+#[template(path = "run.html")]
+pub struct RunPage<'a> {
+    class: &'static str,
+    verdict: &'static str,
+    facts: Vec<(&'static str, String)>,
+    charts: Vec<Chart>,
+    sections: Vec<Section<'a>>,
+}
 
-pub fn write(result: &RunResult) -> String {
+struct Section<'a> {
+    title: String,
+    table: Table,
+    rows: &'a [Row],
+}
+
+pub fn of(result: &RunResult) -> RunPage<'_> {
     let (class, verdict) = match result.outcome() {
         Status::Passed => ("pass", if result.limits.any() { "Passed" } else { "Measured" }),
         Status::Failed => ("fail", "Failed"),
@@ -21,16 +38,12 @@ pub fn write(result: &RunResult) -> String {
     let warnings = result.warnings.iter().map(|warning| ("warning", warning.clone()));
     let error = result.error.iter().map(|error| ("error", error.message.clone()));
     let facts = error.chain(text::facts(result)).chain(warnings).chain(text::incidents(result));
-    let facts: String =
-        facts.map(|(label, text)| format!("<tr><th>{label}</th><td>{}</td></tr>\n", escape(&text))).collect();
-    let tables: String = result.results.chunk_by(text::alike).map(section).collect();
-    format!(
-        "<h1 class=\"{class}\">{verdict}</h1>\n<table>{facts}</table>\n<div class=\"charts\">{}</div>\n{tables}",
-        charts(&result.results)
-    )
+    let sections = result.results.chunk_by(text::alike).map(section).collect();
+    RunPage { class, verdict, facts: facts.collect(), charts: charts(&result.results), sections }
 }
 
-fn charts(rows: &[Row]) -> String {
+fn charts(rows: &[Row]) -> Vec<Chart> {
+    let ops = || Op::value_variants().iter().copied();
     let line = |op: Op, name: String, value: &dyn Fn(&Figures) -> Option<f64>| {
         let points =
             rows.iter().filter(|row| row.op == Some(op)).filter_map(|row| Some((row.size, value(&row.figures)?)));
@@ -42,10 +55,10 @@ fn charts(rows: &[Row]) -> String {
     let time = |op, name, value: fn(&Distribution) -> Option<f64>| {
         line(op, name, &|figures| if let Figures::Lat(lat) = figures { value(&lat.latency_us) } else { None })
     };
-    let rates = OPS.iter().flat_map(|&op| {
+    let rates = ops().flat_map(|op| {
         [rate(op, op.to_string(), |bw| Some(bw.gbps)), rate(op, format!("{op} reverse"), |bw| bw.reverse_gbps)]
     });
-    let medians = OPS.map(|op| time(op, op.to_string(), |us| Some(us.p50)));
+    let medians = ops().map(|op| time(op, op.to_string(), |us| Some(us.p50)));
     let tail = |op: Op| {
         let lines = vec![
             time(op, "p50".into(), |us| Some(us.p50)),
@@ -55,25 +68,15 @@ fn charts(rows: &[Row]) -> String {
         ];
         draw(&format!("The tail of {op} latency in µs"), lines, Scale::Logarithmic)
     };
-    draw("Bandwidth in Gb/s", rates.collect(), Scale::FromZero)
-        + &draw("Median latency in µs", medians.into(), Scale::Logarithmic)
-        + &OPS.map(tail).concat()
+    let overviews = [
+        draw("Bandwidth in Gb/s", rates.collect(), Scale::FromZero),
+        draw("Median latency in µs", medians.collect(), Scale::Logarithmic),
+    ];
+    overviews.into_iter().chain(ops().map(tail)).flatten().collect()
 }
 
-fn section(rows: &[Row]) -> String {
+fn section(rows: &[Row]) -> Section<'_> {
     let names: Vec<&str> = text::cells(&rows[0]).into_iter().map(|(name, _)| name).collect();
     let sheet = Sheet::new(&names, rows.iter().map(|row| text::cells(row).into_iter().map(|(_, cell)| cell).collect()));
-    let notes = |row: &Row| {
-        let notes =
-            row.violations.iter().map(|note| ("fail", note)).chain(row.reasons.iter().map(|note| ("warn", note)));
-        notes
-            .map(|(class, note)| format!("<li class=\"{class}\">{}: {}</li>\n", show_size(row.size), escape(note)))
-            .collect::<String>()
-    };
-    format!(
-        "<h2>{}</h2>\n{}<ul>{}</ul>\n",
-        escape(&text::title(&rows[0])),
-        table(&sheet),
-        rows.iter().map(notes).collect::<String>()
-    )
+    Section { title: text::title(&rows[0]), table: Table::new(sheet), rows }
 }

@@ -1,9 +1,10 @@
 //! A run for a terminal, in pieces that can be printed as it goes.
 
-use crate::measure::row::{Figures, Method, Row};
-use crate::peer::result::{End, RunResult};
+use crate::measure::clock::ClockSource;
+use crate::measure::result::{End, RunResult};
+use crate::measure::row::{Figures, Method, Row, RowSettings};
 use crate::plan::units::{show_number, show_size};
-use crate::plan::{Connect, Route, Transport, Verify};
+use crate::plan::{Connect, Route, TransportKind, Verify};
 use crate::report::{Cell, table};
 use crate::text::printable;
 
@@ -13,12 +14,12 @@ const NARROWEST: usize = 8;
 pub fn facts(result: &RunResult) -> Vec<(&'static str, String)> {
     let mut facts = vec![("client", describe(&result.local)), ("server", describe(&result.remote))];
     let path = [
-        (result.transport == Transport::Tcp).then(|| "TCP baseline, not RDMA".to_owned()),
-        result.local.link_layer.clone(),
+        (result.transport == TransportKind::Tcp).then(|| "TCP baseline, not RDMA".to_owned()),
+        result.local.link_layer.map(|layer| layer.to_string()),
         result.mtu.map(|mtu| format!("MTU {mtu}")),
         (result.connect == Some(Connect::Cm)).then(|| "through rdma_cm".into()),
         result.ceiling.as_ref().map(|it| format!("ceiling {} Gb/s, set by {}", show_number(it.gbps), it.limit)),
-        (result.clock == "monotonic")
+        (result.clock == ClockSource::Monotonic)
             .then(|| "timed by the monotonic clock, which adds some 20 ns to a latency".into()),
     ];
     facts.push(("path", join(path)));
@@ -58,7 +59,8 @@ fn labelled_lines(lines: Vec<(&str, String)>) -> String {
 }
 
 pub fn title(row: &Row) -> String {
-    let (op, settings) = (row.op.map(|op| op.to_string()).unwrap_or_default(), &row.settings);
+    let op = row.op.map(|op| op.to_string()).unwrap_or_default();
+    let settings = &row.settings;
     let several =
         |count: Option<u32>, noun: &str| count.filter(|count| *count > 1).map(|count| format!("{count} {noun}"));
     match &row.figures {
@@ -89,7 +91,20 @@ pub fn title(row: &Row) -> String {
 
 /// Whether two rows can stand in one table.
 pub fn alike(a: &Row, b: &Row) -> bool {
-    title(a) == title(b) && cells(a).len() == cells(b).len()
+    let settings = |row: &Row| {
+        let RowSettings { bidir, qps, threads, depth, verify, .. } = row.settings;
+        (row.op, bidir, qps, threads, depth, verify)
+    };
+    let figures_are_alike = match (&a.figures, &b.figures) {
+        (Figures::Bw(a), Figures::Bw(b)) => {
+            a.ceiling_share.is_some() == b.ceiling_share.is_some()
+                && a.line_rate_share.is_some() == b.line_rate_share.is_some()
+        }
+        (Figures::Lat(a), Figures::Lat(b)) => a.method == b.method,
+        (Figures::Reg(a), Figures::Reg(b)) => a.route == b.route,
+        _ => false,
+    };
+    figures_are_alike && settings(a) == settings(b)
 }
 
 /// A row's columns, each under its name.
@@ -146,7 +161,8 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
 
 /// Row number `at`, under a heading if it starts a table, and followed by what it missed and why it may be slow.
 pub fn row(rows: &[Row], at: usize) -> String {
-    let (row, earlier) = (&rows[at], &rows[..at]);
+    let row = &rows[at];
+    let earlier = &rows[..at];
     let (names, shown): (Vec<String>, Vec<String>) =
         cells(row).into_iter().map(|(name, cell)| (name.into(), cell.shown())).unzip();
     let layout: Vec<(usize, bool)> = names.iter().map(|name| (name.len().max(NARROWEST), true)).collect();

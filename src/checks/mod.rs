@@ -1,0 +1,47 @@
+//! What on this machine would spoil GPU RDMA, as far as reading its state can tell. Nothing here moves data.
+
+mod check;
+pub mod host;
+pub mod network;
+mod observation;
+mod pcie;
+pub mod peer_to_peer;
+pub mod port;
+
+use crate::machine::nic::Nic;
+use crate::machine::{Gpu, Machine};
+pub use check::{Check, CheckId, Health, Subject};
+use observation::merged;
+pub use observation::{Observation, found, ok};
+
+/// The part of a machine that is looked at.
+pub struct Scope<'a> {
+    pub machine: &'a Machine,
+    pub nics: Vec<&'a Nic>,
+    pub gpus: Vec<&'a Gpu>,
+    pub pairs: Vec<(&'a Gpu, &'a Nic)>,
+}
+
+/// The checks of what lies between a NIC and memory.
+pub fn on_path(scope: &Scope) -> Vec<Check> {
+    [
+        pcie::links(scope),
+        pcie::errors(scope),
+        pcie::settings(scope),
+        peer_to_peer::acs(scope),
+        peer_to_peer::iommu(scope),
+    ]
+    .concat()
+}
+
+/// What is wrong between one NIC and one GPU or host memory, the worst first, for a run that is slow.
+pub fn faults_on_path(machine: &Machine, nic: &str, gpu: Option<&str>) -> Vec<String> {
+    let nic = machine.nic(nic);
+    let gpu = gpu.and_then(|gpu| machine.gpu(gpu));
+    let scope =
+        Scope { machine, nics: Vec::from_iter(nic), gpus: Vec::from_iter(gpu), pairs: Vec::from_iter(gpu.zip(nic)) };
+    let mut faults = [on_path(&scope), network::arp(&scope), network::traffic_classes(&scope)].concat();
+    faults.retain(|check| check.status >= Health::Warn);
+    faults.sort_by_key(|check| std::cmp::Reverse(check.status));
+    faults.iter().map(|check| format!("{} {}: {}; {}", check.id, check.subject, check.evidence, check.action)).collect()
+}

@@ -1,0 +1,236 @@
+//! The evidence with each measurement graded, and the ways in which rules look it up.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use super::baseline::Baseline;
+use super::company;
+use super::fault::{Faults, Sighting};
+use super::measurement::{Flaw, GradedMeasurement, Outcome, Symptom};
+use super::statistics::{distinct, median};
+use super::thresholds::{FEWEST_FOR_A_SHARE, LONG_PATHS_SHARE, reaches_share};
+use crate::cluster::evidence::{Class, Evidence, Kind, Measurement, Reading, Side, Stage};
+use crate::cluster::fleet::{Fleet, Rail};
+use crate::cluster::limits::ClusterLimits;
+
+/// Measurements that can be gone through more than once.
+pub trait Measurements<'g, 'a: 'g>: Iterator<Item = &'g GradedMeasurement<'a>> + Clone {}
+impl<'g, 'a: 'g, I: Iterator<Item = &'g GradedMeasurement<'a>> + Clone> Measurements<'g, 'a> for I {}
+
+pub struct Graded<'a> {
+    pub fleet: &'a Fleet,
+    pub evidence: &'a Evidence,
+    pub limits: &'a ClusterLimits,
+    pub measurements: Vec<GradedMeasurement<'a>>,
+    /// By NIC, the measurements that it took part in.
+    by_nic: Vec<Vec<u32>>,
+    /// By rail, between hosts.
+    pub wire: Vec<Baseline>,
+    /// By rail, on host memory and on the run's memory.
+    loopback: Vec<[Baseline; 2]>,
+    /// By NIC: it has sent well and received well, so it can vouch for a partner.
+    pub is_reference: Vec<bool>,
+}
+
+impl<'a> Graded<'a> {
+    /// Every measurement is void until it has been graded.
+    pub fn new(fleet: &'a Fleet, evidence: &'a Evidence, limits: &'a ClusterLimits) -> Self {
+        let placed = |measurement: &'a Measurement| {
+            Some(GradedMeasurement::new(measurement, fleet.find(&measurement.from)?, fleet.find(&measurement.to)?))
+        };
+        let mut measurements: Vec<_> = evidence.all_measurements().filter_map(placed).collect();
+        company::note(fleet, &mut measurements);
+        let mut by_nic = vec![Vec::new(); fleet.nics.len()];
+        for (graded, index) in measurements.iter().zip(0..) {
+            for nic in graded.ends() {
+                by_nic[nic].push(index);
+            }
+        }
+        Self {
+            fleet,
+            evidence,
+            limits,
+            measurements,
+            by_nic,
+            wire: Vec::new(),
+            loopback: Vec::new(),
+            is_reference: Vec::new(),
+        }
+    }
+
+    pub(super) fn grade_loopbacks(&mut self, faults: &Faults) {
+        let baseline = |rail: &Rail, memory| {
+            let scheduled = |&nic: &usize| self.loopbacks(nic, memory).filter(|graded| !graded.is_retest());
+            let sound = rail.nics.iter().filter(|nic| faults.is_clear(**nic));
+            let readings: Vec<Vec<&Reading>> =
+                sound.map(|nic| scheduled(nic).map(GradedMeasurement::reading).collect()).collect();
+            Baseline::for_loopback(&readings, self.limits)
+        };
+        self.loopback =
+            self.fleet.rails.iter().map(|rail| [Kind::Host, self.memory()].map(|kind| baseline(rail, kind))).collect();
+        self.grade(GradedMeasurement::is_loopback);
+    }
+
+    pub(super) fn grade_wire(&mut self, faults: &Faults) {
+        let readings = |&nic: &usize| -> Vec<&Reading> {
+            let scheduled = self.along_rail(nic).filter(|graded| graded.measurement.stage == Stage::Pairs);
+            let sound = scheduled.filter(|graded| graded.ends().all(|end| faults.is_clear(end)));
+            sound.map(GradedMeasurement::reading).filter(|reading| reading.error.is_none()).collect()
+        };
+        let baseline = |rail: &Rail| {
+            let readings: Vec<_> = rail.nics.iter().map(readings).collect();
+            let baseline = Baseline::for_wire(&readings, rail.rate_gbps, self.limits);
+            let far = baseline.median_us.and_then(|median| self.far_latency(rail, median * self.limits.latency_factor));
+            far.map_or(baseline, |far| baseline.for_long_paths(far, self.limits))
+        };
+        self.wire = self.fleet.rails.iter().map(baseline).collect();
+        self.grade(|graded| !graded.is_loopback());
+    }
+
+    pub(super) fn choose_references(&mut self, faults: &Faults) {
+        let is_proven = |nic| Side::BOTH.iter().all(|side| self.direction(nic, *side).any(GradedMeasurement::is_clean));
+        self.is_reference = self.nics().map(|nic| faults.is_clear(nic) && is_proven(nic)).collect();
+    }
+
+    fn grade(&mut self, is_due: impl Fn(&GradedMeasurement<'a>) -> bool) {
+        for index in 0..self.measurements.len() {
+            let graded = &self.measurements[index];
+            if !is_due(graded) {
+                continue;
+            }
+            self.measurements[index].outcome = match self.baseline(graded).grade(graded) {
+                // A host that is dying makes its last measurements slow or dead. It does not damage their payload.
+                Outcome::Flawed(flaw)
+                    if flaw.symptom != Symptom::Corrupt && graded.ends().any(|nic| self.is_lost(nic)) =>
+                {
+                    Outcome::Void
+                }
+                outcome => outcome,
+            };
+        }
+    }
+
+    /// The latency of the rail's long paths, as across a fabric's tiers: those over `ceiling`, if they are common
+    /// even without the NICs that are late with everyone.
+    fn far_latency(&self, rail: &Rail, ceiling: f64) -> Option<f64> {
+        let scheduled = |nic, side| self.direction(nic, side).filter(|graded| !graded.is_retest());
+        let latencies = |nic, side| scheduled(nic, side).filter_map(|graded| graded.reading().latency_us);
+        let is_late =
+            |nic: &usize| Side::BOTH.iter().any(|side| latencies(*nic, *side).all(|latency| latency > ceiling));
+        let late: HashSet<usize> = rail.nics.iter().copied().filter(is_late).collect();
+        let all = rail.nics.iter().flat_map(|nic| scheduled(*nic, Side::From));
+        let rest = all.filter(|graded| !graded.ends().any(|nic| late.contains(&nic)));
+        let (far, near): (Vec<f64>, Vec<f64>) =
+            rest.filter_map(|graded| graded.reading().latency_us).partition(|latency| *latency > ceiling);
+        let is_common =
+            far.len() >= FEWEST_FOR_A_SHARE && reaches_share(far.len(), far.len() + near.len(), LONG_PATHS_SHARE);
+        median(far).filter(|_| is_common)
+    }
+
+    /// What the measurement is held against.
+    pub fn baseline(&self, graded: &GradedMeasurement) -> Baseline {
+        if graded.is_loopback() {
+            return *self.loopback_baseline(self.rail_of(graded.from), graded.measurement.memory);
+        }
+        let (here, there) = (&self.wire[self.rail_of(graded.from)], &self.wire[self.rail_of(graded.to)]);
+        if self.crosses_rails(graded) { here.across(there) } else { *here }
+    }
+
+    pub fn loopback_baseline(&self, rail: usize, memory: Kind) -> &Baseline {
+        &self.loopback[rail][usize::from(memory != Kind::Host)]
+    }
+
+    pub fn sighting(&self, graded: &GradedMeasurement<'a>, flaw: Flaw) -> Sighting<'a> {
+        Sighting { measurement: graded.measurement, symptom: flaw.symptom, baseline: self.baseline(graded) }
+    }
+
+    pub fn nics(&self) -> Range<usize> {
+        0..self.fleet.nics.len()
+    }
+
+    pub fn rails(&self) -> Range<usize> {
+        0..self.fleet.rails.len()
+    }
+
+    pub fn rail_of(&self, nic: usize) -> usize {
+        self.fleet.nics[nic].rail
+    }
+
+    pub fn host_of(&self, nic: usize) -> usize {
+        self.fleet.nics[nic].host
+    }
+
+    pub fn is_lost(&self, nic: usize) -> bool {
+        self.evidence.hosts[self.host_of(nic)].lost.is_some()
+    }
+
+    /// The run's.
+    pub fn memory(&self) -> Kind {
+        self.evidence.settings.memory
+    }
+
+    pub fn crosses_rails(&self, graded: &GradedMeasurement) -> bool {
+        self.rail_of(graded.from) != self.rail_of(graded.to)
+    }
+
+    /// The hosts that take part in `measurements`, in the order of the list.
+    pub fn hosts_of(&self, measurements: &[&GradedMeasurement]) -> Vec<usize> {
+        distinct(measurements.iter().flat_map(|graded| graded.ends()).map(|nic| self.host_of(nic)))
+    }
+
+    pub fn of_nic(&self, nic: usize) -> impl Measurements<'_, 'a> {
+        self.by_nic[nic].iter().map(|&index| &self.measurements[index as usize])
+    }
+
+    pub fn loopbacks(&self, nic: usize, memory: Kind) -> impl Measurements<'_, 'a> {
+        self.of_nic(nic).filter(move |graded| graded.is_loopback() && graded.measurement.memory == memory)
+    }
+
+    pub fn loopback_gbps(&self, nic: usize, memory: Kind) -> Option<f64> {
+        median(self.loopbacks(nic, memory).filter_map(|graded| graded.reading().gbps))
+    }
+
+    /// The measurements by which NICs are compared: along the rail, in the run's memory, and of the run's duration.
+    pub fn along_rail(&self, nic: usize) -> impl Measurements<'_, 'a> {
+        self.of_nic(nic).filter(move |graded| {
+            let comparable = graded.measurement.memory == self.memory() && !graded.is_of_soak();
+            comparable && !graded.is_loopback() && !self.crosses_rails(graded)
+        })
+    }
+
+    /// Those of them in which the NIC sends, or in which it receives.
+    pub fn direction(&self, nic: usize, side: Side) -> impl Measurements<'_, 'a> {
+        self.along_rail(nic).filter(move |graded| graded.end(side) == nic)
+    }
+
+    /// Those of one direction that a reference peer vouches for.
+    pub fn with_references(&self, nic: usize, side: Side) -> impl Measurements<'_, 'a> {
+        self.direction(nic, side).filter(move |graded| !graded.is_void() && self.is_reference[graded.partner(nic)])
+    }
+
+    /// Retests of one direction on host memory, in a run on accelerator memory.
+    pub fn on_host_memory(&self, nic: usize, side: Side) -> impl Measurements<'_, 'a> {
+        self.of_nic(nic).filter(move |graded| {
+            graded.measurement.memory != self.memory() && !graded.is_loopback() && graded.end(side) == nic
+        })
+    }
+
+    /// Those in which the NIC's own counters of `class` rose.
+    pub fn with_rises(&self, nic: usize, class: Class) -> impl Measurements<'_, 'a> {
+        self.of_nic(nic).filter(move |graded| !graded.is_void() && graded.rises(nic, class).next().is_some())
+    }
+
+    /// The rail's scheduled measurements that no fault bears on.
+    pub fn scheduled<'g>(&'g self, rail: usize, faults: &'g Faults) -> impl Measurements<'g, 'a> {
+        let sent = self.fleet.rails[rail].nics.iter().flat_map(|nic| self.direction(*nic, Side::From));
+        sent.filter(|graded| !graded.is_retest() && !graded.is_void() && graded.ends().all(|nic| faults.is_clear(nic)))
+    }
+
+    /// The retest of the same pair in the same direction.
+    pub fn repeat_of(&self, first: &GradedMeasurement) -> Option<&GradedMeasurement<'a>> {
+        let is_repeat = |other: &&GradedMeasurement| {
+            (other.from, other.to) == (first.from, first.to) && other.measurement.memory == self.memory()
+        };
+        self.of_nic(first.from).filter(|other| other.is_retest()).find(is_repeat)
+    }
+}

@@ -1,0 +1,17 @@
+//! The rules. Each is a function from the graded evidence, and the faults found so far, to further faults.
+
+pub mod counters;
+pub mod doctor;
+pub mod inventory;
+pub mod loopback;
+pub mod paths;
+pub mod rail;
+pub mod unexplained;
+pub mod unproven;
+pub mod wire;
+
+use super::fault::{Fault, Faults};
+use super::graded::Graded;
+
+/// It judges all its subjects before any of its faults is added, so their order does not matter.
+pub type Rule = for<'a> fn(&Graded<'a>, &Faults<'a>) -> Vec<Fault<'a>>;

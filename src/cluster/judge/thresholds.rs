@@ -1,0 +1,56 @@
+//! Every number that the judge compares with, and why it is what it is. Users' own limits are in `ClusterLimits`.
+
+/// Repeated measurements of a sound link scatter by a few percent, so a figure this much better is not so by noise.
+pub const CLEARLY_BETTER: f64 = 1.1;
+/// Latency scatters more than bandwidth, and one more switch hop adds about a fifth.
+pub const CLEARLY_LATER: f64 = 1.25;
+
+/// Above this share of its rail's median a NIC is like the rest, and a limit that it misses is not its own fault.
+pub const LIKE_ITS_RAIL: f64 = 0.95;
+/// The same on a rail that misses its limit, where figures scatter more.
+pub const LIKE_ITS_SLOW_RAIL: f64 = 0.75;
+/// A rail's best rate is this quantile of its NICs' best. It ignores a lucky few, and holds while a quarter are sound.
+pub const BEST_OF_A_RAIL: f64 = 0.75;
+/// Figures within three standard deviations of noise of the rail's best count towards its median.
+pub const NEAR_THE_BEST: f64 = 0.93;
+
+/// Flows collide now and then on any fabric. Once this share of a rail's flows fall short, it is congestion.
+pub const CONGESTED_SHARE: f64 = 0.1;
+/// Past this share, congestion costs every job, and fails instead of warning.
+pub const BADLY_CONGESTED_SHARE: f64 = 0.5;
+/// In a fabric of several tiers at least this share of the paths are long. Rarer ones are a fault.
+pub const LONG_PATHS_SHARE: f64 = 0.1;
+/// On a small rail a tenth is one or two measurements, which chance can give.
+pub const FEWEST_FOR_A_SHARE: usize = 4;
+/// A NIC that is slow under load stands out only while less than this share of the other flows are slow too.
+pub const OTHERS_SLOW_SHARE: f64 = 0.1;
+
+/// With one partner, either end or the path may be at fault. Two have only the NIC in common.
+pub const PARTNERS_TO_BLAME: usize = 2;
+/// A link may count one error when it retrains. Errors in this many measurements are lasting.
+pub const MEASUREMENTS_WITH_ERRORS: usize = 2;
+/// If loopback fell by less than this share of what the wire fell by, the host is not what holds the wire back.
+pub const LOOPBACK_SHARE_OF_A_DROP: f64 = 0.5;
+/// One NIC without loopback is a bad slot. This many, with none that works, are a setting.
+pub const NICS_WITHOUT_LOOPBACK: usize = 2;
+/// Flows are together if they overlap for this share of their time. A shared link that halves them still shows then.
+pub const OVERLAP_SHARE: f64 = 0.7;
+
+/// So many neighbours on one rail do not fail by chance, and point at their switch.
+pub const NICS_OF_A_SWITCH: usize = 4;
+/// Nor do all the NICs of a host, or of a rail, that has this many.
+pub const NICS_OF_A_WHOLE: usize = 3;
+
+/// More than half.
+pub fn is_most(part: usize, whole: usize) -> bool {
+    2 * part > whole
+}
+
+/// Half or more.
+pub fn is_half(part: usize, whole: usize) -> bool {
+    2 * part >= whole
+}
+
+pub fn reaches_share(part: usize, whole: usize, share: f64) -> bool {
+    part as f64 >= share * whole as f64
+}

@@ -1,0 +1,378 @@
+//! Every sentence of the judge: the evidence for a fault, what to do about it, and the notes.
+
+use std::collections::BTreeMap;
+
+use super::baseline::{Baseline, Miss};
+use super::fault::{Absence, Basis, Clue, Detail, Fault, Gap, Place, RailClue, Shortfall, Sighting};
+use super::graded::Graded;
+use super::measurement::{Symptom, losses};
+use super::notes::Note;
+use super::statistics::distinct;
+use crate::checks::Check;
+use crate::cluster::evidence::{Kind, PortState, Side, Stage};
+use crate::cluster::hosts::compress;
+use crate::cluster::verdict::{Grade, Part, Remark};
+use crate::plan::units::show_number;
+use crate::text::count;
+
+const ONE_OF_TWO: &str = "it is one of these two or the path between them, and the evidence cannot tell which";
+
+pub fn evidence(graded: &Graded, fault: &Fault) -> String {
+    fault.checks.iter().fold(detail(graded, fault), |text, check| format!("{text}; {}", of_check(check)))
+}
+
+fn detail(graded: &Graded, fault: &Fault) -> String {
+    let between =
+        if matches!(fault.place, Place::Fabric { rail: None, .. }) { "between rails" } else { "between hosts" };
+    match &fault.detail {
+        Detail::HostAbsent(Absence::Lost(reason)) => reason.to_string(),
+        Detail::HostAbsent(Absence::NeverAnswered) => "the run ended before it answered".into(),
+        Detail::HostAbsent(Absence::NoUsableNic(why)) => {
+            format!("no usable NIC: {}", why.unwrap_or("libibverbs lists none"))
+        }
+        Detail::FewerAccelerators { has, usual } => {
+            format!("{} where the rest have {usual}", count(*has, "accelerator"))
+        }
+        Detail::NicMissing(survey) => {
+            let names: Vec<&str> = survey.ports.iter().map(|port| port.nic.as_str()).collect();
+            format!("missing: the other hosts have this NIC, and this one has only {}", names.join(", "))
+        }
+        Detail::NicWithoutVerbs => {
+            "sysfs lists it and libibverbs does not: its provider or its device file is missing".into()
+        }
+        Detail::PortNotActive(Some(state)) => format!("the port is {state}"),
+        Detail::PortNotActive(None) => "the port is in an unknown state".into(),
+        Detail::PortUnderLimit(own) => format!("the port runs at {}", shortfall(own)),
+        Detail::PortUnderItsRail { gbps, rail_gbps } => {
+            format!("the port runs at {gbps} Gb/s, and its rail at {rail_gbps}")
+        }
+        Detail::FailedCheck(check) => of_check(check),
+
+        Detail::InLoopback { seen, memory, also_alone } => {
+            format!("{} {}{}", sighting(seen), in_loopback(*memory), if *also_alone { ", also alone" } else { "" })
+        }
+        Detail::InLoopbackUnderLoad { seen, memory } => {
+            format!(
+                "{} {} while the host's other NICs are busy, and fine alone",
+                sighting(seen),
+                in_loopback(Some(*memory))
+            )
+        }
+        Detail::LoopbackUnmeasured { memory, error } => {
+            format!("could not measure {}: {}", in_loopback(Some(*memory)), error.unwrap_or("no figure"))
+        }
+        Detail::LoopbackWorksNowhere => {
+            "loopback works on none of its hosts, so a bad slot cannot be told from a bad cable".into()
+        }
+
+        Detail::CountersRose { measurements, totals } => {
+            format!("its own error counters rose in {}: {}", count(*measurements, "measurement"), rises(totals))
+        }
+        Detail::ReceiversCountDamage { receivers } => {
+            format!("{} count damaged packets when it sends", count(*receivers, "partner"))
+        }
+
+        Detail::WithReferences { seen, side, partners, retested, clue: why } => format!(
+            "{} {}, with {}, {}; {}",
+            sighting(seen),
+            direction(*side, seen.symptom),
+            count(*partners, "good partner"),
+            if *retested { "also alone" } else { "not retested" },
+            clue(*why)
+        ),
+        Detail::ReachesOtherRail(rail) => format!("it reaches rail {} and not its own", graded.fleet.rails[*rail].name),
+        Detail::ComesAndGoes { seen, partners } => {
+            let more = match (seen.symptom, seen.measurement.stage) {
+                (Symptom::Corrupt, _) => "",
+                (_, Stage::Soak) => ", during the soak",
+                _ => "; it comes and goes, or depends on the path",
+            };
+            format!("at times {}, with {}{more}", sighting(seen), count(*partners, "good partner"))
+        }
+        Detail::SeenOnce(seen) | Detail::OneOfTwo(seen) => format!("{}; {ONE_OF_TWO}", on_path(seen)),
+        Detail::SlowUnderLoad(seen) => {
+            format!("{} with every partner while the cluster is busy, and fine alone", sighting(seen))
+        }
+        Detail::NotMeasured(missing) => gap(missing),
+
+        Detail::RailMissesLimit { miss: missed, baseline, hosts, clue } => {
+            format!("{} on {}; {}", miss(missed, baseline), count(*hosts, "host"), rail_clue(clue))
+        }
+        Detail::RailLosesPackets => {
+            "most of its NICs lose packets with every partner, so no one of them is singled out".into()
+        }
+        Detail::BadPaths { seen, paths, hosts } => format!(
+            "{} {between} fell short twice, as with {}; their ends, on {}, are fine with others",
+            count(*paths, "path"),
+            on_path(seen),
+            host_list(graded, hosts.iter().copied())
+        ),
+        Detail::Congested { seen, short, all } => format!(
+            "{short} of {all} measurements {between} fell short under load, as with {}; their ends are fine alone or with others",
+            sighting(seen)
+        ),
+
+        Detail::AlikeOnRail { first, on_rail } => {
+            let nics = fault.place.nics(graded.fleet);
+            let hosts = host_list(graded, nics.iter().map(|nic| graded.host_of(*nic)));
+            let meaning =
+                if nics.len() == *on_rail { "so no one host can be blamed" } else { "which points at their switch" };
+            format!(
+                "{} of {on_rail} hosts alike ({hosts}), {meaning}. On the first: {}",
+                nics.len(),
+                detail(graded, first)
+            )
+        }
+        Detail::AlikeOnHost { first, nics } => {
+            format!("all {} alike. On the first: {}", count(*nics, "NIC"), detail(graded, first))
+        }
+    }
+}
+
+pub fn action<'a>(fault: &Fault<'a>) -> &'a str {
+    const SHARED_UPLINK: &str =
+        "Check what its NICs share: the uplinks of its PCIe switches, its memory population and its NUMA settings.";
+    const WATCH_IT: &str = "Read the switch port's counters, and run a long --soak on this host and a few others.";
+    match (&fault.detail, fault.part) {
+        (Detail::FailedCheck(check), _) => &check.action,
+        _ if fault.grade == Grade::Untested => "Remove the cause, then run `accept --retest` on this result.",
+        (Detail::FewerAccelerators { .. }, _) => {
+            "Find the missing one with `devices` and lspci, and reseat or replace it."
+        }
+        (Detail::NicMissing(_), _) => {
+            "Look for it with lspci. If it is there, see why its driver failed; if not, reseat or replace it."
+        }
+        (Detail::PortNotActive(Some(PortState::Init | PortState::Armed)), _) => {
+            "The link is up: see that a subnet manager reaches it."
+        }
+        (Detail::InLoopbackUnderLoad { .. }, _) => SHARED_UPLINK,
+        (Detail::AlikeOnHost { first, .. }, _) if first.basis == Basis::Load => SHARED_UPLINK,
+        (Detail::LoopbackWorksNowhere, _) => "Run `loopback` on one host to see why; some NICs need it turned on.",
+        (Detail::ReachesOtherRail(_), _) => {
+            "Its cable is swapped with another of this host's: plug each into its own rail."
+        }
+        (Detail::WithReferences { .. }, Part::Undetermined) => {
+            "Swap its cable with a good NIC's: the fault follows the cable, or stays with the NIC."
+        }
+        (Detail::WithReferences { .. }, Part::Port) => {
+            "Compare the port's state, address and routes with those of a host that passes."
+        }
+        (Detail::ComesAndGoes { .. } | Detail::SeenOnce(_), Part::Undetermined) => WATCH_IT,
+        (Detail::SlowUnderLoad(_), _) => {
+            "Check the PCIe uplink that it shares with other NICs, and the uplinks of its switch."
+        }
+        (Detail::RailMissesLimit { clue: RailClue::PortsTooSlow(_), .. }, _) => {
+            "Check the speed that the switch ports are set to, the kind of cable, and that the limit is right."
+        }
+        (Detail::RailMissesLimit { clue, .. }, _) if !matches!(clue, RailClue::OnlyTwoHosts) => {
+            "Check what they share: switches, MTU, PFC, ECN, firmware and BIOS; and that the limit is right."
+        }
+        (Detail::RailLosesPackets, _) => {
+            "Check PFC, ECN and the traffic class on NICs and switches, and test with that --tclass."
+        }
+        (Detail::Congested { .. }, _) => {
+            "Look for oversubscribed or missing uplinks; if more --qps help, flows collide on them."
+        }
+        (Detail::AlikeOnRail { .. }, Part::Fabric) => {
+            "Check the switch that they share on this rail, and its uplinks, before any of their cables."
+        }
+        (Detail::AlikeOnRail { .. }, _) => {
+            "Check the rail's switches and the settings that all hosts share. \
+             If the NIC is not meant for the fabric, leave it out with --exclude-nic."
+        }
+        (_, Part::Cable) => "Clean and reseat the cable at both ends; then replace it; then try another switch port.",
+        (_, Part::Slot) => "Reseat the NIC and its riser, and check its PCIe link with `doctor`; then replace the NIC.",
+        (_, Part::GpuPath) => {
+            "Check ACS, the IOMMU and the PCIe link of the GPU beside this NIC: run `doctor` as root."
+        }
+        (_, Part::Port) => "Check the cable's seat and kind, and that the switch port is on and set to the same speed.",
+        (_, Part::Host) => "Compare its BIOS, memory, PCIe layout and network settings with a host that passes.",
+        (_, Part::Fabric) => {
+            "Check the switches and their links: errors, missing uplinks, routing, congestion control."
+        }
+        (_, Part::Undetermined) => "Test it again together with hosts that are known to be good.",
+    }
+}
+
+pub fn remark(graded: &Graded, note: &Note) -> Remark {
+    let name = |host: &usize| graded.evidence.hosts[*host].name.clone();
+    let remark = |text: String, hosts: &[usize]| Remark {
+        text,
+        hosts: distinct(hosts.iter().copied()).iter().map(name).collect(),
+    };
+    match note {
+        Note::Accidents { measurements, passed, hosts } => {
+            let short = count(*measurements, "measurement");
+            remark(
+                format!("{short} fell short between NICs that are fine otherwise; {passed} ran again alone and passed"),
+                hosts,
+            )
+        }
+        Note::Unmeasured { measurements, first_error, hosts } => remark(
+            format!("{} could not be made, the first because: {first_error}", count(*measurements, "measurement")),
+            hosts,
+        ),
+        Note::Staggered { measurements, hosts } => {
+            let text = format!(
+                "{} did not run at the same time as the other flows of their hosts, which could hide a shared bottleneck; \
+                 free the hosts' CPUs, or raise --duration",
+                count(*measurements, "measurement")
+            );
+            remark(text, hosts)
+        }
+        Note::Check { check, hosts } => {
+            remark(format!("on {}, {}; {}", name(&hosts[0]), of_check(check), check.action), hosts)
+        }
+        Note::UnreadCounters(unread) => {
+            let (first, names) = unread.first_key_value().expect("a note has a NIC");
+            let text = format!(
+                "errors could go unseen on {} with counters that are unreadable, at their maximum or were reset, \
+                 as {} on {}; reset them and run again",
+                count(unread.len(), "NIC"),
+                Vec::from_iter(names.iter().copied()).join(", "),
+                graded.fleet.nics[*first].id
+            );
+            remark(text, &unread.keys().map(|nic| graded.host_of(*nic)).collect::<Vec<_>>())
+        }
+        Note::IdleAccelerators { idle, all, hosts } => {
+            let text = format!(
+                "at least {idle} of {} went untested, since each NIC uses only its nearest; test each with `loopback --mem {}:INDEX`",
+                count(*all, "accelerator"),
+                graded.memory()
+            );
+            remark(text, hosts)
+        }
+    }
+}
+
+/// `of` is what differs, or `None` for the count of NICs.
+pub fn difference(of: Option<&str>, hosts: usize, all: usize, value: &str, usual: &str) -> String {
+    let have = if hosts == 1 { "has" } else { "have" };
+    let label = of.map_or(String::new(), |what| format!("other {what}: "));
+    format!("{hosts} of {all} {have} {label}{value} where most have {usual}")
+}
+
+fn host_list(graded: &Graded, hosts: impl Iterator<Item = usize>) -> String {
+    compress(hosts.map(|host| graded.evidence.hosts[host].name.as_str()))
+}
+
+fn of_check(check: &Check) -> String {
+    format!("doctor's {} check of {}: {}", check.id, check.subject, check.evidence)
+}
+
+fn shortfall(Shortfall { gbps, expected_gbps }: &Shortfall) -> String {
+    format!("{gbps} Gb/s, and {expected_gbps} is expected")
+}
+
+fn in_loopback(memory: Option<Kind>) -> String {
+    match memory {
+        None => "in loopback".into(),
+        Some(Kind::Host) => "in loopback on host memory".into(),
+        Some(memory) => format!("in loopback on {memory} memory and not on host memory"),
+    }
+}
+
+fn direction(side: Option<Side>, symptom: Symptom) -> &'static str {
+    match (side, symptom) {
+        (None, _) => "in both directions",
+        (Some(Side::From), Symptom::Late) => "when it reads",
+        (Some(Side::To), Symptom::Late) => "when it is read",
+        (Some(Side::From), _) => "when it sends",
+        (Some(Side::To), _) => "when it receives",
+    }
+}
+
+fn clue(clue: Clue) -> &'static str {
+    match clue {
+        Clue::HostMemoryIsFine => "host memory is fine",
+        Clue::PassedChecksums => "a cable's errors would not pass its checksums",
+        Clue::PartnersReachOthers => "its partners reach others",
+        Clue::LinkCountsErrors => "its own link counts errors",
+        Clue::PcieCountsErrors => "its PCIe link counts errors",
+        Clue::LoopbackIsFine => "loopback is fine",
+        Clue::LoopbackIsBetter => "the fault in its loopback does not explain that",
+        Clue::LoopbackIsLowToo => "loopback is low too",
+        Clue::LoopbackCannotTell => "loopback does not tell the cable from the slot",
+    }
+}
+
+fn rail_clue(clue: &RailClue) -> String {
+    match clue {
+        RailClue::PortsTooSlow(best) => format!("no port of the rail runs at more than {}", shortfall(best)),
+        RailClue::FineAlone { gbps } => format!(
+            "a pair alone reaches {}, so something shared is full: the switches' uplinks, or every host's PCIe",
+            show_number(*gbps)
+        ),
+        RailClue::OnlyTwoHosts => ONE_OF_TWO.into(),
+        RailClue::HostsAndOtherRailsAreFine => "loopback and other rails are fine, so no one host can be blamed".into(),
+        RailClue::None => "the evidence cannot tell a setting of every host from the fabric".into(),
+    }
+}
+
+fn gap(gap: &Gap) -> String {
+    match gap {
+        Gap::RunEndedEarly => "the run ended before it was tested in full".into(),
+        Gap::Error(error) => format!("could not measure with another host: {error}"),
+        Gap::NoGoodPartner => "no good partner on its rail to measure with".into(),
+        Gap::SoakCouldNotRun(error) => format!("the soak could not run: {error}"),
+        Gap::BrokeOff { measurements, error } => {
+            format!(
+                "{} broke off, the first because: {}",
+                count(*measurements, "measurement"),
+                error.unwrap_or("no figure")
+            )
+        }
+    }
+}
+
+fn miss(miss: &Miss, baseline: &Baseline) -> String {
+    match *miss {
+        Miss::Slow { gbps } => rate(gbps, baseline),
+        Miss::Late { latency_us, limit_us } => {
+            format!("a read latency of {} µs, over the limit of {}", show_number(latency_us), show_number(limit_us))
+        }
+    }
+}
+
+fn rate(gbps: f64, baseline: &Baseline) -> String {
+    let share = |whole: f64| (100.0 * gbps / whole).floor();
+    let shown = show_number(gbps);
+    match (baseline.expected_gbps.filter(|_| !baseline.allows(gbps)), baseline.median_gbps) {
+        (Some(expected), _) => format!("{shown} Gb/s, {}% of the expected {expected}", share(expected)),
+        (_, Some(median)) => {
+            format!("{shown} Gb/s, {}% of the rail's median of {}", share(median), show_number(median))
+        }
+        _ => format!("{shown} Gb/s"),
+    }
+}
+
+fn rises(counters: &BTreeMap<&str, u64>) -> String {
+    counters.iter().map(|(name, by)| format!("{name} +{by}")).collect::<Vec<_>>().join(", ")
+}
+
+fn on_path(seen: &Sighting) -> String {
+    format!("{} from {} to {}", sighting(seen), seen.measurement.from, seen.measurement.to)
+}
+
+/// The symptom, with its figures.
+fn sighting(Sighting { measurement, symptom, baseline }: &Sighting) -> String {
+    let reading = &measurement.reading;
+    let error = reading.error.as_ref().map_or(String::new(), |error| format!(" ({error})"));
+    match symptom {
+        Symptom::Slow => rate(reading.gbps.unwrap_or_default(), baseline),
+        Symptom::Dip => format!("dips to {}", rate(reading.worst_interval_gbps.unwrap_or_default(), baseline)),
+        Symptom::Late => {
+            let usual = baseline.median_us.map(|median| format!(" (the rail's median is {})", show_number(median)));
+            format!(
+                "a read latency of {} µs{}",
+                show_number(reading.latency_us.unwrap_or_default()),
+                usual.unwrap_or_default()
+            )
+        }
+        Symptom::Lossy => {
+            format!("lost packets ({})", rises(&losses(reading).map(|lost| (lost.name.as_str(), lost.by)).collect()))
+        }
+        Symptom::Dead => format!("no traffic{error}"),
+        Symptom::Corrupt => format!("a damaged payload{error}"),
+    }
+}

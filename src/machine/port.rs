@@ -1,0 +1,54 @@
+//! A NIC's port.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::sysfs::Folder;
+use crate::verbs::{LinkLayer, PortAttributes, PortState};
+
+/// A port, by sysfs and libibverbs together. Null is what neither tells.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Port {
+    /// Counted from 1. A cluster's result of release 0.1.0 lacks it.
+    #[serde(rename = "port", skip_serializing_if = "is_unknown")]
+    pub number: u8,
+    pub state: Option<PortState>,
+    pub link_layer: Option<LinkLayer>,
+    pub rate_gbps: Option<f64>,
+    /// The active MTU in bytes.
+    pub mtu: Option<u32>,
+    /// All that libibverbs says of it, if that lists it. It is not saved.
+    #[serde(skip)]
+    pub verbs: Option<PortAttributes>,
+}
+
+fn is_unknown(number: &u8) -> bool {
+    *number == 0
+}
+
+impl Port {
+    pub(super) fn read(folder: &Folder) -> Option<Self> {
+        // As in `4: ACTIVE`.
+        let state = folder.text("state").and_then(|text| Some(text.split_once(": ")?.1.to_lowercase()));
+        Some(Self {
+            number: folder.name().parse().ok()?,
+            state: state.map(|name| name.parse().unwrap_or(PortState::Unknown)),
+            link_layer: folder.text("link_layer").map(|name| name.parse().unwrap_or(LinkLayer::Unknown)),
+            rate_gbps: folder.quantity("rate"),
+            ..Self::default()
+        })
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.state == Some(PortState::Active)
+    }
+
+    pub fn may_be_up(&self) -> bool {
+        self.state.is_none() || self.is_active()
+    }
+
+    pub fn megabits(&self) -> Option<u64> {
+        self.rate_gbps.map(|gbps| (gbps * 1e3) as u64)
+    }
+}

@@ -1,0 +1,96 @@
+//! A run's result, as it is saved.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::failure::{Failure, Status};
+use crate::machine::ceiling::Ceiling;
+use crate::machine::counters::Counters;
+use crate::machine::pairing::Distance;
+use crate::measure::clock::{Clock, ClockSource};
+use crate::measure::row::Row;
+use crate::plan::{Connect, Limits, Route, TransportKind};
+use crate::verbs::LinkLayer;
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RunResult {
+    pub transport: TransportKind,
+    /// Null over TCP.
+    pub connect: Option<Connect>,
+    /// The client.
+    pub local: End,
+    /// The server.
+    pub remote: End,
+    /// The path's MTU in bytes.
+    pub mtu: Option<u32>,
+    pub ceiling: Option<Ceiling>,
+    pub clock: ClockSource,
+    pub limits: Limits,
+    pub results: Vec<Row>,
+    pub warnings: Vec<String>,
+    /// Why the run ended early.
+    pub error: Option<Failure>,
+}
+
+/// One end of a run. Null is what the run did not get far enough to learn, or what does not apply.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct End {
+    pub host: Option<String>,
+    pub nic: Option<String>,
+    pub port: Option<u8>,
+    /// The NIC's PCI address.
+    pub pci: Option<String>,
+    pub link_layer: Option<LinkLayer>,
+    /// The rate that the port reports.
+    pub rate_gbps: Option<f64>,
+    /// Set when the NIC is software, so that the figures are not those of hardware.
+    pub emulated: Option<String>,
+    /// Null on InfiniBand when packets go by LID alone.
+    pub gid_index: Option<u8>,
+    pub gid: Option<String>,
+    pub gid_type: Option<String>,
+    /// `host`, or a kind and an index.
+    pub memory: Option<String>,
+    pub accelerator: Option<String>,
+    pub accelerator_pci: Option<String>,
+    pub pool: Option<String>,
+    pub registration: Option<Route>,
+    /// From the accelerator to the NIC.
+    pub distance: Option<Distance>,
+    /// Where its threads ran.
+    pub cpus: Vec<usize>,
+    /// Null when the port has no counters to read.
+    pub counters: Option<Counters>,
+    /// The NIC's asynchronous events during the run.
+    pub events: Vec<String>,
+}
+
+impl RunResult {
+    pub fn new(transport: TransportKind, limits: Limits) -> Self {
+        Self {
+            transport,
+            connect: None,
+            local: End::default(),
+            remote: End::default(),
+            mtu: None,
+            ceiling: None,
+            clock: Clock::get().source(),
+            limits,
+            results: Vec::new(),
+            warnings: Vec::new(),
+            error: None,
+        }
+    }
+
+    /// The slower port's.
+    pub fn line_rate_gbps(&self) -> Option<f64> {
+        Some(self.local.rate_gbps?.min(self.remote.rate_gbps?))
+    }
+
+    pub fn outcome(&self) -> Status {
+        let failed = self.results.iter().any(|row| row.verified == Some(false) || !row.violations.is_empty());
+        let by_rows = if failed { Status::Failed } else { Status::Passed };
+        self.error.as_ref().map_or(by_rows, |error| error.status().max(by_rows))
+    }
+}

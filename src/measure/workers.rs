@@ -1,0 +1,303 @@
+//! One end's threads for a row, each pinned and with queues of its own.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
+use std::thread;
+
+use anyhow::Result;
+
+use super::bandwidth::{self, BandwidthLoop, Goal};
+use super::intervals::{Timeline, extremes};
+use super::latency::{LatencyLoop, LatencyRole, Until};
+use super::payload::Payload;
+use super::row::Distribution;
+use super::samples::Samples;
+use super::send_window::{self, SendWindow};
+use super::stop::{LoopContext, stalled};
+use crate::failure::catch_panic;
+use crate::machine::cpus;
+use crate::plan::RowPlan;
+use crate::plan::units::gbps;
+use crate::transport::{CompletionBatch, Queues};
+
+/// Runs once the threads are about to enter their loops.
+pub type Ready<'a> = &'a (dyn Fn() -> Result<()> + Sync);
+
+pub struct Workers<'a, Q> {
+    per_thread: Vec<Q>,
+    pub row: RowPlan,
+    cpus: &'a [usize],
+    pub context: LoopContext<'a>,
+}
+
+/// What one direction moved.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Throughput {
+    pub messages: u64,
+    pub seconds: f64,
+    pub intervals: Option<Intervals>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Intervals {
+    pub seconds: f64,
+    pub worst_gbps: f64,
+    pub best_gbps: f64,
+}
+
+impl Throughput {
+    pub fn gbps(&self, size: u64) -> f64 {
+        gbps(self.messages as f64 * size as f64, self.seconds)
+    }
+
+    pub fn mpps(&self) -> f64 {
+        self.messages as f64 / self.seconds / 1e6
+    }
+}
+
+impl<'a, Q: Queues> Workers<'a, Q> {
+    pub fn new(per_thread: Vec<Q>, row: RowPlan, cpus: &'a [usize], context: LoopContext<'a>) -> Self {
+        Self { per_thread, row, cpus, context }
+    }
+
+    /// The requests that each of the row's queues has posted.
+    pub fn posted(&self) -> Vec<u64> {
+        let threads = self.per_thread.len();
+        (0..self.row.qps as usize).map(|queue| self.per_thread[queue % threads].posted(queue / threads)).collect()
+    }
+
+    pub fn received(&self) -> u64 {
+        self.per_thread.iter().map(Q::received).sum()
+    }
+
+    /// Goes on over the same queues with a row that differs in its size, which fits the slots, and its batching.
+    pub fn resize(&mut self, row: RowPlan) {
+        self.row = row;
+        self.per_thread.iter_mut().for_each(|queues| queues.tune(row.size, row.batching(row.depth())));
+    }
+
+    /// The seconds that a message takes.
+    pub fn warm_up(&mut self) -> Result<f64> {
+        let row = self.row;
+        send_window::warm_up(&row, |count, pace| {
+            Ok(self.stream(Goal::Count(count), &SendWindow::full(&row, pace))?.seconds)
+        })
+    }
+
+    pub fn stream(&mut self, goal: Goal, window: &SendWindow) -> Result<Throughput> {
+        let Self { context, row, .. } = *self;
+        let threads = self.per_thread.len();
+        let prepare = |(thread, queues): (usize, &mut Q)| {
+            queues.tune(row.size, window.batching);
+            BandwidthLoop::new(goal, window, (thread, threads), (queues.queues(), row.qps as usize), context)
+        };
+        let streams = self.per_thread.iter_mut().enumerate().map(prepare).collect();
+        let running = AtomicUsize::new(threads);
+        let timeline = self.each(streams, &|| Ok(()), |stream: BandwidthLoop, queues, start| {
+            let timeline = stream.run(queues, start, context)?;
+            running.fetch_sub(1, Ordering::AcqRel);
+            // The peer's thread on these queues may need this one's answers while our other threads need the peer's.
+            while row.bidir && running.load(Ordering::Acquire) > 0 {
+                queues.poll(&mut CompletionBatch::default())?;
+                context.stop.check()?;
+            }
+            Ok(timeline)
+        })?;
+        Ok(self.throughput(&timeline))
+    }
+
+    /// Takes what the peer sends until each queue has had its total, or with `None` until the peer has something to say.
+    pub fn receive(&mut self, totals: Option<&[u64]>, ready: Ready) -> Result<Throughput> {
+        let context = self.context;
+        let threads = self.per_thread.len();
+        let of_thread = |thread| {
+            totals.map(|totals| totals.iter().skip(thread).step_by(threads).fold(0, |sum, n| n.saturating_add(sum)))
+        };
+        let totals = (0..threads).map(of_thread).collect();
+        let timeline = self.each(totals, ready, |total: Option<u64>, queues, start| {
+            bandwidth::receive(queues, total, start, context)
+        })?;
+        Ok(self.throughput(&timeline))
+    }
+
+    pub fn time_latency(
+        &mut self,
+        role: LatencyRole,
+        until: Until,
+        payload: &Payload,
+        samples: &mut Samples,
+        ready: Ready,
+    ) -> Result<()> {
+        let context = self.context;
+        let depth = self.row.depth();
+        let run = |samples, queues: &mut Q, _| {
+            LatencyLoop::new(queues, payload.markers(), depth, context).run(role, until, samples)
+        };
+        self.each(vec![samples], ready, run).map(drop)
+    }
+
+    /// A ping-pong's latency is half its round trip.
+    pub fn latency(&self, samples: &Samples) -> Option<Distribution> {
+        samples.distribution(self.context.clock.seconds(1) * if self.row.is_ping_pong() { 0.5e6 } else { 1e6 })
+    }
+
+    /// Returns once the peer sees all that has been written to it.
+    pub fn flush(&mut self) -> Result<()> {
+        let LoopContext { clock, stop, timeout, .. } = self.context;
+        let mut batch = CompletionBatch::default();
+        for queues in &mut self.per_thread {
+            let mut in_flight = queues.post_flush()?;
+            let deadline = clock.now() + clock.ticks(timeout);
+            while in_flight > 0 {
+                let filled = queues.poll(&mut batch)?;
+                in_flight -= batch[..filled].iter().map(|done| done.count).sum::<u32>();
+                stop.check()?;
+                if in_flight > 0 && clock.now() > deadline {
+                    return Err(stalled(timeout));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn throughput(&self, threads: &[Timeline]) -> Throughput {
+        let clock = self.context.clock;
+        // Queue pairs that share a link complete in bursts, which a short interval would take for a dip.
+        let least =
+            (10 * u64::from(self.row.qps)).max(20) * u64::from(self.row.batching(self.row.depth()).signal_every);
+        let rate = |per_tick: f64| gbps(per_tick * self.row.size as f64, clock.seconds(1));
+        Throughput {
+            messages: threads.iter().map(Timeline::total).sum(),
+            seconds: clock.seconds(threads.iter().map(Timeline::end).max().unwrap_or(0).max(1)),
+            intervals: extremes(threads, least).map(|found| Intervals {
+                seconds: clock.seconds(found.width),
+                worst_gbps: rate(found.worst),
+                best_gbps: rate(found.best),
+            }),
+        }
+    }
+
+    /// Runs `job` on each thread from one starting tick. The first error or panic stops the others, and is the one returned.
+    fn each<I: Send, T: Send>(
+        &mut self,
+        inputs: Vec<I>,
+        ready: Ready,
+        job: impl Fn(I, &mut Q, u64) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let Self { context: LoopContext { clock, stop, .. }, cpus, .. } = *self;
+        let missing = AtomicUsize::new(inputs.len());
+        let start = OnceLock::new();
+        let first_error = Mutex::new(None);
+        let work = |thread: usize, input, queues: &mut Q| {
+            cpus::pin(cpus[thread % cpus.len()])?;
+            if missing.fetch_sub(1, Ordering::AcqRel) == 1 {
+                let now = clock.now();
+                ready()?;
+                start.get_or_init(|| now);
+            }
+            loop {
+                match start.get() {
+                    Some(start) => return job(input, queues, *start),
+                    None => stop.check().map(|()| thread::yield_now())?,
+                }
+            }
+        };
+        let note = |error: anyhow::Error| {
+            first_error.lock().expect("no holder panics").get_or_insert(error);
+            stop.raise_alarm();
+        };
+        let outputs = thread::scope(|scope| {
+            let spawn = |(thread, (input, queues))| {
+                let work = &work;
+                let note = &note;
+                let spawned = thread::Builder::new()
+                    .spawn_scoped(scope, move || catch_panic(|| work(thread, input, queues)).map_err(note).ok());
+                spawned.map_err(|error| note(anyhow::Error::new(error).context("cannot start a thread"))).ok()
+            };
+            let threads: Vec<_> = inputs.into_iter().zip(&mut self.per_thread).enumerate().filter_map(spawn).collect();
+            threads.into_iter().filter_map(|thread| thread.join().expect("a panic has become an error")).collect()
+        });
+        first_error.into_inner().expect("no holder panics").map_or(Ok(outputs), Err)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::measure::clock::Clock;
+    use crate::measure::stop::StopSignal;
+    use crate::plan::{Batching, Op, Test};
+    use crate::transport::Completion;
+
+    /// One queue whose requests complete at the next poll.
+    #[derive(Default)]
+    struct FakeQueue {
+        posted: u64,
+        in_flight: u32,
+        panics: bool,
+        is_dead: bool,
+    }
+
+    impl Queues for FakeQueue {
+        fn queues(&self) -> usize {
+            1
+        }
+
+        fn tune(&mut self, _: u64, _: Batching) {}
+
+        fn post(&mut self, _: usize, room: u32, _: bool) -> Result<u32> {
+            assert!(!self.panics, "a planted bug");
+            self.posted += u64::from(room);
+            self.in_flight += room;
+            Ok(room)
+        }
+
+        fn poll(&mut self, batch: &mut CompletionBatch) -> Result<usize> {
+            if self.is_dead || self.in_flight == 0 {
+                return Ok(0);
+            }
+            batch[0] = Completion { queue: 0, count: std::mem::take(&mut self.in_flight) };
+            Ok(1)
+        }
+
+        fn has_unsignalled(&self, _: usize) -> bool {
+            false
+        }
+
+        fn posted(&self, _: usize) -> u64 {
+            self.posted
+        }
+
+        fn received(&self) -> u64 {
+            0
+        }
+
+        fn post_flush(&mut self) -> Result<u32> {
+            Ok(0)
+        }
+    }
+
+    /// 1,001 messages in both directions at once, on two threads.
+    fn stream(second: FakeQueue) -> Result<(u64, Vec<u64>)> {
+        let row = RowPlan { qps: 2, threads: 2, bidir: true, ..RowPlan::example(Op::Write, Test::Bw, 8) };
+        let stop = &StopSignal::default();
+        let context = LoopContext { clock: Clock::get(), stop, timeout: Duration::from_millis(50), shares_cpu: true };
+        let cpu = [nix::sched::sched_getcpu().unwrap()];
+        let mut workers = Workers::new(vec![FakeQueue::default(), second], row, &cpu, context);
+        Ok((workers.stream(Goal::Count(1001), &SendWindow::full(&row, 0.0))?.messages, workers.posted()))
+    }
+
+    #[test]
+    fn a_count_is_shared_out_exactly() {
+        assert_eq!(stream(FakeQueue::default()).unwrap(), (1001, vec![501, 500]));
+    }
+
+    #[test]
+    fn a_thread_that_panics_or_stalls_ends_the_others_with_its_error() {
+        let error = |second| stream(second).unwrap_err().to_string();
+        assert!(error(FakeQueue { panics: true, ..FakeQueue::default() }).starts_with("internal error: a planted bug"));
+        assert!(error(FakeQueue { is_dead: true, ..FakeQueue::default() }).starts_with("nothing completed for 50ms"));
+    }
+}

@@ -1,0 +1,51 @@
+//! Where one end's buffers come from.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use backends::{Backend, Buffer, Device, Kind, Request};
+
+#[derive(Clone)]
+pub struct Allocator {
+    backend: Arc<dyn Backend>,
+    request: Request,
+}
+
+impl Allocator {
+    /// `request` says where; its size is ignored.
+    pub fn new(backend: Arc<dyn Backend>, request: Request) -> Self {
+        Self { backend, request }
+    }
+
+    pub fn host() -> Result<Self> {
+        Ok(Self::new(backends::open(Kind::Host)?, Request::default()))
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.backend.kind()
+    }
+
+    /// `None` for host memory.
+    pub fn accelerator(&self) -> Option<&Device> {
+        self.backend.devices().get(self.request.device)
+    }
+
+    pub fn pool(&self) -> Option<String> {
+        self.request.pool.clone().or_else(|| self.accelerator()?.pools.first().cloned())
+    }
+
+    /// `host`, or a kind and an index.
+    pub fn label(&self) -> String {
+        self.accelerator().map_or(self.kind().to_string(), |device| format!("{}:{}", self.kind(), device.index))
+    }
+
+    pub fn allocate(&self, bytes: u64) -> Result<Arc<dyn Buffer>> {
+        let mut request = self.request.clone();
+        request.bytes = bytes;
+        Ok(self.backend.allocate(&request)?.into())
+    }
+
+    pub fn allocate_pinned(&self, bytes: u64) -> Result<Box<dyn Buffer>> {
+        Ok(self.backend.allocate_pinned(self.request.device, bytes)?)
+    }
+}

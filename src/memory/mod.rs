@@ -1,0 +1,8 @@
+//! One end's buffers: allocating them, and registering them with a NIC.
+
+mod advice;
+mod allocator;
+mod registrar;
+
+pub use allocator::Allocator;
+pub use registrar::{Registrar, routes};

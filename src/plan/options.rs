@@ -1,0 +1,82 @@
+//! Where each end of a run is placed, and the settings of the path between the two.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use backends::Kind;
+use serde::{Deserialize, Serialize};
+
+use super::{Connect, Memory, NicChoice, Register, TransportKind};
+use crate::failure::fail;
+
+/// What concerns one end. What is left out is chosen there.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Placement {
+    pub memory: Option<Memory>,
+    pub pool: Option<String>,
+    pub nic: Option<NicChoice>,
+    pub gid_index: Option<u8>,
+    pub pkey_index: Option<u16>,
+    pub cpus: Vec<usize>,
+    pub huge_pages: bool,
+    pub register: Option<Register>,
+    /// Two ways of registering a CUDA dma-buf that only perftest's flags ask for, each at its own end.
+    pub pcie_mapping: bool,
+    pub data_direct: bool,
+}
+
+/// What both ends must agree on.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PathOptions {
+    pub transport: TransportKind,
+    pub connect: Option<Connect>,
+    pub mtu: Option<u32>,
+    pub traffic_class: Option<u8>,
+    pub service_level: Option<u8>,
+    pub relaxed_ordering: bool,
+    /// How long a queue pair waits for an acknowledgement before it sends again.
+    pub ack_timeout: Option<Duration>,
+    /// How long the run may go without progress.
+    pub timeout: Duration,
+}
+
+impl Default for PathOptions {
+    fn default() -> Self {
+        Self {
+            transport: TransportKind::Verbs,
+            connect: None,
+            mtu: None,
+            traffic_class: None,
+            service_level: None,
+            relaxed_ordering: true,
+            ack_timeout: None,
+            timeout: Duration::from_secs(10),
+        }
+    }
+}
+
+impl PathOptions {
+    pub const MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
+
+    pub fn check(&self) -> Result<()> {
+        if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&self.timeout) {
+            fail!(Usage, "--timeout is out of range; give 100ms to 1h");
+        }
+        if self.ack_timeout.is_some_and(|wait| wait > self.timeout) {
+            fail!(Usage, "--ack-timeout is longer than --timeout, so the run would end before anything is sent again");
+        }
+        if self.mtu.is_some_and(|mtu| !Self::MTUS.contains(&mtu)) {
+            fail!(Usage, "--mtu is one of 256, 512, 1024, 2048 and 4096");
+        }
+        if self.service_level.is_some_and(|level| level > 15) {
+            fail!(Usage, "--sl is out of range; give 0 to 15");
+        }
+        Ok(())
+    }
+}
+
+impl Placement {
+    pub fn kind(&self) -> Kind {
+        self.memory.as_ref().map_or(Kind::Host, |memory| memory.kind)
+    }
+}

@@ -1,0 +1,65 @@
+//! The parts of the protocol that the first release lacks. Each end announces those that it has in its hello.
+
+use anyhow::Result;
+use strum::VariantArray;
+
+use crate::failure::fail;
+use crate::plan::{Op, Plan, TransportKind};
+
+/// Its name in kebab case is what goes on the wire, and never changes.
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Capability {
+    AckTimeout,
+}
+
+/// What the other end said of itself.
+#[derive(Clone, Debug)]
+pub struct PeerInfo {
+    /// The version of its release.
+    pub release: String,
+    capabilities: Vec<Capability>,
+}
+
+impl Capability {
+    /// The names of all that this release has.
+    pub fn announced() -> Vec<String> {
+        Self::VARIANTS.iter().map(Self::to_string).collect()
+    }
+
+    /// As users ask for it.
+    fn flag(self) -> &'static str {
+        match self {
+            Capability::AckTimeout => "--ack-timeout",
+        }
+    }
+
+    fn needed_by(plan: &Plan) -> Vec<Self> {
+        let of_op = |op: &Op| match op {
+            Op::Write | Op::Read | Op::Send => None,
+        };
+        let of_transport = match plan.options.transport {
+            TransportKind::Verbs | TransportKind::Tcp => None,
+        };
+        let of_options = plan.options.ack_timeout.map(|_| Capability::AckTimeout);
+        let ops = plan.sweeps.iter().flat_map(|sweep| &sweep.ops);
+        ops.filter_map(of_op).chain(of_transport).chain(of_options).collect()
+    }
+}
+
+impl PeerInfo {
+    /// Names that this release does not know are those of a later one, and are left out.
+    pub fn new(release: String, announced: &[String]) -> Self {
+        Self { release, capabilities: announced.iter().filter_map(|name| name.parse().ok()).collect() }
+    }
+
+    /// Refuses a plan that asks this server for what it lacks.
+    pub fn check(&self, plan: &Plan) -> Result<()> {
+        if let Some(lacking) = Capability::needed_by(plan).into_iter().find(|it| !self.capabilities.contains(it)) {
+            let release = &self.release;
+            let flag = lacking.flag();
+            fail!(Unsupported, "the server is version {release}, which has no {flag}; upgrade it, or leave that out");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! The server's port: it greets each caller, and gives those that are admitted a process of their own.
+//!
+//! Vendors' runtimes abort on faults, and an exit frees everything.
+
+use std::collections::VecDeque;
+
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use super::locks::{self, MAX_CLIENTS, Slot};
+use crate::failure::fail;
+use crate::protocol::greeting::{self, Token};
+use crate::text::say;
+use crate::{interrupt, net};
+
+/// When one more caller is yet to prove itself, the one that has waited longest is dropped.
+const MAX_STRANGERS: usize = 128;
+/// Strangers cannot fill the log faster than this.
+const COMPLAINT_PERIOD: Duration = Duration::from_millis(100);
+
+struct Listener {
+    token: Option<Token>,
+    once: bool,
+    lock_file: OwnedFd,
+    command: Box<dyn Fn(Slot) -> Command + Send + Sync>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    strangers: VecDeque<Weak<TcpStream>>,
+    slots: Vec<usize>,
+    last_complaint: Option<Instant>,
+    /// How the one client of `--once` ended.
+    finished: Option<ExitStatus>,
+}
+
+/// One of the slots, until it is dropped.
+struct HeldSlot<'a>(&'a Listener, usize);
+
+/// Serves until Ctrl-C, or with `once` until one client has been served. `command` is run with the connection as its stdin.
+pub fn serve(
+    listener: &TcpListener,
+    token: Option<Token>,
+    once: bool,
+    command: impl Fn(Slot) -> Command + Send + Sync + 'static,
+) -> Result<ExitStatus> {
+    let shared = Arc::new(Listener {
+        token,
+        once,
+        lock_file: locks::create()?,
+        command: Box::new(command),
+        state: Mutex::default(),
+    });
+    loop {
+        interrupt::check()?;
+        if let Some(status) = shared.state().finished {
+            return Ok(status);
+        }
+        let Some((socket, address)) = net::accept(listener) else { continue };
+        let socket = Arc::new(socket);
+        let mut state = shared.state();
+        state.strangers.retain(|stranger| stranger.strong_count() > 0);
+        if state.strangers.len() == MAX_STRANGERS
+            && let Some(oldest) = state.strangers.pop_front().and_then(|oldest| oldest.upgrade())
+        {
+            let _ = oldest.shutdown(Shutdown::Both);
+        }
+        state.strangers.push_back(Arc::downgrade(&socket));
+        let shared = shared.clone();
+        // With no thread to be had, the caller is dropped.
+        let _ = thread::Builder::new().stack_size(256 << 10).spawn(move || shared.receive(socket, address));
+    }
+}
+
+impl Listener {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no holder panics")
+    }
+
+    fn receive(&self, socket: Arc<TcpStream>, address: SocketAddr) {
+        let caller = address.ip().to_canonical();
+        let served = greeting::admit(&socket, self.token.as_ref(), || self.slot(&socket)).and_then(|slot| {
+            let Some((slot, client)) = slot else { return Ok(()) };
+            let mut command = (self.command)(Slot::new(&self.lock_file, slot.1));
+            let mut child =
+                command.stdin(OwnedFd::from(socket.try_clone()?)).spawn().context("cannot start a process for it")?;
+            // The client must see the connection close when the child ends.
+            drop((command, socket));
+            // The child dies with this thread, so it stays.
+            let status = child.wait()?;
+            if let Some(signal) = status.signal() {
+                say(format_args!(
+                    "{caller}: its process died of signal {signal}; the client is version {}",
+                    client.release
+                ));
+            }
+            self.state().finished = self.once.then_some(status);
+            Ok(())
+        });
+        let mut state = self.state();
+        if let Err(error) = served
+            && state.last_complaint.is_none_or(|last| last.elapsed() > COMPLAINT_PERIOD)
+        {
+            state.last_complaint = Some(Instant::now());
+            drop(state);
+            say(format_args!("{caller}: refused: {error:#}"));
+        }
+    }
+
+    fn slot(&self, socket: &Arc<TcpStream>) -> Result<HeldSlot<'_>> {
+        let mut state = self.state();
+        let room = if self.once { usize::from(state.finished.is_none()) } else { MAX_CLIENTS };
+        let Some(slot) = (0..room).find(|slot| !state.slots.contains(slot)) else {
+            fail!(Busy, "the server is full: it serves {} at once; try later", room.max(1));
+        };
+        state.slots.push(slot);
+        state.strangers.retain(|stranger| stranger.as_ptr() != Arc::as_ptr(socket));
+        Ok(HeldSlot(self, slot))
+    }
+}
+
+impl Drop for HeldSlot<'_> {
+    fn drop(&mut self) {
+        if let Ok(mut state) = self.0.state.lock() {
+            state.slots.retain(|slot| *slot != self.1);
+        }
+    }
+}

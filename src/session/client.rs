@@ -1,0 +1,234 @@
+//! The client's half of a run: it says what to do, and keeps the result.
+
+use std::net::TcpStream;
+use std::ops::Range;
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::candidates::Candidates;
+use super::endpoint::Endpoint;
+use super::reasons;
+use super::transports::OpenEnd;
+use crate::failure::{Failure, fail};
+use crate::machine::ceiling::Ceiling;
+use crate::machine::cpus;
+use crate::machine::pairing::PairMap;
+use crate::measure::registration;
+use crate::measure::result::RunResult;
+use crate::measure::row::{Figures, Row};
+use crate::memory::{Registrar, routes};
+use crate::plan::{Memory, Placement, Plan, Register, Role, RowPlan, Step};
+use crate::protocol::channel::Channel;
+use crate::protocol::greeting::{self, Token};
+use crate::protocol::message::{Diagnostics, Grant, Message, Request, take};
+use crate::verbs::path::{Offer, Path};
+
+/// Hears of a run as it goes, between its timed parts.
+pub trait Observer {
+    /// Another run has this port of the server.
+    fn waiting(&mut self, _port: &str) {}
+    /// Both ends are known, and these steps will follow.
+    fn opened(&mut self, _result: &RunResult, _steps: &[Step]) {}
+    fn starting(&mut self, _step: &Step) {}
+    /// The row is connected and warm. Its timed part starts when this returns.
+    fn barrier(&mut self) -> Result<()> {
+        Ok(())
+    }
+    /// The row's timed part took this time.
+    fn timed(&mut self, _window: Range<Instant>) {}
+    /// The result has a new last row.
+    fn measured(&mut self, _result: &RunResult) {}
+}
+
+impl Observer for () {}
+
+struct Client<'a> {
+    plan: &'a Plan,
+    observer: &'a mut dyn Observer,
+    result: RunResult,
+    steps: Vec<Step>,
+}
+
+/// Connects to a server that has all that the plan needs, and greets it.
+pub fn connect(host: &str, port: u16, token: Option<&Token>, plan: &Plan) -> Result<TcpStream> {
+    let socket = crate::net::dial(host, port, plan.options.timeout)?;
+    greeting::introduce(&socket, token, plan.options.timeout)?.check(plan)?;
+    Ok(socket)
+}
+
+/// `connect` gives a connection that is past the greeting. Whatever goes wrong is in the result, after the rows so far.
+pub fn run(
+    plan: &Plan,
+    pairs: &PairMap,
+    connect: impl FnOnce() -> Result<TcpStream>,
+    observer: &mut dyn Observer,
+) -> RunResult {
+    let mut result = RunResult::new(plan.options.transport, plan.limits);
+    result.local.host = Some(crate::machine::host_name());
+    let mut client = Client { plan, observer, result, steps: Vec::new() };
+    client.result.error = client.run(pairs, connect).err().map(|error| Failure::of(&error));
+    client.result
+}
+
+impl Client<'_> {
+    fn run(&mut self, pairs: &PairMap, connect: impl FnOnce() -> Result<TcpStream>) -> Result<()> {
+        let candidates = Candidates::new(&self.plan.local, self.plan.options, pairs)?;
+        let buffer_bytes = self.plan.buffer_bytes(Role::Client).max(self.plan.buffer_bytes(Role::Server));
+        let channel = Channel::new(connect()?, Role::Client, self.plan.options.timeout, buffer_bytes)?;
+        let mut end = match self.open(&channel, candidates) {
+            Ok(end) => end,
+            Err(error) => return Err(self.give_up(&channel, &error, Diagnostics::default())),
+        };
+        if let Err(error) = self.settle(&channel, &mut end).and_then(|()| self.transfer(&channel, &mut end)) {
+            return Err(self.give_up(&channel, &error, end.diagnostics(false)));
+        }
+        drop(channel);
+        end.rdma().map_or(Ok(()), |transport| self.register(&transport.registrar))
+    }
+
+    /// Tells the server of the error, and gives the cause that the two ends find together.
+    fn give_up(&mut self, channel: &Channel, error: &anyhow::Error, own: Diagnostics) -> anyhow::Error {
+        let (failure, theirs) = channel.farewell(error, own.clone());
+        own.note_in(&mut self.result.local);
+        if let Some(theirs) = theirs {
+            theirs.note_in(&mut self.result.remote);
+        }
+        failure.into()
+    }
+
+    /// Asks the server for a run, and waits for its turn there.
+    fn request(&mut self, channel: &Channel, offer: &Offer) -> Result<Box<Grant>> {
+        let plan = self.plan;
+        let inherits_pool = plan.peer.memory.is_none() && plan.peer.pool == plan.local.pool;
+        channel.send(Message::Open(Box::new(Request {
+            options: plan.options.into(),
+            placement: Placement { pool: plan.peer.pool.clone().filter(|_| !inherits_pool), ..plan.peer.clone() }
+                .into(),
+            kind: Memory::any(plan.local.kind()),
+            pool: plan.local.pool.clone().filter(|_| inherits_pool),
+            offer: Offer { hint: Some(channel.local_ip()), ..offer.clone() }.into(),
+            buffer_bytes: plan.buffer_bytes(Role::Server),
+            threads: plan.threads(),
+        })))?;
+        let mut answer = channel.receive()?;
+        if let Message::Waiting(port) = &answer {
+            self.observer.waiting(port);
+            answer = channel.receive_whenever()?;
+        }
+        Ok(take!(answer, Message::Granted(grant) => grant))
+    }
+
+    fn open(&mut self, channel: &Channel, candidates: Candidates) -> Result<OpenEnd> {
+        let Grant { path, memory, boot_id } = *self.request(channel, &candidates.offer)?;
+        self.plan.check_memory(memory.kind)?;
+        self.steps = self.plan.steps(memory.kind, getrandom::u64()?);
+        let path = path.map(Path::from);
+        let peer_cpus = if boot_id == cpus::boot_id() { &self.plan.peer.cpus[..] } else { &[] };
+        let endpoint = Endpoint::new(candidates, path.as_ref(), Role::Client, self.plan.threads(), peer_cpus)?;
+        OpenEnd::new(endpoint, path, channel, memory.kind)
+    }
+
+    /// The two ends introduce themselves.
+    fn settle(&mut self, channel: &Channel, end: &mut OpenEnd) -> Result<()> {
+        let result = &mut self.result;
+        result.local = end.endpoint.end.clone();
+        end.guarantees().check_size(self.plan.rows().iter().map(|row| row.size).max().unwrap_or(0))?;
+        let peer = take!(channel.exchange(Message::Settled(end.introduction()))?, Message::Settled(peer) => peer);
+        end.meet(&peer)?;
+
+        result.warnings = end.endpoint.warnings.clone();
+        result.warnings.extend(peer.warnings.iter().map(|text| format!("on the server: {text}")));
+        if let Some(path) = end.rdma().map(|transport| &transport.path) {
+            result.connect = Some(path.connect);
+            result.mtu = Some(path.mtu);
+            let on = |role: Role, pcie: Option<Ceiling>| {
+                pcie.map(|it| Ceiling { limit: format!("{} on the {role}", it.limit), ..it })
+            };
+            let ports = [&path.client, &path.server].map(|side| Ceiling::of_port(side, path.mtu));
+            let links = [on(Role::Client, end.endpoint.pcie_ceiling()), on(Role::Server, peer.pcie)];
+            result.ceiling = Ceiling::lowest(ports.into_iter().chain(links).flatten());
+        }
+        result.remote = peer.end;
+        self.observer.opened(result, &self.steps);
+        Ok(())
+    }
+
+    fn transfer(&mut self, channel: &Channel, end: &mut OpenEnd) -> Result<()> {
+        for row in self.steps.clone().iter().filter_map(Step::transfer) {
+            self.measure(channel, end, &row)?;
+        }
+        let theirs = take!(channel.exchange(Message::Finish(self.result.ceiling.clone()))?, Message::Diagnostics(theirs) => theirs);
+        theirs.note_in(&mut self.result.remote);
+        end.diagnostics(false).note_in(&mut self.result.local);
+        Ok(())
+    }
+
+    fn measure(&mut self, channel: &Channel, end: &mut OpenEnd, plan: &RowPlan) -> Result<()> {
+        self.observer.starting(&Step::Transfer(*plan));
+        channel.send(Message::Row((*plan).into()))?;
+        let outcome = end.run_row(channel, plan, &mut || self.observer.barrier())?;
+        if let Some(window) = outcome.window {
+            self.observer.timed(window);
+        }
+        self.result.mtu = outcome.negotiated.mtu.or(self.result.mtu);
+        self.result.local.gid_index = outcome.negotiated.gid_index.or(self.result.local.gid_index);
+        let mut row = outcome.row.expect("the client makes the row");
+        if let Figures::Bw(bandwidth) = &mut row.figures {
+            bandwidth.line_rate_share = self.result.line_rate_gbps().map(|rate| bandwidth.gbps / rate);
+            bandwidth.ceiling_share = self.result.ceiling.as_ref().map(|ceiling| bandwidth.gbps / ceiling.gbps);
+        }
+        self.result.warnings.extend(reasons::caveats(plan, &row));
+        // The row is kept even if the server cannot be asked why it is slow.
+        let inspected = reasons::is_slow(&row).then(|| inspect(channel, end)).transpose();
+        if let Ok(Some(diagnostics)) = &inspected {
+            row.reasons = reasons::explain(&row, &self.result, diagnostics);
+        }
+        let row = self.keep(row);
+        inspected?;
+        channel.send(Message::Measured(Box::new(row)))?;
+        if let Some(mismatch) = outcome.mismatch {
+            fail!(Mismatch, "{mismatch}");
+        }
+        Ok(())
+    }
+
+    /// Judges the row and adds it to the result.
+    fn keep(&mut self, mut row: Row) -> Row {
+        row.judge(&self.plan.limits);
+        self.result.results.push(row.clone());
+        self.observer.measured(&self.result);
+        row
+    }
+
+    /// A row for each size by each route that works.
+    fn register(&mut self, Registrar { domain, allocator, .. }: &Registrar) -> Result<()> {
+        let steps: Vec<Step> = self.steps.iter().copied().filter(|step| step.transfer().is_none()).collect();
+        if steps.is_empty() {
+            return Ok(());
+        }
+        for route in routes(allocator.kind(), self.plan.local.register.unwrap_or(Register::Auto)) {
+            let registrar = match Registrar::new(domain, allocator, &[*route]) {
+                Ok(registrar) => registrar,
+                Err(error) => {
+                    self.result.warnings.push(format!("no {route} rows: {error:#}"));
+                    continue;
+                }
+            };
+            for step in &steps {
+                if let Step::Register { size, length } = *step {
+                    self.observer.starting(step);
+                    self.keep(registration::measure(&registrar, size, length, self.plan.options.relaxed_ordering)?);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The client's diagnostics and the server's.
+fn inspect(channel: &Channel, end: &mut OpenEnd) -> Result<[Diagnostics; 2]> {
+    channel.send(Message::Inspect)?;
+    let own = end.diagnostics(true);
+    Ok([own, take!(channel.receive()?, Message::Diagnostics(theirs) => theirs)])
+}

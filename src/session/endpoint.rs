@@ -1,0 +1,157 @@
+//! One end of a run once its port is chosen: its memory and its CPUs.
+
+use anyhow::Result;
+use backends::{Kind, Request};
+
+use super::candidates::Candidates;
+use crate::failure::{fail, failure};
+use crate::machine::ceiling::Ceiling;
+use crate::machine::cpus::{self, Claim};
+use crate::machine::host_name;
+use crate::machine::nic::Nic;
+use crate::machine::pairing::Distance;
+use crate::machine::probe::Probe;
+use crate::measure::result::End;
+use crate::memory::{Allocator, Registrar, routes};
+use crate::plan::{PathOptions, Placement, Register, Role};
+use crate::protocol::message::Settled;
+use crate::transport::rc::RcTransport;
+use crate::verbs::ProtectionDomain;
+use crate::verbs::path::Path;
+
+pub struct Endpoint {
+    pub role: Role,
+    pub options: PathOptions,
+    pub allocator: Allocator,
+    pub claim: Claim,
+    pub probe: Probe,
+    /// The PCI address of its accelerator.
+    pub gpu: Option<String>,
+    /// What the result says of it.
+    pub end: End,
+    pub warnings: Vec<String>,
+    /// The peer runs on one of its CPUs.
+    pub shares_cpu: bool,
+    placement: Placement,
+}
+
+impl Endpoint {
+    /// `path` is `None` for a transport that uses no RDMA NIC. `peer_cpus` are those of a peer on this same machine.
+    pub fn new(
+        candidates: Candidates,
+        path: Option<&Path>,
+        role: Role,
+        threads: u32,
+        peer_cpus: &[usize],
+    ) -> Result<Self> {
+        let name = path.map(|path| path.side(role).port.nic.as_str());
+        let index = candidates.accelerator_for(name);
+        let gpu = candidates.gpu(index).map(String::from);
+        let Candidates { placement, options, probe, backend, .. } = candidates;
+        if placement.huge_pages && placement.kind() != Kind::Host {
+            fail!(Usage, "--hugepages concerns host memory, and this is {} memory", placement.kind());
+        }
+        let nic = name.and_then(|name| probe.machine.nic(name));
+        let mut request = Request::new(index, 0);
+        request.pool = placement.pool.clone();
+        request.huge_pages = placement.huge_pages;
+        request.pcie_mapping = placement.pcie_mapping;
+        request.numa_node = nic.and_then(Nic::numa_node);
+        let allocator = Allocator::new(backend, request);
+        let claim = Claim::new(&probe.machine.sysfs, nic, threads as usize, &placement.cpus, peer_cpus)?;
+        let end = End {
+            host: Some(host_name()),
+            nic: name.map(String::from),
+            pci: nic.and_then(|nic| Some(nic.function.as_ref()?.address.clone())),
+            memory: Some(allocator.label()),
+            accelerator: allocator.accelerator().map(|device| device.name.clone()),
+            accelerator_pci: allocator.accelerator().and_then(|device| device.pci.clone()),
+            pool: allocator.pool(),
+            distance: gpu.as_ref().zip(name).map(|(gpu, nic)| probe.machine.distance(gpu, nic)),
+            cpus: claim.cpus.clone(),
+            ..End::default()
+        };
+        let mut endpoint = Self {
+            role,
+            options,
+            allocator,
+            claim,
+            probe,
+            gpu,
+            end,
+            warnings: Vec::new(),
+            shares_cpu: false,
+            placement,
+        };
+        let cpus = endpoint.claim.cpus.len();
+        if cpus < threads as usize {
+            endpoint.warnings.push(format!("{threads} threads share {cpus} CPUs, which may lower the result"));
+        }
+        endpoint.warnings.extend(endpoint.warning_of_distance());
+        Ok(endpoint)
+    }
+
+    fn warning_of_distance(&self) -> Option<String> {
+        let gpu = self.gpu.as_ref()?;
+        let nic = self.end.nic.as_ref()?;
+        let distance = self.end.distance?;
+        let nearer = self.probe.pairs.iter().find(|pair| pair.gpu == *gpu && pair.distance < distance);
+        let advice =
+            nearer.map_or(String::new(), |pair| format!("; {} is nearer, {}", pair.nic, pair.distance.words()));
+        (distance == Distance::Far || (nearer.is_some() && distance != Distance::Unknown)).then(|| {
+            format!("{} ({gpu}) and {nic} are far apart, {}{advice}", self.allocator.label(), distance.words())
+        })
+    }
+
+    pub fn nic(&self) -> Option<&Nic> {
+        self.probe.machine.nic(self.end.nic.as_ref()?)
+    }
+
+    /// Finds a route by which its memory registers with the NIC of `path`.
+    pub fn open_rc(&mut self, path: Path) -> Result<RcTransport> {
+        let port = &path.side(self.role).port;
+        let is_offered = self.placement.nic.as_ref().is_none_or(|nic| nic.name == port.nic);
+        let device = self.probe.device(&port.nic).and_then(|device| device.clone().ok()).filter(|_| is_offered);
+        let device =
+            device.ok_or_else(|| failure!(Protocol, "the peer chose {}, which was not offered", port.label()))?;
+        let domain = ProtectionDomain::new(device, self.placement.data_direct)?;
+        let routes = routes(self.allocator.kind(), self.placement.register.unwrap_or(Register::Auto));
+        let registrar = Registrar::new(&domain, &self.allocator, routes)?;
+        let transport = RcTransport::new(registrar, path, self.role, self.options, self.placement.pkey_index)?;
+        describe_port(&transport, &mut self.end);
+        Ok(transport)
+    }
+
+    /// The narrowest PCIe link between its NIC and its memory.
+    pub fn pcie_ceiling(&self) -> Option<Ceiling> {
+        let gpu = match &self.gpu {
+            // A GPU that is not in the tree may be anywhere, so that no link is known to lie on the way.
+            Some(gpu) => Some(self.probe.machine.gpu(gpu)?.function.as_ref()?),
+            None => None,
+        };
+        Ceiling::of_pcie(self.nic()?.function.as_ref()?, gpu)
+    }
+
+    pub(super) fn note_shared_cpu(&mut self, peer: &Settled) {
+        let shared = self.claim.cpus.iter().find(|cpu| peer.end.cpus.contains(cpu) && peer.boot_id == cpus::boot_id());
+        self.shares_cpu = shared.is_some();
+        self.warnings.extend(shared.filter(|_| self.role == Role::Client).map(|cpu| {
+            format!("both ends run on CPU {cpu}, which slows sends, --bidir and ping-pongs; give each end its own")
+        }));
+    }
+}
+
+fn describe_port(transport: &RcTransport, end: &mut End) {
+    let port = &transport.near().port;
+    let address = &transport.near().address;
+    end.port = Some(port.number);
+    end.rate_gbps = port.rate_gbps;
+    end.link_layer = Some(port.link_layer);
+    end.emulated = transport.device().is_software().then(|| "software NIC".into());
+    end.registration = Some(transport.registrar.route);
+    if transport.path.global {
+        end.gid_index = Some(address.index);
+        end.gid = Some(address.ip.filter(|_| port.iwarp).unwrap_or(address.gid.to_canonical()).to_string());
+        end.gid_type = Some(if port.iwarp { "iWARP".into() } else { address.kind.to_string() });
+    }
+}

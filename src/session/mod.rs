@@ -1,0 +1,11 @@
+//! The two ends of a run.
+
+pub mod candidates;
+pub mod client;
+pub mod endpoint;
+pub mod loopback;
+mod monitor;
+mod reasons;
+mod row;
+pub mod server;
+mod transports;

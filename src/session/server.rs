@@ -1,0 +1,213 @@
+//! The server's half of a run: it does what the client says, within its own limits.
+
+use std::net::TcpStream;
+use std::time::Duration;
+
+use anyhow::Result;
+use backends::Kind;
+
+use super::candidates::Candidates;
+use super::endpoint::Endpoint;
+use super::transports::{OpenEnd, choose_path, memory_needed};
+use crate::failure::{Failure, fail};
+use crate::machine::cpus;
+use crate::machine::pairing::PairMap;
+use crate::measure::result::RunResult;
+use crate::measure::stop::StopSignal;
+use crate::net::Deadline;
+use crate::plan::{Layout, Limits, MAX_THREADS, Memory, NicChoice, PathOptions, Placement, Role, RowPlan};
+use crate::protocol::channel::{Channel, broken};
+use crate::protocol::frame::{self, MAX_FRAME};
+use crate::protocol::message::{Diagnostics, Farewell, Grant, Message, Request, take};
+use crate::verbs::path::Offer;
+
+/// How long a client that has been admitted may take to say what it wants.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_ROWS: usize = 4096;
+const MAX_ADDRESSES: usize = 4096;
+
+/// What the server's flags say of its end, where the client does not.
+#[derive(Clone, Default)]
+pub struct Defaults {
+    pub nic: Option<NicChoice>,
+    pub memory: Option<Memory>,
+}
+
+/// What a run shares with the other runs of its server. What it takes, it keeps until its process ends.
+pub trait Resources {
+    /// Refuses buffers that would not fit even with no other run there.
+    fn check_alone(&self, bytes: u64) -> Result<()>;
+
+    /// Returns once no other run has `port`. `waiting` is called if that is not at once.
+    fn take_turn(&self, port: &str, stop: &StopSignal, waiting: &dyn Fn() -> Result<()>) -> Result<()>;
+
+    fn reserve(&self, bytes: u64) -> Result<()>;
+}
+
+pub struct Session {
+    socket: TcpStream,
+    wanted: Wanted,
+}
+
+/// A client's request, checked and completed with the server's defaults.
+struct Wanted {
+    options: PathOptions,
+    placement: Placement,
+    client_memory: Kind,
+    offer: Offer,
+    buffer_bytes: u64,
+    threads: u32,
+}
+
+struct Serving<'a> {
+    channel: &'a Channel,
+    wanted: &'a Wanted,
+    result: RunResult,
+    end: Option<OpenEnd>,
+}
+
+impl Session {
+    /// Hears the client's request. No thread has been started when it returns.
+    pub fn hear(socket: TcpStream, defaults: &Defaults) -> Result<Self> {
+        match read_request(&socket).and_then(|request| Wanted::new(request, defaults)) {
+            Ok(wanted) => Ok(Self { socket, wanted }),
+            Err(error) => {
+                let farewell = Farewell { failure: Some(Failure::of(&error)), diagnostics: Diagnostics::default() };
+                let _ = frame::write(&socket, &Message::Farewell(farewell));
+                Err(error)
+            }
+        }
+    }
+
+    pub fn uses_device_memory(&self) -> bool {
+        self.wanted.placement.kind() != Kind::Host
+    }
+
+    /// Gives the run as the client saw it. `watchdog` is handed a way to ask whether the client has gone.
+    pub fn serve(
+        self,
+        pairs: &PairMap,
+        resources: Option<&dyn Resources>,
+        watchdog: impl FnOnce(Box<dyn Fn() -> bool + Send>),
+    ) -> Result<RunResult> {
+        let Self { socket, wanted } = self;
+        let channel = Channel::new(socket, Role::Server, wanted.options.timeout, wanted.buffer_bytes)?;
+        watchdog(Box::new(channel.peer_has_gone()));
+        let result = RunResult::new(wanted.options.transport, Limits::default());
+        let mut serving = Serving { channel: &channel, wanted: &wanted, result, end: None };
+        if let Err(error) = serving.open(pairs, resources).and_then(|end| serving.obey(end)) {
+            let own = serving.end.as_mut().map(|end| end.diagnostics(false)).unwrap_or_default();
+            let (failure, theirs) = channel.farewell(&error, own.clone());
+            own.note_in(&mut serving.result.remote);
+            if let Some(theirs) = theirs {
+                theirs.note_in(&mut serving.result.local);
+            }
+            serving.result.error = Some(failure);
+        }
+        Ok(serving.result)
+    }
+}
+
+fn read_request(socket: &TcpStream) -> Result<Request> {
+    let mut from = Deadline::after(REQUEST_TIMEOUT, socket);
+    loop {
+        match frame::read(&mut from, MAX_FRAME).map_err(|error| broken(&error, "client", REQUEST_TIMEOUT))? {
+            Message::Heartbeat => {}
+            message => return Ok(take!(message, Message::Open(request) => *request)),
+        }
+    }
+}
+
+impl Wanted {
+    fn new(request: Request, defaults: &Defaults) -> Result<Self> {
+        let Request {
+            options,
+            placement,
+            kind: Memory { kind: client_memory, .. },
+            pool,
+            offer,
+            buffer_bytes,
+            threads,
+        } = request;
+        let options = PathOptions::from(options);
+        options.check()?;
+        let offer = Offer::from(offer);
+        let addresses: usize = offer.ports.iter().map(|port| port.addresses.len()).sum();
+        if !(1..=MAX_THREADS).contains(&threads) || addresses > MAX_ADDRESSES {
+            fail!(Protocol, "the client asks for too many threads, or offers too many addresses");
+        }
+        let mut placement = Placement::from(placement);
+        let asked = placement.memory.take();
+        // A kind alone leaves the server its own choice of device.
+        let narrows =
+            |own: &Memory| asked.as_ref().is_none_or(|asked| asked.kind == own.kind && asked.accelerator.is_none());
+        placement.memory = defaults.memory.clone().filter(narrows).or(asked).or(Some(Memory::any(client_memory)));
+        placement.nic = placement.nic.or(defaults.nic.clone());
+        if placement.kind() == client_memory {
+            placement.pool = placement.pool.or(pool);
+        }
+        Ok(Self { options, placement, client_memory, offer, buffer_bytes, threads })
+    }
+}
+
+impl Serving<'_> {
+    fn open(&mut self, pairs: &PairMap, resources: Option<&dyn Resources>) -> Result<OpenEnd> {
+        let channel = self.channel;
+        let Wanted { options, placement, client_memory, offer, buffer_bytes, threads } = self.wanted;
+        let bytes = memory_needed(options.transport, placement.kind(), *buffer_bytes);
+        if let Some(resources) = resources {
+            resources.check_alone(bytes)?;
+        }
+        let mut candidates = Candidates::new(placement, *options, pairs)?;
+        candidates.offer.hint = Some(channel.local_ip());
+        let path = choose_path(offer, &candidates.offer, options)?;
+        if let Some(resources) = resources {
+            let port = path.as_ref().map_or("TCP".into(), |path| path.server.port.label());
+            resources.take_turn(&port, channel.stop(), &|| channel.send(Message::Waiting(port.clone())))?;
+            resources.reserve(bytes)?;
+        }
+        (self.result.connect, self.result.mtu) = path.as_ref().map(|path| (path.connect, path.mtu)).unzip();
+        let grant = Grant {
+            path: path.clone().map(Into::into),
+            memory: Memory::any(placement.kind()),
+            boot_id: cpus::boot_id(),
+        };
+        let peer = take!(channel.exchange(Message::Granted(Box::new(grant)))?, Message::Settled(peer) => peer);
+        let peer_cpus = if peer.boot_id == cpus::boot_id() { &peer.end.cpus[..] } else { &[] };
+        self.result.local = peer.end.clone();
+        let endpoint = Endpoint::new(candidates, path.as_ref(), Role::Server, *threads, peer_cpus)?;
+        let mut end = OpenEnd::new(endpoint, path, channel, *client_memory)?;
+        end.meet(&peer)?;
+        self.result.remote = end.endpoint.end.clone();
+        channel.send(Message::Settled(end.introduction()))?;
+        Ok(end)
+    }
+
+    fn obey(&mut self, end: OpenEnd) -> Result<()> {
+        let channel = self.channel;
+        let end = self.end.insert(end);
+        loop {
+            match channel.receive()? {
+                Message::Row(row) => {
+                    let row = RowPlan::from(row);
+                    row.check()?;
+                    end.guarantees().check_size(row.size)?;
+                    if Layout::new(&row, Role::Server).bytes > self.wanted.buffer_bytes
+                        || row.threads > self.wanted.threads
+                    {
+                        fail!(Protocol, "a row needs more memory or threads than the client asked for");
+                    }
+                    end.run_row(channel, &row, &mut || Ok(()))?;
+                }
+                Message::Measured(row) if self.result.results.len() < MAX_ROWS => self.result.results.push(*row),
+                Message::Inspect => channel.send(Message::Diagnostics(end.diagnostics(true)))?,
+                message => {
+                    self.result.ceiling = take!(message, Message::Finish(ceiling) => ceiling);
+                    let diagnostics = end.diagnostics(false);
+                    diagnostics.clone().note_in(&mut self.result.remote);
+                    return channel.send(Message::Diagnostics(diagnostics));
+                }
+            }
+        }
+    }
+}

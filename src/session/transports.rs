@@ -1,0 +1,113 @@
+//! One end with its transport open. This is the one place where a session tells transports apart.
+
+use anyhow::Result;
+use backends::Kind;
+
+use super::endpoint::Endpoint;
+use super::monitor::PortMonitor;
+use super::row::{self, Barrier, RowOutcome};
+use crate::failure::fail;
+use crate::machine::cpus;
+use crate::plan::{PathOptions, Role, RowPlan, TransportKind};
+use crate::protocol::channel::Channel;
+use crate::protocol::message::{Diagnostics, Settled};
+use crate::transport::rc::RcTransport;
+use crate::transport::tcp::TcpTransport;
+use crate::transport::{Guarantees, Transport};
+use crate::verbs::path::{self, Offer, Path};
+
+enum AnyTransport {
+    Rc(Box<RcTransport>),
+    Tcp(TcpTransport),
+}
+
+pub struct OpenEnd {
+    transport: AnyTransport,
+    pub endpoint: Endpoint,
+    monitor: PortMonitor,
+}
+
+/// The server's choice of ports and GIDs, for a transport that uses any.
+pub fn choose_path(client: &Offer, server: &Offer, options: &PathOptions) -> Result<Option<Path>> {
+    match options.transport {
+        TransportKind::Verbs => path::choose(client, server, options).map(Some),
+        TransportKind::Tcp => Ok(None),
+    }
+}
+
+/// The memory that an end needs for buffers of `bytes`.
+pub fn memory_needed(transport: TransportKind, kind: Kind, bytes: u64) -> u64 {
+    match transport {
+        // Device memory is staged through at most as much again.
+        TransportKind::Tcp if kind != Kind::Host => bytes.saturating_mul(2),
+        TransportKind::Tcp | TransportKind::Verbs => bytes,
+    }
+}
+
+impl OpenEnd {
+    pub fn new(mut endpoint: Endpoint, path: Option<Path>, channel: &Channel, peer_memory: Kind) -> Result<Self> {
+        let transport = match (endpoint.options.transport, path) {
+            (TransportKind::Verbs, Some(path)) => {
+                let mut transport = endpoint.open_rc(path)?;
+                transport.peer_on_device = peer_memory != Kind::Host;
+                AnyTransport::Rc(Box::new(transport))
+            }
+            (TransportKind::Tcp, None) => AnyTransport::Tcp(TcpTransport {
+                role: endpoint.role,
+                allocator: endpoint.allocator.clone(),
+                server: if endpoint.role == Role::Server { channel.local } else { channel.peer },
+                timeout: channel.timeout,
+            }),
+            (TransportKind::Verbs, None) | (TransportKind::Tcp, Some(_)) => {
+                fail!(Protocol, "the server chose another transport")
+            }
+        };
+        Ok(Self { transport, monitor: PortMonitor::start(&endpoint), endpoint })
+    }
+
+    pub fn guarantees(&self) -> Guarantees {
+        match &self.transport {
+            AnyTransport::Rc(transport) => transport.guarantees(),
+            AnyTransport::Tcp(transport) => transport.guarantees(),
+        }
+    }
+
+    pub fn run_row(&self, channel: &Channel, row: &RowPlan, barrier: Barrier) -> Result<RowOutcome> {
+        match &self.transport {
+            AnyTransport::Rc(transport) => row::run(&**transport, &self.endpoint, channel, row, barrier),
+            AnyTransport::Tcp(transport) => row::run(transport, &self.endpoint, channel, row, barrier),
+        }
+    }
+
+    /// The transport, if it goes through an RDMA NIC.
+    pub fn rdma(&self) -> Option<&RcTransport> {
+        match &self.transport {
+            AnyTransport::Rc(transport) => Some(transport),
+            AnyTransport::Tcp(_) => None,
+        }
+    }
+
+    /// What the peer must know of this end.
+    pub fn introduction(&self) -> Box<Settled> {
+        Box::new(Settled {
+            end: self.endpoint.end.clone(),
+            boot_id: cpus::boot_id(),
+            partition: self.rdma().and_then(|transport| transport.partition),
+            pcie: self.endpoint.pcie_ceiling(),
+            warnings: self.endpoint.warnings.clone(),
+        })
+    }
+
+    /// Takes in the peer's introduction.
+    pub fn meet(&mut self, peer: &Settled) -> Result<()> {
+        self.endpoint.note_shared_cpu(peer);
+        match &mut self.transport {
+            AnyTransport::Rc(transport) => peer.partition.map_or(Ok(()), |key| transport.join_partition(key)),
+            AnyTransport::Tcp(_) => Ok(()),
+        }
+    }
+
+    pub fn diagnostics(&mut self, with_faults: bool) -> Diagnostics {
+        self.monitor.diagnostics(&self.endpoint, with_faults)
+    }
+}

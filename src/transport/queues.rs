@@ -1,0 +1,56 @@
+//! What the timed loops need of a transport.
+
+use anyhow::Result;
+
+use crate::plan::Batching;
+
+/// Requests of one queue that have completed.
+#[derive(Clone, Copy, Default)]
+pub struct Completion {
+    pub queue: u32,
+    pub count: u32,
+}
+
+pub type CompletionBatch = [Completion; 32];
+
+/// One thread's queues. A queue's messages go through its slots in turn, for as long as it lives.
+pub trait Queues: Send {
+    fn queues(&self) -> usize;
+
+    /// While nothing is in flight: messages of `size`, which fit the slots, in this batching.
+    fn tune(&mut self, size: u64, batching: Batching);
+
+    /// Posts as many whole batches as fit in `room`, and says how many requests that was.
+    /// With `last`, it posts exactly `room` requests and signals the final one.
+    fn post(&mut self, queue: usize, room: u32, last: bool) -> Result<u32>;
+
+    /// Posts one signalled request, in the single batching.
+    fn post_one(&mut self, queue: usize) -> Result<()> {
+        self.post(queue, 1, false).map(drop)
+    }
+
+    /// Polls up to this often for the only request in flight, while the peer sends nothing. Says whether it completed.
+    fn await_one(&mut self, _polls: u32) -> Result<bool> {
+        Ok(self.poll(&mut CompletionBatch::default())? > 0)
+    }
+
+    /// A shorter way than [`Queues::poll`] and [`Queues::post`] while the queues are to stay as full as they are:
+    /// polls this often, and replaces what completes. Says how many requests that was, or `None` if it has no such way.
+    fn poll_and_repost(&mut self, _polls: u32) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// Takes completions, and answers and counts what the peer has sent. Says how much of `batch` it filled.
+    fn poll(&mut self, batch: &mut CompletionBatch) -> Result<usize>;
+
+    /// Requests have been posted that no completion will cover until another is.
+    fn has_unsignalled(&self, queue: usize) -> bool;
+
+    fn posted(&self, queue: usize) -> u64;
+
+    /// On all its queues.
+    fn received(&self) -> u64;
+
+    /// Posts what makes the peer see all that has been written to it, and says how many requests that takes.
+    fn post_flush(&mut self) -> Result<u32>;
+}

@@ -48,7 +48,7 @@ entry_points! {
         cuDeviceGetName(*mut u8, c_int, c_int) -> u32;
         cuDeviceGetPCIBusId(*mut u8, c_int, c_int) -> u32;
         cuDeviceGetAttribute(*mut c_int, u32, c_int) -> u32;
-        cuDeviceTotalMem_v2(*mut usize, c_int) -> u32;
+        cuDeviceTotalMem_v2(*mut u64, c_int) -> u32;
         cuDeviceCanAccessPeer(*mut c_int, c_int, c_int) -> u32;
         cuDevicePrimaryCtxRetain(*mut Handle, c_int) -> u32;
         cuCtxSetCurrent(Handle) -> u32;

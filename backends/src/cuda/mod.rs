@@ -1,151 +1,149 @@
-//! NVIDIA GPUs, on the driver API and each GPU's primary context.
+//! NVIDIA GPUs, through the driver API and each GPU's primary context.
 
 mod api;
-mod discovery;
 
 use std::ffi::c_int;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::LazyLock;
 
-use crate::vendor::driver_api::{Handle, export_pages};
+use crate::vendor::driver_api::{Driver, DriverRuntime, Handle, Vendor};
 use crate::vendor::library::call;
-use crate::vendor::{Block, Details, Queue, Runtime, advised};
-use crate::{CopyRequest, Device, DmaBuf, Error, ErrorKind, Kind, Result};
+use crate::vendor::{Block, Details, Queue, system};
+use crate::{Kind, Result};
 use api::*;
 
-pub static RUNTIME: LazyLock<Result<Cuda>> = LazyLock::new(Cuda::start);
+/// The stream for reads and writes. On the default stream, threads would wait for each other.
+const STREAM: Handle = CU_STREAM_PER_THREAD;
 
-pub struct Cuda {
-    api: Api,
-    cards: Vec<c_int>,
-    /// Made on first use: a context takes a fraction of a second and hundreds of megabytes of the card.
-    contexts: Vec<OnceLock<Result<Handle>>>,
-    devices: Vec<Device>,
+type Cuda = DriverRuntime<Api>;
+
+pub static RUNTIME: LazyLock<Result<Cuda>> = LazyLock::new(|| Cuda::start(Api::load()?));
+
+impl Driver for Api {
+    type Card = c_int;
+
+    // SAFETY: each call stores only through the references that it is given, and is told the length of each slice.
+    // The entries that take a context or an address are unsafe to call.
+    const VENDOR: Vendor<Self> = unsafe {
+        Vendor {
+            kind: Kind::Cuda,
+            noun: "GPU",
+            tool: "nvidia-smi",
+            device_node: "/dev/nvidiactl",
+            kernel_module: "nvidia",
+            visibility_variables: &["CUDA_VISIBLE_DEVICES"],
+            init_advice: &[
+                (CUDA_ERROR_STUB_LIBRARY, "this is the toolkit's stub: take its folder off LD_LIBRARY_PATH"),
+                (CUDA_ERROR_SYSTEM_NOT_READY, "on a machine with NVSwitch, start nvidia-fabricmanager"),
+                (CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, "install the library and the kernel module of one driver version"),
+            ],
+            dmabuf_advice: "that takes NVIDIA's open kernel module, CUDA 11.7 and Linux 5.12, or newer ones",
+            unexportable_pool: None,
+
+            init: |api| (api.cuInit)(0),
+            check_init: |api, status| api.check("cuInit", status),
+            card_count: |api, count| call!(api, cuDeviceGetCount(count)),
+            card: |api, card, ordinal| call!(api, cuDeviceGet(card, ordinal)),
+            name: |api, text, card| call!(api, cuDeviceGetName(text.as_mut_ptr(), text.len() as c_int, card)),
+            bus_id: |api, text, card| call!(api, cuDeviceGetPCIBusId(text.as_mut_ptr(), text.len() as c_int, card)),
+            memory_bytes: |api, bytes, card| call!(api, cuDeviceTotalMem_v2(bytes, card)),
+            can_access_peer: |api, able, card, peer| call!(api, cuDeviceCanAccessPeer(able, card, peer)),
+            create_context: |api, context, card| call!(api, cuDevicePrimaryCtxRetain(context, card)),
+            set_context: |api, context| call!(api, cuCtxSetCurrent(context)),
+            free_device: |api, address| call!(api, cuMemFree_v2(address)),
+            free_pinned: |api, address| call!(api, cuMemFreeHost(address)),
+            write: |api, to, data| call!(api, cuMemcpyHtoDAsync_v2(to, data.as_ptr(), data.len(), STREAM)),
+            read: |api, from, data| call!(api, cuMemcpyDtoHAsync_v2(data.as_mut_ptr(), from, data.len(), STREAM)),
+            synchronize: |api| call!(api, cuStreamSynchronize(STREAM)),
+            export: |api, fd, address, bytes, pcie_mapping| {
+                // Flag 1 is CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE, which CUDA 12.8 added.
+                let flags = u64::from(pcie_mapping);
+                let kind = CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+                call!(api, optional cuMemGetHandleForAddressRange(fd, address, bytes, kind, flags))
+            },
+            pools: |_| &["device"],
+            details,
+            card_details,
+            supports_dmabuf,
+            rdma_obstacle,
+            allocate,
+            queue,
+        }
+    };
 }
 
-impl Cuda {
-    fn start() -> Result<Self> {
-        let api = Api::load()?;
-        let cards = discovery::start(&api)?;
-        let devices = (0..cards.len()).map(|index| discovery::describe(&api, &cards, index)).collect::<Result<_>>()?;
-        Ok(Self { api, contexts: vec![OnceLock::new(); cards.len()], cards, devices })
+fn details(api: &Api) -> Details {
+    let mut details = vec![("library", api.library.path.display().to_string())];
+    let mut version = 0;
+    // SAFETY: the call stores one int.
+    if unsafe { call!(api, cuDriverGetVersion(&mut version)) }.is_ok() {
+        details.push(("version", format!("{}.{}", version / 1000, version % 1000 / 10)));
     }
-
-    fn context(&self, device: usize) -> Result<Handle> {
-        let retain = || {
-            let mut context = Handle::default();
-            // SAFETY: it stores one handle.
-            unsafe { call!(self.api, cuDevicePrimaryCtxRetain(&mut context, self.cards[device])) }
-                .map_err(|error| advised(error.kind(), &error, "see in nvidia-smi what holds the GPU"))?;
-            Ok(context)
-        };
-        self.contexts[device].get_or_init(retain).clone()
-    }
-
-    /// Makes the GPU's context this thread's.
-    fn enter(&self, device: usize) -> Result<()> {
-        let context = self.context(device)?;
-        // SAFETY: the context is never released.
-        unsafe { call!(self.api, cuCtxSetCurrent(context)) }
-    }
-
-    /// Without this the driver would stage a copy between the two through host memory.
-    fn allow_peer(&self, device: usize, peer: usize) -> Result<()> {
-        let context = self.context(peer)?;
-        self.enter(device)?;
-        // SAFETY: the context is never released.
-        match unsafe { (self.api.cuCtxEnablePeerAccess)(context, 0) } {
-            CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
-            status => self.api.check("cuCtxEnablePeerAccess", status),
-        }
-    }
+    details.extend(system::settings(&["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"]).map(|set| ("environment", set)));
+    details
 }
 
-impl Runtime for Cuda {
-    const KIND: Kind = Kind::Cuda;
+fn supports_dmabuf(api: &Api, card: c_int) -> bool {
+    api.cuMemGetHandleForAddressRange.is_some() && api.attribute(card, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == Some(1)
+}
 
-    fn details(&self) -> Details {
-        discovery::runtime_details(&self.api)
-    }
-
-    fn devices(&self) -> &[Device] {
-        &self.devices
-    }
-
-    fn allocate(&self, device: usize, pool: Option<usize>, bytes: u64) -> Result<u64> {
-        self.enter(device)?;
-        if pool.is_none() {
-            let mut address = 0;
-            // SAFETY: it stores one pointer.
-            unsafe { call!(self.api, cuMemHostAlloc(&mut address, bytes as usize, CU_MEMHOSTALLOC_PORTABLE)) }?;
-            return Ok(address as u64);
-        }
+fn allocate(api: &Api, pool: Option<usize>, bytes: u64) -> Result<u64> {
+    if pool.is_none() {
         let mut address = 0;
-        // SAFETY: it stores one address.
-        unsafe { call!(self.api, cuMemAlloc_v2(&mut address, bytes as usize)) }?;
-        // SAFETY: the attribute is an unsigned int. NVIDIA asks for it on memory that a NIC shares; a refusal does
-        // no harm, since every copy here waits for its stream.
-        unsafe { (self.api.cuPointerSetAttribute)(&1, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address) };
-        Ok(address)
+        // SAFETY: the call stores one pointer.
+        unsafe { call!(api, cuMemHostAlloc(&mut address, bytes as usize, CU_MEMHOSTALLOC_PORTABLE)) }?;
+        return Ok(address as u64);
     }
+    let mut address = 0;
+    // SAFETY: the call stores one address.
+    unsafe { call!(api, cuMemAlloc_v2(&mut address, bytes as usize)) }?;
+    // NVIDIA asks for this attribute on memory that a NIC accesses. A failure is harmless, because every copy
+    // here waits for its stream.
+    // SAFETY: the attribute's value is an unsigned int.
+    unsafe { (api.cuPointerSetAttribute)(&1, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address) };
+    Ok(address)
+}
 
-    unsafe fn free(&self, block: &Block) -> Result<()> {
-        self.enter(block.device)?;
-        // SAFETY: the caller gives the block up.
-        unsafe {
-            match block.pool {
-                Some(_) => call!(self.api, cuMemFree_v2(block.address)),
-                None => call!(self.api, cuMemFreeHost(block.address as usize)),
-            }
-        }
+/// # Safety
+/// Both blocks hold `bytes` and outlive the queue.
+unsafe fn queue(cuda: &'static Cuda, source: Block, target: Block, bytes: u64) -> Result<Box<dyn Queue>> {
+    if source.device != target.device {
+        enable_peer_access(cuda, source.device, target.device)?;
+        enable_peer_access(cuda, target.device, source.device)?;
     }
+    cuda.enter(source.device)?;
+    let mut handle = Handle::default();
+    // SAFETY: the call stores one handle.
+    unsafe { call!(cuda.api, cuStreamCreate(&mut handle, CU_STREAM_NON_BLOCKING)) }?;
+    Ok(Box::new(Stream { cuda, handle, source, target, bytes: bytes as usize }))
+}
 
-    // The default stream would make the threads of a run wait for each other.
-    unsafe fn write(&self, device: usize, address: u64, data: &[u8]) -> Result<()> {
-        self.enter(device)?;
-        // SAFETY: the caller vouches for the range, and the copy ends while `data` is borrowed.
-        unsafe {
-            call!(self.api, cuMemcpyHtoDAsync_v2(address, data.as_ptr(), data.len(), CU_STREAM_PER_THREAD))?;
-            call!(self.api, cuStreamSynchronize(CU_STREAM_PER_THREAD))
-        }
-    }
+fn card_details(api: &Api, card: c_int) -> Details {
+    let number = |attribute| api.attribute(card, attribute).map(|value| value.to_string());
+    let flag = |attribute| api.attribute(card, attribute).map(|value| (value != 0).to_string());
+    let major = number(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+    let minor = number(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    let details = [
+        ("compute_capability", major.zip(minor).map(|(major, minor)| format!("{major}.{minor}"))),
+        ("multiprocessors", number(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)),
+        ("copy_engines", number(CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT)),
+        ("shares_host_memory", flag(CU_DEVICE_ATTRIBUTE_INTEGRATED)),
+    ];
+    details.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+}
 
-    unsafe fn read(&self, device: usize, address: u64, data: &mut [u8]) -> Result<()> {
-        self.enter(device)?;
-        // SAFETY: as in `write`.
-        unsafe {
-            call!(self.api, cuMemcpyDtoHAsync_v2(data.as_mut_ptr(), address, data.len(), CU_STREAM_PER_THREAD))?;
-            call!(self.api, cuStreamSynchronize(CU_STREAM_PER_THREAD))
-        }
-    }
+fn rdma_obstacle(api: &Api, card: c_int) -> Option<String> {
+    let text = "the driver says that this GPU has no GPUDirect RDMA, which takes a data-centre or workstation card";
+    (api.attribute(card, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) == Some(0)).then(|| text.into())
+}
 
-    fn export_dmabuf(&self, block: &Block, pcie_mapping: bool) -> Result<DmaBuf> {
-        if !discovery::exports(&self.api, self.cards[block.device]) {
-            let advice = "that takes NVIDIA's open kernel module, CUDA 11.7 and Linux 5.12, or newer ones";
-            let message = format!("the driver cannot export a dma-buf of cuda:{}; {advice}", block.device);
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        self.enter(block.device)?;
-        // The flag 1 is CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE, since CUDA 12.8.
-        let (kind, flags) = (CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, u64::from(pcie_mapping));
-        // SAFETY: for this kind of handle the call stores a new descriptor.
-        unsafe {
-            export_pages(
-                block,
-                |fd, address, bytes| call!(self.api, optional cuMemGetHandleForAddressRange(fd, address, bytes, kind, flags)),
-            )
-        }
-    }
-
-    unsafe fn queue(&'static self, source: Block, target: Block, request: &CopyRequest) -> Result<Box<dyn Queue>> {
-        if source.device != target.device {
-            self.allow_peer(source.device, target.device)?;
-            self.allow_peer(target.device, source.device)?;
-        }
-        self.enter(source.device)?;
-        let mut handle = Handle::default();
-        // SAFETY: it stores one handle.
-        unsafe { call!(self.api, cuStreamCreate(&mut handle, CU_STREAM_NON_BLOCKING)) }?;
-        Ok(Box::new(Stream { cuda: self, handle, source, target, bytes: request.bytes as usize }))
+/// Without peer access, the driver stages a copy between two GPUs through host memory.
+fn enable_peer_access(cuda: &Cuda, device: usize, peer: usize) -> Result<()> {
+    let context = cuda.context(peer)?;
+    cuda.enter(device)?;
+    // SAFETY: the context is never released.
+    match unsafe { (cuda.api.cuCtxEnablePeerAccess)(context, 0) } {
+        CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+        status => cuda.api.check("cuCtxEnablePeerAccess", status),
     }
 }
 

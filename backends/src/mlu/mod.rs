@@ -1,142 +1,120 @@
-//! Cambricon cards, on the cn driver API.
+//! Cambricon cards, through the CNDrv driver API.
 //!
-//! Its header does not promise that a copy has arrived when the call returns, so `cnCtxSync` follows.
+//! Its header does not promise that a copy has completed when the call returns, so `cnCtxSync` follows the copies.
 
 mod api;
-mod discovery;
 
+use std::ffi::c_int;
 use std::ptr;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::LazyLock;
 
-use crate::vendor::driver_api::{Handle, export_pages};
+use crate::vendor::driver_api::{Driver, DriverRuntime, Handle, Vendor};
 use crate::vendor::library::call;
-use crate::vendor::{Block, Details, Queue, Runtime, advised};
-use crate::{CopyRequest, Device, DmaBuf, Error, ErrorKind, Kind, Result};
+use crate::vendor::{Block, Details, Queue, system};
+use crate::{Kind, Result};
 use api::*;
 
 const POOLS: [&str; 2] = ["device", "peerable"];
 const PEERABLE: usize = 1;
+const NO_PEERABLE_DMABUF: &str = "Cambricon offers no dma-buf of the peerable pool; use the default pool";
 
-pub static RUNTIME: LazyLock<Result<Mlu>> = LazyLock::new(Mlu::start);
+type Mlu = DriverRuntime<Api>;
 
-pub struct Mlu {
-    api: Api,
-    cards: Vec<u64>,
-    /// One a card, made on first use: the driver cannot copy between two contexts of one card.
-    contexts: Vec<OnceLock<Result<Handle>>>,
-    devices: Vec<Device>,
+pub static RUNTIME: LazyLock<Result<Mlu>> = LazyLock::new(|| Mlu::start(Api::load()?));
+
+impl Driver for Api {
+    type Card = u64;
+
+    // SAFETY: each call stores only through the references that it is given, and is told the length of each slice.
+    // The entries that take a context or an address are unsafe to call.
+    const VENDOR: Vendor<Self> = unsafe {
+        Vendor {
+            kind: Kind::Mlu,
+            noun: "card",
+            tool: "cnmon",
+            device_node: "/dev/cambricon_ctl",
+            kernel_module: "cambricon-drv",
+            visibility_variables: &["CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES"],
+            init_advice: &[
+                (CN_ERROR_SYSTEM_DRIVER_MISMATCH, "install the CNToolkit that matches the kernel driver"),
+                (CN_ERROR_COMPAT_NOT_SUPPORT_ON_SYSTEM, "name cards of one generation in MLU_VISIBLE_DEVICES"),
+            ],
+            dmabuf_advice: "update Cambricon's driver and CNToolkit",
+            unexportable_pool: Some((PEERABLE, NO_PEERABLE_DMABUF)),
+
+            init: |api| (api.cnInit)(0),
+            check_init: |api, status| api.check("cnInit", status),
+            card_count: |api, count| call!(api, cnDeviceGetCount(count)),
+            card: |api, card, ordinal| call!(api, cnDeviceGet(card, ordinal)),
+            name: |api, text, card| call!(api, cnDeviceGetName(text.as_mut_ptr(), text.len() as u32, card)),
+            bus_id: |api, id, card| call!(api, optional cnDeviceGetPCIBusId(id.as_mut_ptr(), id.len() as c_int, card)),
+            memory_bytes: |api, bytes, card| call!(api, optional cnDeviceTotalMem(bytes, card)),
+            can_access_peer: |api, able, card, peer| call!(api, optional cnDeviceCanPeerAble(able, card, peer)),
+            create_context: |api, context, card| call!(api, cnCtxCreate(context, CONTEXT_SPINS, card)),
+            set_context: |api, context| call!(api, cnCtxSetCurrent(context)),
+            free_device: |api, address| call!(api, cnFree(address)),
+            free_pinned: |api, address| call!(api, optional cnFreeHost(address)),
+            write: |api, to, data| call!(api, cnMemcpyHtoD(to, data.as_ptr(), data.len() as u64)),
+            read: |api, from, data| call!(api, cnMemcpyDtoH(data.as_mut_ptr(), from, data.len() as u64)),
+            synchronize: |api| call!(api, cnCtxSync()),
+            export: |api, fd, address, bytes, _| {
+                let kind = CN_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+                call!(api, optional cnMemGetHandleForAddressRange(fd, address, bytes, kind, 0))
+            },
+            pools: |api| if api.cnMallocPeerAble.is_some() { &POOLS } else { &POOLS[..PEERABLE] },
+            card_details: |_, _| Vec::new(),
+            rdma_obstacle: |_, _| None,
+            details,
+            supports_dmabuf,
+            allocate,
+            queue,
+        }
+    };
 }
 
-impl Mlu {
-    fn start() -> Result<Self> {
-        let api = Api::load()?;
-        let cards = discovery::start(&api)?;
-        let devices = (0..cards.len()).map(|index| discovery::describe(&api, &cards, index)).collect::<Result<_>>()?;
-        Ok(Self { api, contexts: vec![OnceLock::new(); cards.len()], cards, devices })
+fn details(api: &Api) -> Details {
+    let mut details = vec![("library", api.library.path.display().to_string())];
+    for (name, function) in [("version", api.cnGetLibVersion), ("driver_version", api.cnGetDriverVersion)] {
+        let (mut major, mut minor, mut patch) = (0, 0, 0);
+        // SAFETY: the call stores three ints.
+        if function.is_some_and(|function| unsafe { function(&mut major, &mut minor, &mut patch) } == 0) {
+            details.push((name, format!("{major}.{minor}.{patch}")));
+        }
     }
+    details.extend(system::settings(Api::VENDOR.visibility_variables).map(|set| ("environment", set)));
+    details
+}
 
-    fn context(&self, device: usize) -> Result<Handle> {
-        let create = || {
-            let mut context = Handle::default();
-            // SAFETY: it stores one handle.
-            unsafe { call!(self.api, cnCtxCreate(&mut context, CONTEXT_SPINS, self.cards[device])) }
-                .map_err(|error| advised(error.kind(), &error, "see in cnmon what holds the card"))?;
-            Ok(context)
-        };
-        self.contexts[device].get_or_init(create).clone()
-    }
+fn supports_dmabuf(api: &Api, card: u64) -> bool {
+    let mut able = 0;
+    // SAFETY: the call stores one int.
+    let known = unsafe { call!(api, cnDeviceGetAttribute(&mut able, ATTRIBUTE_DMA_BUF_SUPPORTED, card)) }.is_ok();
+    known && able != 0 && api.cnMemGetHandleForAddressRange.is_some()
+}
 
-    /// Makes the card's context this thread's.
-    fn enter(&self, device: usize) -> Result<()> {
-        let context = self.context(device)?;
-        // SAFETY: the context is never destroyed.
-        unsafe { call!(self.api, cnCtxSetCurrent(context)) }
+fn allocate(api: &Api, pool: Option<usize>, bytes: u64) -> Result<u64> {
+    let mut address = 0;
+    let mut pointer = 0;
+    // SAFETY: each call stores one address.
+    unsafe {
+        match pool {
+            None => call!(api, optional cnMallocHost(&mut pointer, bytes)).map(|()| pointer as u64),
+            Some(PEERABLE) => call!(api, optional cnMallocPeerAble(&mut address, bytes)).map(|()| address),
+            Some(_) => call!(api, cnMalloc(&mut address, bytes)).map(|()| address),
+        }
     }
 }
 
-impl Runtime for Mlu {
-    const KIND: Kind = Kind::Mlu;
-
-    fn details(&self) -> Details {
-        discovery::runtime_details(&self.api)
-    }
-
-    fn devices(&self) -> &[Device] {
-        &self.devices
-    }
-
-    fn allocate(&self, device: usize, pool: Option<usize>, bytes: u64) -> Result<u64> {
-        self.enter(device)?;
-        let (mut address, mut pointer) = (0, 0);
-        // SAFETY: each stores one address.
-        unsafe {
-            match pool {
-                None => call!(self.api, optional cnMallocHost(&mut pointer, bytes)).map(|()| pointer as u64),
-                Some(PEERABLE) => call!(self.api, optional cnMallocPeerAble(&mut address, bytes)).map(|()| address),
-                Some(_) => call!(self.api, cnMalloc(&mut address, bytes)).map(|()| address),
-            }
-        }
-    }
-
-    unsafe fn free(&self, block: &Block) -> Result<()> {
-        self.enter(block.device)?;
-        // SAFETY: the caller gives the block up.
-        unsafe {
-            match block.pool {
-                Some(_) => call!(self.api, cnFree(block.address)),
-                None => call!(self.api, optional cnFreeHost(block.address as usize)),
-            }
-        }
-    }
-
-    unsafe fn write(&self, device: usize, address: u64, data: &[u8]) -> Result<()> {
-        self.enter(device)?;
-        // SAFETY: the caller vouches for the range, and the copy ends while `data` is borrowed.
-        unsafe {
-            call!(self.api, cnMemcpyHtoD(address, data.as_ptr(), data.len() as u64))?;
-            call!(self.api, cnCtxSync())
-        }
-    }
-
-    unsafe fn read(&self, device: usize, address: u64, data: &mut [u8]) -> Result<()> {
-        self.enter(device)?;
-        // SAFETY: as in `write`.
-        unsafe {
-            call!(self.api, cnMemcpyDtoH(data.as_mut_ptr(), address, data.len() as u64))?;
-            call!(self.api, cnCtxSync())
-        }
-    }
-
-    fn export_dmabuf(&self, block: &Block, _: bool) -> Result<DmaBuf> {
-        if block.pool == Some(PEERABLE) {
-            let message = "Cambricon offers no dma-buf of the peerable pool; use the default pool";
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        if !discovery::exports(&self.api, self.cards[block.device]) {
-            let advice = "update Cambricon's driver and CNToolkit";
-            let message = format!("the driver cannot export a dma-buf of mlu:{}; {advice}", block.device);
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        self.enter(block.device)?;
-        let kind = CN_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
-        // SAFETY: for this kind of handle the call stores a new descriptor.
-        unsafe {
-            export_pages(
-                block,
-                |fd, address, bytes| call!(self.api, optional cnMemGetHandleForAddressRange(fd, address, bytes, kind, 0)),
-            )
-        }
-    }
-
-    unsafe fn queue(&'static self, source: Block, target: Block, request: &CopyRequest) -> Result<Box<dyn Queue>> {
-        let way = match (source.pool, target.pool) {
-            (None, _) => Way::In,
-            (_, None) => Way::Out,
-            _ if source.device == target.device => Way::Within,
-            _ => Way::Peer { from: self.context(source.device)?, to: self.context(target.device)? },
-        };
-        Ok(Box::new(Copies { mlu: self, way, source, target, bytes: request.bytes }))
-    }
+/// # Safety
+/// Both blocks hold `bytes` and outlive the queue.
+unsafe fn queue(mlu: &'static Mlu, source: Block, target: Block, bytes: u64) -> Result<Box<dyn Queue>> {
+    let way = match (source.pool, target.pool) {
+        (None, _) => Way::In,
+        (_, None) => Way::Out,
+        _ if source.device == target.device => Way::Within,
+        _ => Way::Peer { from: mlu.context(source.device)?, to: mlu.context(target.device)? },
+    };
+    Ok(Box::new(Copies { mlu, way, source, target, bytes }))
 }
 
 #[derive(Clone, Copy)]

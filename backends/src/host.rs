@@ -2,8 +2,9 @@
 
 use std::io;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
 
-use crate::{Backend, Buffer, Device, DmaBuf, Error, ErrorKind, Kind, Request, Result, check_range};
+use crate::{Backend, Buffer, Device, DmaBuf, Error, ErrorKind, Kind, Request, Result, atomic_copy, check_range};
 
 const HUGE_PAGE: usize = 2 << 20;
 const MPOL_PREFERRED: libc::c_int = 1;
@@ -42,7 +43,7 @@ struct Mapping {
     bytes: u64,
 }
 
-// SAFETY: the mapping belongs to no thread, and is reached only by raw copies.
+// SAFETY: the mapping belongs to no thread, and safe code accesses it only atomically.
 unsafe impl Send for Mapping {}
 // SAFETY: as for Send.
 unsafe impl Sync for Mapping {}
@@ -74,6 +75,11 @@ impl Mapping {
         }
         let start = NonNull::new(start.cast()).expect("mmap never answers with null");
         Ok(Self { base, mapped, start, bytes: request.bytes })
+    }
+
+    fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the kernel maps whole pages, so the last word is mapped too. The mapping lives as long as `self`.
+        unsafe { atomic_copy::words(self.start, self.bytes) }
     }
 }
 
@@ -113,15 +119,13 @@ impl Buffer for Mapping {
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         check_range(self.bytes, offset, data.len())?;
-        // SAFETY: the range was checked.
-        unsafe { ptr::copy(data.as_ptr(), self.start.as_ptr().add(offset as usize), data.len()) };
+        atomic_copy::write(self.words(), offset as usize, data);
         Ok(())
     }
 
     fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
         check_range(self.bytes, offset, data.len())?;
-        // SAFETY: the range was checked.
-        unsafe { ptr::copy(self.start.as_ptr().add(offset as usize), data.as_mut_ptr(), data.len()) };
+        atomic_copy::read(self.words(), offset as usize, data);
         Ok(())
     }
 

@@ -15,6 +15,7 @@
 //! ```
 #![deny(missing_docs)]
 
+mod atomic_copy;
 mod copy;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -180,6 +181,9 @@ pub trait Backend: Send + Sync {
 /// An allocation, freed on drop. It keeps its runtime alive.
 ///
 /// A NIC may write a buffer at any time, so no method hands out a reference into it.
+///
+/// Threads may read and write a buffer at the same time. Where their ranges overlap, the result may mix old and new
+/// bytes. In host memory, `read` and `write` are relaxed atomic accesses to aligned 8-byte words.
 pub trait Buffer: Send + Sync {
     /// The address to register. Not a pointer.
     fn address(&self) -> u64;
@@ -188,6 +192,9 @@ pub trait Buffer: Send + Sync {
     fn bytes(&self) -> u64;
 
     /// The buffer's first byte, if it is host memory.
+    ///
+    /// Accesses through the pointer must not race with `read` or `write` on the same aligned 8-byte word, even if
+    /// they touch different bytes of it.
     fn host_pointer(&self) -> Option<NonNull<u8>>;
 
     /// Copies `data` in, and returns once it is there.

@@ -1,4 +1,4 @@
-//! Copies that an accelerator makes itself, with no NIC.
+//! Copies that an accelerator's own copy engines make, without a NIC.
 
 use crate::{Buffer, Result};
 
@@ -29,13 +29,13 @@ pub struct CopyRequest {
 }
 
 impl CopyRequest {
-    /// `bytes` between default pools, as the runtime sees fit.
+    /// A copy of `bytes` between default pools, on engines that the runtime chooses.
     pub fn new(from: Place, to: Place, bytes: u64) -> Self {
         Self { from, to, bytes, pool: None, engines: None }
     }
 }
 
-/// A source, a target and a queue between them. Copiers on different threads run at the same time.
+/// A source buffer, a target buffer and a queue that copies between them. Copiers can run in parallel threads.
 pub trait Copier: Send {
     /// The buffer that is read.
     fn source(&self) -> &dyn Buffer;
@@ -43,7 +43,7 @@ pub trait Copier: Send {
     /// The buffer that is written.
     fn target(&self) -> &dyn Buffer;
 
-    /// How it copies, for a result to record: the vendor's call, and the engines where they were chosen.
+    /// The name of the vendor's copy function, followed by the engines if the request chose any.
     fn method(&self) -> String;
 
     /// Copies the whole source `times` times, back to back, and returns once every copy has arrived.

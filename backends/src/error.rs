@@ -7,11 +7,11 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// No library, driver, permission or device, or a feature left out of the build.
+    /// The library, driver, permission or device is missing, or the backend was left out of the build.
     Unavailable,
     /// The request names a device, pool or range that does not exist.
     Invalid,
-    /// The memory is not there to be had.
+    /// There is not enough free memory.
     OutOfMemory,
     /// This runtime or driver lacks the feature; the rest still works.
     Unsupported,
@@ -31,7 +31,7 @@ impl Error {
         Self { kind, message: message.into() }
     }
 
-    /// Its class.
+    /// The category of the failure.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }

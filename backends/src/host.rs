@@ -55,10 +55,11 @@ impl Mapping {
             bytes.ok_or_else(|| Error::new(ErrorKind::Invalid, format!("cannot allocate {} bytes", request.bytes)))?;
         let transparent = !request.huge_pages && bytes >= HUGE_PAGE;
         let length = if request.huge_pages || transparent { bytes.next_multiple_of(HUGE_PAGE) } else { bytes };
-        // mmap aligns to a base page only: the slack lets the buffer start on a huge one.
+        // mmap aligns only to a base page, so map one extra huge page and start the buffer on a huge-page boundary.
         let mapped = length + if transparent { HUGE_PAGE } else { 0 };
         let huge = if request.huge_pages { libc::MAP_HUGETLB | libc::MAP_HUGE_2MB } else { 0 };
-        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | huge);
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | huge;
         // SAFETY: a new anonymous mapping overlaps nothing.
         let base = unsafe { libc::mmap(ptr::null_mut(), mapped, access, flags, -1, 0) };
         if base == libc::MAP_FAILED {
@@ -67,7 +68,7 @@ impl Mapping {
         let slack = if transparent { base.addr().next_multiple_of(HUGE_PAGE) - base.addr() } else { 0 };
         let start = base.wrapping_byte_add(slack);
         if transparent {
-            // SAFETY: the range is inside the mapping. A kernel that declines the advice still gives memory.
+            // SAFETY: the range is inside the mapping. If the call fails, the buffer uses base pages.
             unsafe { libc::madvise(start, length, libc::MADV_HUGEPAGE) };
         }
         if let Some(node) = request.numa_node {
@@ -93,13 +94,14 @@ fn refusal(request: &Request, length: usize, cause: &io::Error) -> Error {
     Error::new(ErrorKind::OutOfMemory, message)
 }
 
-/// A preference only: containers often forbid mbind, and first touch by a thread on that node does the same.
+/// Asks the kernel to place the range on a NUMA node. Failure is ignored: containers often forbid mbind, and the pages
+/// still land on that node if a thread running there touches them first.
 fn prefer_node(start: *mut libc::c_void, length: usize, node: usize) {
     const BITS: usize = libc::c_ulong::BITS as usize;
     let mut mask = [0 as libc::c_ulong; MAX_NUMA_NODES / BITS];
     if let Some(word) = mask.get_mut(node / BITS) {
         *word = 1 << (node % BITS);
-        // SAFETY: the range is mapped, and the kernel reads one bit less than it is told.
+        // SAFETY: the range is mapped, and mbind reads `maxnode - 1` bits, which is the size of the mask.
         unsafe { libc::syscall(libc::SYS_mbind, start, length, MPOL_PREFERRED, mask.as_ptr(), MAX_NUMA_NODES + 1, 0) };
     }
 }

@@ -52,7 +52,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Every kind but the host's, whether or not it was built in.
+    /// Every kind except `Host`, including those left out of this build.
     pub const ACCELERATORS: &[Kind] = &[Kind::Rocm, Kind::Mlu, Kind::Cuda];
 
     /// The name that users type.
@@ -87,25 +87,26 @@ impl FromStr for Kind {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Device {
-    /// Its place in the runtime's list, which visibility variables may reorder.
+    /// Its index in the runtime's list, which variables such as `CUDA_VISIBLE_DEVICES` may reorder.
     pub index: usize,
     /// The product's name.
     pub name: String,
-    /// `dddd:bb:dd.f` in lower case, as sysfs spells it.
+    /// Its PCI address: `dddd:bb:dd.f` in lower case, as sysfs spells it.
     pub pci: Option<String>,
     /// The size of its memory.
     pub memory_bytes: Option<u64>,
     /// The names that [`Request::pool`] takes, the default first.
     pub pools: Vec<String>,
-    /// What else the runtime says, by snake_case name: `gfx`, `compute_units` and the like.
+    /// Other properties, keyed by snake_case name: `gfx`, `compute_units` and the like.
     pub details: Vec<(&'static str, String)>,
     /// Its links to the other cards.
     pub links: Vec<Link>,
-    /// Why no NIC can reach its memory, if the runtime says so. It explains a failure: only a registration decides.
+    /// Why a NIC cannot access its memory, if the runtime reports a reason. Use it to explain a failed registration,
+    /// not to skip one: only trying to register shows whether RDMA works.
     pub rdma_obstacle: Option<String>,
 }
 
-/// A way from one card to another.
+/// A peer-to-peer link from one card to another.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Link {
@@ -121,7 +122,7 @@ pub struct Link {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Request {
-    /// The least size of the buffer.
+    /// The minimum size of the buffer.
     pub bytes: u64,
     /// The accelerator's index. The host ignores it.
     pub device: usize,
@@ -136,17 +137,17 @@ pub struct Request {
 }
 
 impl Request {
-    /// `bytes` in the default pool of `device`.
+    /// A request for `bytes` in the default pool of `device`.
     pub fn new(device: usize, bytes: u64) -> Self {
         Self { device, bytes, ..Self::default() }
     }
 }
 
-/// An exported buffer.
+/// A buffer exported as a dma-buf.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct DmaBuf {
-    /// May cover more than the buffer. It can be closed once it is registered.
+    /// The dma-buf, which may cover more than the buffer. It can be closed once the memory region is registered.
     pub fd: OwnedFd,
     /// Where the buffer starts in `fd`.
     pub offset: u64,
@@ -154,10 +155,10 @@ pub struct DmaBuf {
 
 /// One kind of memory. Any thread may call it.
 pub trait Backend: Send + Sync {
-    /// Which kind.
+    /// The kind of memory that it allocates.
     fn kind(&self) -> Kind;
 
-    /// What there is to say of the runtime, by snake_case name: its library, its version, variables that steer it.
+    /// The runtime's library, version and relevant environment variables, keyed by snake_case name.
     fn details(&self) -> Vec<(&'static str, String)> {
         Vec::new()
     }
@@ -171,8 +172,8 @@ pub trait Backend: Send + Sync {
     /// Host memory that `device` copies to and from at full speed.
     fn allocate_pinned(&self, device: usize, bytes: u64) -> Result<Box<dyn Buffer>>;
 
-    /// Two new buffers, and the means to copy one to the other. [`ErrorKind::Unsupported`] says that there is no
-    /// direct way between the two places, or none with that many engines.
+    /// Allocates two buffers and a queue that copies one to the other. [`ErrorKind::Unsupported`] means that there is
+    /// no direct path between the two places, or none with that many engines.
     fn copier(&self, _request: &CopyRequest) -> Result<Box<dyn Copier>> {
         Err(Error::new(ErrorKind::Unsupported, format!("{} has no copy engine; name an accelerator", self.kind())))
     }
@@ -197,10 +198,10 @@ pub trait Buffer: Send + Sync {
     /// they touch different bytes of it.
     fn host_pointer(&self) -> Option<NonNull<u8>>;
 
-    /// Copies `data` in, and returns once it is there.
+    /// Copies `data` into the buffer at `offset`, and returns once the copy has completed.
     fn write(&self, offset: u64, data: &[u8]) -> Result<()>;
 
-    /// Copies `data` out.
+    /// Fills `data` from the buffer, starting at `offset`.
     fn read(&self, offset: u64, data: &mut [u8]) -> Result<()>;
 
     /// Exports the whole buffer. [`ErrorKind::Unsupported`] says that the runtime or the driver cannot.
@@ -209,8 +210,10 @@ pub trait Buffer: Send + Sync {
 
 /// Loads and starts the runtime for `kind`.
 ///
-/// The first call for a kind decides, and its runtime stays until the process ends. A forked child must `exec`
-/// before it uses one. `RDMA_GPU_BENCH_ROCM_LIBRARY`, `RDMA_GPU_BENCH_MLU_LIBRARY` and `RDMA_GPU_BENCH_CUDA_LIBRARY`
+/// Later calls for a kind return the first call's runtime or error. A runtime stays loaded until the process ends.
+/// A forked child must `exec` before it uses one.
+///
+/// `RDMA_GPU_BENCH_ROCM_LIBRARY`, `RDMA_GPU_BENCH_MLU_LIBRARY` and `RDMA_GPU_BENCH_CUDA_LIBRARY`
 /// name a library file in place of the usual search.
 pub fn open(kind: Kind) -> Result<Arc<dyn Backend>> {
     match kind {
@@ -229,7 +232,7 @@ pub fn open(kind: Kind) -> Result<Arc<dyn Backend>> {
     }
 }
 
-/// Refuses a range that leaves a buffer of `bytes`.
+/// Refuses a range that extends past the end of a buffer of `bytes`.
 fn check_range(bytes: u64, offset: u64, length: usize) -> Result<()> {
     match offset.checked_add(length as u64) {
         Some(end) if end <= bytes => Ok(()),

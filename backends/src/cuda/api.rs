@@ -6,7 +6,7 @@ use crate::vendor::driver_api::{Handle, describe};
 use crate::vendor::library::{Search, entry_points};
 use crate::{Error, ErrorKind, Result};
 
-/// The unversioned name is left out: it may be the toolkit's stub.
+/// The unversioned name is left out: it may be the CUDA toolkit's link-time stub, which cannot run anything.
 static SEARCH: Search = Search {
     variable: "RDMA_GPU_BENCH_CUDA_LIBRARY",
     names: &["libcuda.so.1"],
@@ -81,7 +81,7 @@ impl Api {
         Err(Error::new(kind, describe(call, status, self.cuGetErrorName, self.cuGetErrorString)))
     }
 
-    /// `None` where the driver does not know the attribute.
+    /// A device attribute, or `None` if the driver does not know it.
     pub fn attribute(&self, card: c_int, attribute: u32) -> Option<c_int> {
         let mut value = 0;
         // SAFETY: every attribute is an int.

@@ -147,7 +147,7 @@ fn enable_peer_access(cuda: &Cuda, device: usize, peer: usize) -> Result<()> {
     }
 }
 
-/// In the source's context, so that a copy between GPUs is a write.
+/// A stream in the source GPU's context, so that a copy between GPUs is a peer write, not a peer read.
 struct Stream {
     cuda: &'static Cuda,
     handle: Handle,
@@ -164,7 +164,7 @@ impl Queue for Stream {
     fn copy(&mut self, times: u64) -> Result<()> {
         let Self { cuda, handle, source, target, bytes } = *self;
         cuda.enter(source.device)?;
-        // SAFETY: the blocks outlive the queue, and the wait follows even where a copy was refused.
+        // SAFETY: the blocks outlive the queue, and the stream is synchronised even if a copy fails to start.
         unsafe {
             let enqueue = |_| call!(cuda.api, cuMemcpyAsync(target.address, source.address, bytes, handle));
             let queued = (0..times).try_for_each(enqueue);

@@ -136,9 +136,11 @@ struct Copies {
 
 impl Copies {
     fn copy_once(&self) -> Result<()> {
-        let (api, source, target, bytes) = (&self.mlu.api, self.source.address, self.target.address, self.bytes);
+        let api = &self.mlu.api;
+        let (source, target) = (self.source.address, self.target.address);
+        let bytes = self.bytes;
         let pinned = |address: u64| ptr::with_exposed_provenance_mut::<u8>(address as usize);
-        // SAFETY: the blocks hold `bytes` and outlive the queue, and `way` says where each is.
+        // SAFETY: the blocks hold `bytes` and outlive the queue, and `way` matches the kind of memory at each end.
         unsafe {
             match self.way {
                 Way::In => call!(api, cnMemcpyHtoD(target, pinned(source), bytes)),

@@ -119,7 +119,7 @@ impl Api {
         let kind = match status {
             HSA_STATUS_SUCCESS => return Ok(()),
             HSA_STATUS_ERROR_OUT_OF_RESOURCES => ErrorKind::OutOfMemory,
-            // Its answer to a size above the pool's.
+            // The runtime returns this status when the request is larger than the pool.
             HSA_STATUS_ERROR_INVALID_ALLOCATION if call == "hsa_amd_memory_pool_allocate" => ErrorKind::OutOfMemory,
             _ => ErrorKind::Failed,
         };

@@ -1,4 +1,4 @@
-//! What the runtime says of itself and of each GPU.
+//! Collects the properties of the HSA runtime and of each GPU.
 
 use std::env;
 use std::ffi::c_void;
@@ -10,7 +10,7 @@ use super::query::Answer;
 use crate::vendor::{Details, system};
 use crate::{Device, Link};
 
-/// They change which GPUs are seen, which pools there are, or what makes a copy.
+/// Environment variables that change which GPUs are visible, which pools exist, or which engine makes a copy.
 const VARIABLES: &[&str] = &[
     "ROCR_VISIBLE_DEVICES",
     "HSA_ENABLE_SDMA",
@@ -21,7 +21,7 @@ const VARIABLES: &[&str] = &[
     "HSA_OVERRIDE_GFX_VERSION",
 ];
 
-/// Hygon has not published their contract, so they are only looked for.
+/// Hygon has not documented these functions, so their presence is reported but they are never called.
 const GROUP_QUEUE_CALLS: [&str; 2] = ["hsa_ext_create_sdma_group_queue", "hsa_ext_destroy_sdma_group_queue"];
 
 const SMALL_BAR: &str =
@@ -52,10 +52,10 @@ pub fn describe(api: &Api, gpus: &[Gpu], index: usize) -> Device {
     let text = |attribute| api.agent_info(gpu.agent, attribute).map(Answer::text).filter(|text| !text.is_empty());
     let number = |attribute| api.agent_info(gpu.agent, attribute).map(Answer::number);
     let count = |attribute| number(attribute).map(|count| count.to_string());
-    // The constant is the index of a bit.
+    // The constant is a bit position, not a mask.
     let is_apu =
         number(HSA_AMD_AGENT_INFO_MEMORY_PROPERTIES).map(|bits| bits >> HSA_AMD_MEMORY_PROPERTY_AGENT_IS_APU & 1 == 1);
-    // The pools are views of one memory.
+    // All of a GPU's pools share the same physical memory, so the first one stands for all.
     let memory = gpu.pools.first().map(|(_, pool)| *pool);
     let large_bar = memory.and_then(|pool| api.reaches(gpu.host.agent, pool));
     let location = number(HSA_AMD_AGENT_INFO_DOMAIN).zip(number(HSA_AMD_AGENT_INFO_BDFID));
@@ -96,7 +96,8 @@ fn link(api: &Api, from: &Gpu, other: &Gpu, to: usize) -> Option<Link> {
     api.reaches(from.agent, pool)?.then_some(Link { to, kind, count: None })
 }
 
-/// The kernel puts the number of a GPU's partition into the function's bits, or above the bus.
+/// The PCI address of a GPU. For a partitioned GPU, the kernel puts the partition number into the function bits of
+/// `location`, or into the bits above the bus. So function 0 is used if it exists and the reported function does not.
 fn pci_address(domain: u64, location: u64, exists: impl Fn(&str) -> bool) -> String {
     let spelled =
         |function| format!("{domain:04x}:{:02x}:{:02x}.{function}", location >> 8 & 0xff, location >> 3 & 0x1f);

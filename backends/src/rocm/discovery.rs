@@ -9,7 +9,7 @@ use crate::vendor::library::call;
 use crate::vendor::{advised, system};
 use crate::{Error, ErrorKind, Result};
 
-/// The default comes first.
+/// Each pool's name and HSA flag. The first is the default.
 const POOLS: [(&str, u32); 3] = [
     ("coarse", HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED),
     ("fine", HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_FINE_GRAINED),
@@ -28,11 +28,11 @@ pub struct HostPool {
     pub pool: Handle,
 }
 
-/// There is at least one GPU.
+/// Initialises the runtime and returns its GPUs. Finding none is an error.
 pub fn start(api: &Api) -> Result<Vec<Gpu>> {
     // SAFETY: it has no preconditions.
     unsafe { call!(api, hsa_init()) }.map_err(|error| match node_trouble(api) {
-        // The runtime blames its resources for a driver that it cannot open, so the true cause goes first.
+        // The runtime reports "out of resources" when it cannot open the driver, so put the real cause first.
         Some(trouble) => Error::new(ErrorKind::Unavailable, format!("{trouble}; {error}")),
         None => advised(ErrorKind::Unavailable, &error, "see what rocminfo and dmesg say"),
     })?;
@@ -74,14 +74,17 @@ fn usable_pools(api: &Api, agent: Handle) -> Result<Vec<(Handle, u32)>> {
     Ok(api.pools(agent)?.into_iter().filter_map(usable).collect())
 }
 
-/// A coherent pool of each CPU that has memory. The one for kernel arguments is uncached, so it comes last.
+/// One fine-grained (coherent) pool for each CPU that has memory. The pool for kernel arguments is uncached, so it is
+/// chosen only if there is no other.
 fn host_pools(api: &Api, cpus: impl Iterator<Item = Handle>) -> Result<Vec<HostPool>> {
     let mut found = Vec::new();
     for agent in cpus {
         let pools = usable_pools(api, agent)?.into_iter();
         let coherent = pools.filter(|(_, flags)| flags & HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_FINE_GRAINED != 0);
         let best = coherent.min_by_key(|(_, flags)| flags & HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_KERNARG_INIT);
-        found.extend(best.map(|(pool, _)| HostPool { agent, pool }));
+        if let Some((pool, _)) = best {
+            found.push(HostPool { agent, pool });
+        }
     }
     Ok(found)
 }

@@ -1,7 +1,7 @@
 //! AMD GPUs and Hygon DCUs, on the HSA runtime alone.
 //!
-//! Bytes go in and out by asynchronous copies only. The CPU may have no window on the memory, and the runtime flushes
-//! what a NIC wrote ahead of such a copy.
+//! Device memory is read and written only by asynchronous copies, for two reasons: with a small BAR the CPU cannot
+//! map it, and the runtime flushes a NIC's earlier writes before such a copy.
 
 mod api;
 mod description;
@@ -23,7 +23,7 @@ use api::*;
 use discovery::Gpu;
 use signal::{End, Signal, Transfer};
 
-/// Ordinary host memory passes through a pinned buffer of this size.
+/// Copies to and from unpinned host memory are staged through a pinned bounce buffer of this size.
 const BOUNCE_BYTES: usize = 1 << 20;
 
 static API: LazyLock<Result<Api>> = LazyLock::new(Api::load);
@@ -33,13 +33,13 @@ pub struct Rocm {
     api: &'static Api,
     gpus: Vec<Gpu>,
     devices: Vec<Device>,
-    /// The pinned blocks, which need no bounce.
+    /// The pinned host blocks. A GPU copies to and from these directly, without a bounce buffer.
     pinned: Mutex<Vec<Block>>,
-    /// The idle ones of each GPU. There are as many as threads have read or written at once.
+    /// Each GPU's idle lanes. A new lane is created whenever a thread finds none idle.
     lanes: Vec<Mutex<Vec<Lane>>>,
 }
 
-/// What one read or write needs.
+/// The completion signal and the bounce buffer that one read or write uses.
 struct Lane {
     signal: Signal,
     bounce: u64,
@@ -64,10 +64,12 @@ impl Rocm {
         Ok(Self { api, gpus, devices, pinned: Mutex::default(), lanes })
     }
 
-    /// A copy that the GPU has no access for aborts the process. A later grant replaces an earlier one.
+    /// Gives `agents` access to the block at `address`, replacing any earlier grant. A GPU that copies memory without
+    /// access to it aborts the process.
     fn grant(&self, address: u64, agents: &[Handle]) -> Result<()> {
-        let (count, address) = (agents.len() as u32, address as usize);
-        // SAFETY: the list has that length, and the runtime looks the address up.
+        let count = agents.len() as u32;
+        let address = address as usize;
+        // SAFETY: `agents` has `count` entries, and the runtime validates the address.
         unsafe { call!(self.api, hsa_amd_agents_allow_access(count, agents.as_ptr(), ptr::null(), address)) }
     }
 
@@ -92,23 +94,27 @@ impl Rocm {
     }
 
     /// # Safety
-    /// `bytes` at `address` lie in a live block on `device`. `host` is valid for as many, and for writes if `Out`.
+    /// `bytes` at `address` lie in a live block on `device`. `host` is valid for reads of `bytes`, and also for writes
+    /// if `way` is `Out`.
     unsafe fn exchange(&self, device: usize, address: u64, host: *mut u8, bytes: usize, way: Direction) -> Result<()> {
-        let (gpu, mut lane) = (&self.gpus[device], self.lane(device)?);
+        let gpu = &self.gpus[device];
+        let mut lane = self.lane(device)?;
         let mut copy = |offset: usize, pinned: u64, bytes: usize| {
             let on_card = End { address: address + offset as u64, agent: gpu.agent };
             let on_host = End { address: pinned, agent: gpu.host.agent };
             let (from, to) = if way == Direction::In { (on_host, on_card) } else { (on_card, on_host) };
-            // SAFETY: the host's end is pinned for this GPU, and the wait follows at once.
+            // SAFETY: the host memory is pinned for this GPU, and the next line waits for the copy.
             unsafe { lane.signal.start(&Transfer { from, to, bytes, engine: None }) }?;
             lane.signal.wait(HSA_WAIT_STATE_BLOCKED)
         };
-        let (own, bounce) = (host.expose_provenance() as u64, ptr::with_exposed_provenance_mut(lane.bounce as usize));
+        let own = host.expose_provenance() as u64;
+        let bounce = ptr::with_exposed_provenance_mut(lane.bounce as usize);
         let outcome = if self.is_pinned(device, own, bytes) {
             copy(0, own, bytes)
         } else {
             (0..bytes).step_by(BOUNCE_BYTES).try_for_each(|offset| {
-                let (piece, length) = (host.wrapping_add(offset), BOUNCE_BYTES.min(bytes - offset));
+                let piece = host.wrapping_add(offset);
+                let length = BOUNCE_BYTES.min(bytes - offset);
                 if way == Direction::In {
                     // SAFETY: the piece is inside the caller's range, and the bounce buffer is this lane's.
                     unsafe { ptr::copy_nonoverlapping(piece, bounce, length) };
@@ -139,13 +145,15 @@ impl Runtime for Rocm {
 
     fn allocate(&self, device: usize, pool: Option<usize>, bytes: u64) -> Result<u64> {
         let gpu = &self.gpus[device];
-        let (from, mut address) = (pool.map_or(gpu.host.pool, |pool| gpu.pools[pool].1), 0);
-        // SAFETY: it stores one pointer. Old runtimes refuse every flag, and Hygon's differ from AMD's.
+        let from = pool.map_or(gpu.host.pool, |pool| gpu.pools[pool].1);
+        let mut address = 0;
+        // No flags are passed: old runtimes reject all of them, and Hygon's flags differ from AMD's.
+        // SAFETY: the call stores one pointer.
         unsafe { call!(self.api, hsa_amd_memory_pool_allocate(from, bytes as usize, 0, &mut address)) }?;
         let block = Block { address: address as u64, bytes, device, pool };
         if pool.is_none() {
             self.grant(block.address, &[gpu.agent]).inspect_err(|_| {
-                // SAFETY: nothing else knows the block.
+                // SAFETY: the block has not been handed out yet.
                 let _ = unsafe { self.free(&block) };
             })?;
             lock(&self.pinned).push(block);
@@ -156,17 +164,17 @@ impl Runtime for Rocm {
     unsafe fn free(&self, block: &Block) -> Result<()> {
         signal::check_none_abandoned()?;
         lock(&self.pinned).retain(|pinned| pinned.address != block.address);
-        // SAFETY: the caller gives the block up, and no copy is in flight.
+        // SAFETY: the caller does not use the block again, and no copy is in flight.
         unsafe { call!(self.api, hsa_amd_memory_pool_free(block.address as usize)) }
     }
 
     unsafe fn write(&self, device: usize, address: u64, data: &[u8]) -> Result<()> {
-        // SAFETY: the caller vouches for the range, and `data` is only read.
+        // SAFETY: the caller guarantees the range, and `data` is only read.
         unsafe { self.exchange(device, address, data.as_ptr().cast_mut(), data.len(), Direction::In) }
     }
 
     unsafe fn read(&self, device: usize, address: u64, data: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller vouches for the range.
+        // SAFETY: the caller guarantees the range.
         unsafe { self.exchange(device, address, data.as_mut_ptr(), data.len(), Direction::Out) }
     }
 
@@ -178,8 +186,12 @@ impl Runtime for Rocm {
             };
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let (address, bytes, mut fd, mut offset) = (block.address as usize, block.bytes as usize, -1, 0);
-        // SAFETY: it stores a new descriptor, which the runtime's own call for that would only close.
+        let address = block.address as usize;
+        let bytes = block.bytes as usize;
+        let mut fd = -1;
+        let mut offset = 0;
+        // SAFETY: on success the call stores a new file descriptor. `OwnedFd` can own it, because the runtime's
+        // `hsa_amd_portable_close_dmabuf` does nothing more than close it.
         unsafe {
             call!(self.api, optional hsa_amd_portable_export_dmabuf(address, bytes, &mut fd, &mut offset))?;
             Ok(DmaBuf { fd: OwnedFd::from_raw_fd(fd), offset })
@@ -192,8 +204,9 @@ impl Runtime for Rocm {
             self.grant(source.address, &agents)?;
             self.grant(target.address, &agents)?;
         }
-        let (from, to, cpu) = (self.end(&source), self.end(&target), self.gpus[source.device].host.agent);
-        // SAFETY: access has been granted, and the caller vouches for the rest.
+        let (from, to) = (self.end(&source), self.end(&target));
+        let cpu = self.gpus[source.device].host.agent;
+        // SAFETY: access has been granted, and the caller guarantees the rest.
         Ok(Box::new(unsafe { queue::Stripes::new(self.api, from, to, cpu, request) }?))
     }
 }

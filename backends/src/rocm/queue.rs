@@ -32,7 +32,7 @@ impl Stripes {
     }
 }
 
-/// A small copy needs fewer engines than it is offered.
+/// Splits a copy into aligned stripes, one for each engine. A small copy may leave some engines unused.
 fn split(whole: Transfer, engines: &[u32]) -> Vec<Transfer> {
     let stride = whole.bytes.div_ceil(engines.len()).next_multiple_of(STRIPE_ALIGNMENT);
     let stripe = |(offset, engine): (usize, &u32)| {
@@ -46,21 +46,23 @@ fn split(whole: Transfer, engines: &[u32]) -> Vec<Transfer> {
 fn engines(api: &Api, whole: &Transfer, cpu: Handle, request: &CopyRequest, count: u32) -> Result<Vec<u32>> {
     let unsupported = |message: String| Err(Error::new(ErrorKind::Unsupported, message));
     let between_gpus = request.from != request.to && request.from != Place::Host && request.to != Place::Host;
-    // With these the runtime accepts an engine, and copies with a shader all the same.
+    // If one of these variables is 0, the runtime accepts a choice of engine but silently copies with a shader.
     for (variable, applies) in [("HSA_ENABLE_SDMA", true), ("HSA_ENABLE_PEER_SDMA", between_gpus)] {
         if applies && env::var_os(variable).is_some_and(|value| value == "0") {
             return unsupported(format!("{variable}=0 turns the SDMA engines off; unset it to choose among them"));
         }
     }
-    // The runtime does not answer for a copy within a GPU. Any engine can make one, as any can copy from the host.
-    let (from, mut idle) = (if request.from == request.to { cpu } else { whole.from.agent }, 0);
-    // SAFETY: it stores one mask.
+    // The runtime reports no engines for a copy within one GPU. Ask about a copy from the host instead, since every
+    // engine can make both.
+    let from = if request.from == request.to { cpu } else { whole.from.agent };
+    let mut idle = 0;
+    // SAFETY: the call stores one mask.
     unsafe { call!(api, optional hsa_amd_memory_copy_engine_status(whole.to.agent, from, &mut idle)) }.map_err(
         |error| advised(ErrorKind::Unsupported, &error, "a choice of engines takes ROCm 5.6, and idle engines"),
     )?;
     let mut engines: Vec<u32> = (0..u32::BITS).filter(|engine| idle >> engine & 1 == 1).collect();
     if request.to == Place::Host {
-        // The runtime's own choice in this direction, which leaves engine 0 to the other.
+        // Prefer engine 1 for device-to-host copies, as the runtime does. That leaves engine 0 for host-to-device.
         engines.sort_by_key(|engine| *engine != 1);
     }
     let offered = engines.len();

@@ -1,4 +1,4 @@
-//! One asynchronous copy at a time, and the wait for it.
+//! Starts an asynchronous copy, and waits for it on an HSA completion signal.
 
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,15 +8,15 @@ use super::api::*;
 use crate::vendor::library::call;
 use crate::{Error, ErrorKind, Result};
 
-/// No healthy card takes this long over one copy.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// A copy that takes longer than this is treated as hung.
+const COPY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Set once a copy has been given up on. The GPU may still make it, so from then on nothing is freed.
+/// Set once a copy has timed out. The GPU may still carry it out, so no memory is freed from then on.
 static ABANDONED: AtomicBool = AtomicBool::new(false);
 
 pub fn check_none_abandoned() -> Result<()> {
     if ABANDONED.load(Ordering::Relaxed) {
-        let seconds = PATIENCE.as_secs();
+        let seconds = COPY_TIMEOUT.as_secs();
         let message = format!("a copy did not end within {seconds} s; see what dmesg says of the GPU, and reset it");
         return Err(Error::new(ErrorKind::Failed, message));
     }
@@ -34,17 +34,18 @@ pub struct End {
 pub struct Transfer {
     pub from: End,
     pub to: End,
-    /// Above zero: an empty copy never signals.
+    /// Must not be zero, because an empty copy never completes its signal.
     pub bytes: usize,
     /// The number of an SDMA engine. `None` leaves the choice to the runtime.
     pub engine: Option<u32>,
 }
 
-/// Copies never share one: without PCIe atomics an engine stores a value where it would subtract.
+/// The completion signal of one copy at a time. Concurrent copies cannot share a signal, because without PCIe atomics
+/// an engine overwrites the signal's value instead of decrementing it.
 pub struct Signal {
     api: &'static Api,
     handle: Handle,
-    /// The runtime's ticks in about a second.
+    /// The timeout of a single wait call: about a second, in the runtime's timestamp ticks.
     slice: u64,
     pending: bool,
 }
@@ -52,19 +53,23 @@ pub struct Signal {
 impl Signal {
     pub fn new(api: &'static Api) -> Result<Self> {
         let mut handle = Handle::default();
-        // SAFETY: it stores one handle.
+        // SAFETY: the call stores one handle.
         unsafe { call!(api, hsa_signal_create(0, 0, ptr::null(), &mut handle)) }?;
         let slice = api.system_number(HSA_SYSTEM_INFO_TIMESTAMP_FREQUENCY).unwrap_or(0);
         Ok(Self { api, handle, slice, pending: false })
     }
 
     /// # Safety
-    /// The last copy has been waited for. The GPU has access to both ranges, which stay until this one has too.
+    /// The previous copy has been waited for. The GPU has access to both ranges, and they stay allocated until this
+    /// copy has been waited for.
     pub unsafe fn start(&mut self, transfer: &Transfer) -> Result<()> {
         check_none_abandoned()?;
-        let (Self { api, handle, .. }, Transfer { from, to, bytes, engine }) = (&*self, *transfer);
-        let (source, target, none) = (from.address as usize, to.address as usize, ptr::null());
-        // SAFETY: the caller vouches for the ranges. The last argument keeps a copy within one GPU on the engine.
+        let Self { api, handle, .. } = &*self;
+        let Transfer { from, to, bytes, engine } = *transfer;
+        let (source, target) = (from.address as usize, to.address as usize);
+        let none = ptr::null();
+        // The final `true` forces a copy within one GPU onto the SDMA engine, instead of a shader.
+        // SAFETY: the caller guarantees the ranges.
         unsafe {
             (api.hsa_signal_store_screlease)(*handle, 1);
             match engine {
@@ -93,7 +98,7 @@ impl Signal {
                 let message = format!("a copy failed with the signal value {value}; see what dmesg says of the GPU");
                 return Err(Error::new(ErrorKind::Failed, message));
             }
-            if self.pending && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            if self.pending && since.get_or_insert_with(Instant::now).elapsed() > COPY_TIMEOUT {
                 ABANDONED.store(true, Ordering::Relaxed);
             }
         }

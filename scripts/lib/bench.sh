@@ -2,7 +2,7 @@
 # What the benchmarks on the model NIC share. It is sourced from the project's root.
 # BINARY names a binary to measure in place of a release build.
 
-scripts/setup build test
+scripts/setup build models test
 [[ -n ${BINARY:-} ]] || cargo build --release --locked --quiet
 bench=${BINARY:-${CARGO_TARGET_DIR:-target}/release/rdma-gpu-bench}
 work=$(mktemp -d)

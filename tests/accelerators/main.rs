@@ -1,5 +1,10 @@
 //! Accelerator memory: the backends by themselves, `copy`, and RDMA runs, over the stand-ins in tests/lab.
-#![cfg(all(feature = "rocm", feature = "mlu", feature = "cuda"))]
+
+#[cfg(not(all(feature = "rocm", feature = "mlu", feature = "cuda")))]
+#[test]
+fn every_backend_is_built() {
+    panic!("tests/accelerators needs the features rocm, mlu and cuda");
+}
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -12,6 +17,7 @@ mod models;
 mod rdma;
 mod registration;
 mod runtimes;
+mod slow;
 
 fn rows<'a>(result: &'a serde_json::Value, list: &str) -> &'a [serde_json::Value] {
     result[list].as_array().unwrap()

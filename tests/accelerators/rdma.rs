@@ -4,12 +4,12 @@ use serde_json::{Value, json};
 
 use crate::models::*;
 use crate::rows;
-use crate::support::{BINARY, Lab, Server, eventually, in_guest, in_project, json_file, run};
+use crate::support::{BINARY, Lab, Server, in_project, run};
 
 /// The small size would go inline from host memory.
 const EVERYTHING: &str = "--op write,read,send --test bw,lat --size 8,70001 --iters 12 --format json";
 /// Two processes that spin would take turns slowly on a busy machine.
-const NIC: &str = "nap=20";
+pub const NIC: &str = "nap=20";
 
 /// All twelve rows of [`EVERYTHING`] arrived intact between these two memories.
 #[track_caller]
@@ -112,40 +112,4 @@ fn a_flipped_bit_on_a_card_is_found() {
         let result = lab.run("corrupt=40000", &arguments).exits(1).says("40000").json();
         assert_eq!(result["results"][0]["verified"], false);
     }
-}
-
-#[test]
-fn rocm_memory_with_a_large_bar_crosses_real_verbs() {
-    let (lab, model) = (Lab::new(), in_project("tests/lab"));
-    let cache = lab.path("cache");
-    // The guest would take minutes to compile the model.
-    run(lab.program(None, model.join("model-rocm").to_str().unwrap(), "true").env("XDG_CACHE_HOME", &cache)).exits(0);
-    let ends = "--mem rocm:0 --peer-mem rocm:1 --nic rxe0 --peer-nic rxe1 --timeout 60s";
-    let script = format!(
-        "XDG_CACHE_HOME={cache:?} {model:?}/model-rocm rdma-gpu-bench loopback {ends} {EVERYTHING} --out result.json"
-    );
-    in_guest(&lab, &format!("--share {model:?}"), &script).exits(0);
-    let result = json_file(lab.path("result.json"));
-    intact(&result, "rocm:0", "rocm:1");
-    assert_eq!([&result["local"]["nic"], &result["local"]["registration"]], ["rxe0", "peermem"]);
-}
-
-#[test]
-fn a_thousand_runs_leave_the_server_as_it_was() {
-    let lab = mlu();
-    let server = lab.server(NIC, "--max-memory 4M");
-    let client = server.client("--mem mlu --test bw --size 64K --qps 1 --iters 1");
-    // One shell under the stand-ins, whose scripts would take longer than the runs.
-    let serve = |runs: u32| {
-        let script = format!("seq {runs} | xargs -P3 -I% \"$0\" {client} >/dev/null");
-        let ran = run(lab.program(Some(NIC), "bash", "-c").args([&script, BINARY])).exits(0);
-        assert!(!ran.stderr.contains("leaked"), "{}", ran.stderr);
-        eventually("the server to reap its children", || server.process.children().is_empty().then_some(()));
-    };
-    serve(1);
-    let descriptors = server.process.descriptors();
-    serve(999);
-    eventually("the descriptors to be closed", || (server.process.descriptors() <= descriptors).then_some(()));
-    let maps = std::fs::read_to_string(format!("/proc/{}/maps", server.process.pid())).unwrap();
-    assert!(!maps.contains("memfd:model-device") && !server.process.output().contains("leaked"));
 }

@@ -1,12 +1,11 @@
 //! Planted faults, found end to end by real processes.
 
 use std::collections::HashSet;
-use std::fs;
 
 use serde_json::Value;
 
-use crate::model::{Model, assert_found, evidence, findings};
-use crate::support::{in_guest, json_file, run};
+use crate::model::{Model, assert_found, evidence};
+use crate::support::run;
 
 const EIGHT_HOSTS: &str = "--hosts n[1-8] --mem mlu";
 /// The host, its model NICs' settings, and the finding.
@@ -43,17 +42,15 @@ fn a_healthy_cluster_passes_with_three_partners_for_each_nic() {
     model.leaves_nothing_running();
 }
 
+/// The faults that the test of all at once lacks: it has no port at half rate, and its flipped bit is on a bad host.
 #[test]
-fn each_fault_alone_is_named() {
-    for (host, settings, finding) in FAULTS {
-        let model = Model::new(4);
-        model.plant(host, settings);
+fn a_port_at_half_rate_and_a_flipped_bit_are_each_named_alone() {
+    for (settings, finding) in [("1.gbps=100", "fail n3 model_1 port"), ("1.corrupt=4097", "fail n3 model_1 slot")] {
+        let model = Model::new(2);
         // The model has no port of 50 Gb/s, so half the rate takes a faster fleet.
-        if settings == "1.gbps=40" {
-            model.plant("all", "nics=4 gbps=200 nap=2000");
-            model.plant(host, "1.gbps=100");
-        }
-        assert_found(&model.accept(EIGHT_HOSTS).exits(1).json(), &[finding], 31);
+        model.plant("all", "nics=2 gbps=200 nap=2000");
+        model.plant("n3", settings);
+        assert_found(&model.accept("--hosts n[1-4] --mem mlu").exits(1).json(), &[finding], 7);
     }
 }
 
@@ -127,22 +124,4 @@ fn a_late_nic_is_named() {
         run(&mut model.command("--hosts n[1-4] --test lat --duration 200ms --latency-factor 8")).exits(1).json();
     assert_found(&result, &["fail n2 model_0 slot"], 3);
     assert!(evidence(&result, 0).contains("read latency"));
-}
-
-#[test]
-fn a_shaped_wire_is_found_over_real_verbs() {
-    let model = Model::new(0);
-    // Each host of the guest sees one device: libibverbs leaves out those whose device file is hidden.
-    let launcher = "mkdir /tmp/$1 && cp -a /dev/infiniband/uverbs${1#n} /tmp/$1\n\
-                    mount --bind /tmp/$1 /dev/infiniband\n\
-                    SYSFS_PATH=$PWD/sys exec sh -c \"$2\"";
-    fs::write(model.lab.path("launcher"), launcher).unwrap();
-    let script = "tc qdisc add dev wire1 root netem rate 2mbit\n\
-                  rdma-gpu-bench accept --hosts 'n[0-2]' --launch 'unshare --mount sh launcher {host}' --timeout 60s \
-                  --test bw --size 16K --qps 1 --depth 8 --duration 300ms --expect-gbps 0.1 --fail-percent 8 \
-                  --warn-percent 0 --out result.json";
-    in_guest(&model.lab, "--devices 3", script).exits(1);
-    let result = json_file(model.lab.path("result.json"));
-    assert_eq!(findings(&result), ["fail n1 rxe1 cable"], "{:#}", result["findings"]);
-    assert!(evidence(&result, 0).contains("when it receives"));
 }

@@ -3,6 +3,7 @@
 mod consumers;
 mod handshake;
 mod programs;
+mod slow;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -28,18 +28,6 @@ fn every_program_checks_its_payload_between_two_of_its_kind() {
 }
 
 #[test]
-fn timed_runs_end_together_with_perftest_and_with_the_product() {
-    let lab = Lab::new();
-    for command in ["ib_send_bw -D 1", "ib_write_lat -D 1", "ib_send_lat -D 1"] {
-        assert_eq!(rows(&both(&lab, "", command).1).len(), 1, "{command}");
-    }
-    for command in ["ib_send_bw -D 1", "ib_write_lat -D 1"] {
-        let (server, client) = pair(&lab, "", command, &format!("stock {command}"));
-        assert_eq!((rows(&server.exits(0)).len(), rows(&client.exits(0)).len()), (1, 1), "{command}");
-    }
-}
-
-#[test]
 fn both_directions_count_where_perftest_swaps_no_report() {
     let lab = Lab::new();
     let table = rows(&both(&lab, "", "ib_send_bw -D 1 -b --report-both").1);
@@ -56,18 +44,6 @@ fn a_server_with_no_flags_serves_a_smaller_size_in_another_unit() {
     let (server, client) = pair(&Lab::new(), "", "ib_write_bw", "stock ib_write_bw -s 4096 --report_gbits");
     let (mebibytes, gigabits) = (rows(&server.exits(0))[0][3], rows(&client.exits(0))[0][3]);
     assert!((mebibytes * 1048576.0 * 8e-9 - gigabits).abs() < 0.01, "{mebibytes} against {gigabits}");
-}
-
-#[test]
-fn sweeps_keep_step_with_perftest() {
-    let lab = Lab::new();
-    for command in
-        ["ib_write_lat -a -n 5", "ib_send_lat -a -n 5", "ib_send_bw -a -b -n 20 -q 2", "ib_read_bw -a -b -n 20"]
-    {
-        let stock = format!("stock {command}");
-        let (server, client) = pair(&lab, "", &stock, command);
-        assert_eq!((rows(&client.exits(0)).len(), rows(&server.exits(0)).len()), (23, 23), "{command}");
-    }
 }
 
 #[test]

@@ -29,6 +29,7 @@ pub struct Recording {
     /// The client's.
     pub flags: String,
     lines: Vec<Value>,
+    masked: Vec<String>,
 }
 
 impl Recording {
@@ -37,7 +38,24 @@ impl Recording {
         let mut lines: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
         let head = lines.remove(0);
         let field = |name: &str| head[name].as_str().map(String::from);
-        Self { nic: field("nic").unwrap(), under: field("under"), flags: field("flags").unwrap(), lines }
+        let masked = Vec::new();
+        Self { nic: field("nic").unwrap(), under: field("under"), flags: field("flags").unwrap(), lines, masked }
+    }
+
+    /// The values at these JSON pointers into a message must be there, but may differ from the recorded ones.
+    pub fn masking(mut self, pointers: &[&str]) -> Self {
+        self.masked.extend(pointers.iter().map(ToString::to_string));
+        self
+    }
+
+    fn mask(&self, message: &Value) -> Value {
+        let mut message = message.clone();
+        for pointer in &self.masked {
+            if let Some(value) = message.pointer_mut(pointer) {
+                *value = Value::Null;
+            }
+        }
+        message
     }
 
     /// `said` holds the bytes that the client and the server sent.
@@ -50,7 +68,7 @@ impl Recording {
             let [old, new] = [old.collect(), new.collect()].map(with_relative_seeds);
             assert_eq!(old.len(), new.len(), "{}: the {end} said {new:#?}", self.flags);
             for (old, new) in old.iter().zip(&new) {
-                compare(old, new, &format!("{}: {end}", self.flags));
+                compare(&self.mask(old), &self.mask(new), &format!("{}: {end}", self.flags));
             }
         }
     }

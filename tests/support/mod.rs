@@ -88,14 +88,6 @@ pub fn run(command: &mut Command) -> Ran {
     Running::start(command).finish()
 }
 
-/// Runs a bash script in the soft-RoCE guest, in `lab`'s folder, with the product on its PATH.
-pub fn in_guest(lab: &Lab, options: &str, script: &str) -> Ran {
-    let folder = Path::new(BINARY).parent().unwrap();
-    let mut command = Command::new(in_project("scripts/soft-roce"));
-    command.args(shlex::split(options).unwrap()).arg("--share").arg(folder).current_dir(lab.path(""));
-    run(command.arg(format!("PATH={}:$PATH\n{script}", shlex::try_quote(folder.to_str().unwrap()).unwrap())))
-}
-
 /// Waits until `look` finds something.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {

@@ -1,0 +1,48 @@
+//! The product at both ends.
+
+use serde_json::json;
+
+use crate::guest;
+use crate::support::{number, verified_rows};
+
+#[test]
+fn every_operation_crosses_the_wire_and_faults_are_explained() {
+    let records = guest::run(
+        r#"serve
+        across all --op write,read,send --test bw,lat,reg --size 8,5000,256K --iters 12
+        across shapes --op write,read,send --size 300 --duration 20ms --bidir --threads 2 --span 64K --notify immediate
+        across cm --op write,read,send --size 5000 --iters 12 --connect cm --tclass 106
+        record doctor rdma-gpu-bench doctor --mem host --format json
+        record memlock prlimit --memlock=1000000 setpriv --bounding-set=-ipc_lock rdma-gpu-bench loopback --size 1M
+        tc qdisc add dev wire1 root netem loss 3%
+        across lossy --test bw --size 64K --iters 40
+        tc qdisc change dev wire1 root netem loss 100%
+        across dead --test bw --size 64K"#,
+    );
+    let all = records.result("all", 0);
+    let rows = all["results"].as_array().unwrap();
+    assert!(rows.len() == 21 && rows[..18].iter().all(|row| row["verified"] == true), "{all}");
+    assert_eq!((&all["local"]["gid_index"], &all["remote"]["gid"]), (&json!(1), &json!("198.18.0.2")));
+    assert_eq!(all["local"]["emulated"], "software NIC");
+    assert_eq!(verified_rows(&records.result("shapes", 0)).len(), 6);
+    let cm = records.result("cm", 0);
+    assert_eq!((verified_rows(&cm).len(), &cm["connect"], &cm["remote"]["nic"]), (6, &json!("cm"), &json!("rxe1")));
+
+    let checks = records.result("doctor", 0);
+    let status = |id: &str| {
+        checks["checks"].as_array().unwrap().iter().find(|check| check["id"] == id).unwrap()["status"].clone()
+    };
+    assert_eq!(["verbs", "port", "gid", "mtu", "pcie-link"].map(status), ["ok", "ok", "ok", "ok", "unknown"]);
+    assert!(records.output("memlock", 3).contains("ulimit -l unlimited"));
+
+    let lossy = records.result("lossy", 0);
+    for end in ["local", "remote"] {
+        let rose = lossy[end]["counters"]["rose"].as_array().unwrap();
+        assert!(rose.iter().any(|rise| rise["class"] == "retransmit" && number(rise, "/by") > 0.0), "{lossy}");
+    }
+    assert!(lossy["results"][0]["reasons"][0].as_str().unwrap().contains("packets were lost"), "{lossy}");
+    assert_eq!(records.result("dead", 3)["error"]["code"], "completion");
+    for log in [records.text("dead.err"), records.text("server.log")] {
+        assert!(log.contains("transport retries exceeded") && log.contains("UDP port 4791"), "{log}");
+    }
+}

@@ -26,7 +26,10 @@ fn the_readmes_commands_run() {
         let arguments =
             arguments.replace("node2", &format!("127.0.0.1 --port {port}")).replace("--min-gbps 360", "--min-gbps 1");
         let here = "'127.0.0.[1-2]' --launch 'env HOST={host} sh -c' --duration 50ms --test bw --fail-percent 0 --warn-percent 0";
-        lab.run("", &arguments.replace("'gpu[001-128]'", here)).exits(0);
+        let ran = lab.run("", &arguments.replace("'gpu[001-128]'", here));
+        // An ordinary user's limit on locked memory rightly fails that one check.
+        let only_memlock_fails = ran.stdout.contains("fail    memlock") && ran.stdout.contains("checks: 1 fail,");
+        ran.exits(if only_memlock_fails { 1 } else { 0 });
     }
     assert!(commands >= 9 && lab.path("run.html").exists() && lab.path("sign-off.html").exists());
 }

@@ -20,7 +20,11 @@ fn rate(mut work: impl FnMut() -> anyhow::Result<()>) -> anyhow::Result<f64> {
 fn main() -> anyhow::Result<()> {
     let buffer = backends::open(Kind::Host)?.allocate(&Request::new(0, BYTES))?;
     let (pattern, plain) = (Pattern::new(1), vec![1; BYTES as usize]);
-    let copy = rate(|| Ok(buffer.write(0, black_box(&plain))?))?;
+    let mut copied = vec![0; plain.len()];
+    let copy = rate(|| {
+        black_box(&mut copied).copy_from_slice(black_box(&plain));
+        Ok(())
+    })?;
     let fill = rate(|| pattern.fill(&*buffer, 0, 0..BYTES))?;
     let check = rate(|| pattern.check(&*buffer, 0, 0..BYTES).map(|mismatch| assert_eq!(mismatch, None)))?;
     println!("copy  {copy:.1} GB/s");

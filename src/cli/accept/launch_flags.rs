@@ -1,0 +1,55 @@
+//! How agents are started.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::cluster::launch::{Binary, Launch, Launcher, allocation};
+use crate::failure::fail;
+use crate::plan::units::parse_duration;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Launching")]
+pub struct LaunchFlags {
+    /// ssh, slurm, or 'COMMAND {host}', which is given the remote command as ssh is
+    /// [default: slurm inside a job, else ssh]
+    #[arg(long, value_name = "HOW")]
+    launch: Option<Launcher>,
+    /// Where rdma-gpu-bench is on the hosts [default: where it is here]
+    #[arg(long, value_name = "PATH")]
+    binary: Option<String>,
+    /// Send this binary to each host, and remove it afterwards
+    #[arg(long, conflicts_with = "binary")]
+    copy_binary: bool,
+    /// The network interface over which hosts set up their measurements [default: the one they are reached on]
+    #[arg(long, value_name = "NAME")]
+    interface: Option<String>,
+    /// Give up on a host that is silent for this long, or three times as long while logging in
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "20s")]
+    timeout: Duration,
+}
+
+impl LaunchFlags {
+    pub fn launch(&self, hosts: &[String]) -> Result<Launch> {
+        if self.timeout < Duration::from_secs(1) {
+            fail!(Usage, "--timeout is at least 1s");
+        }
+        let launcher = match &self.launch {
+            Some(launcher) => launcher.clone(),
+            None if allocation()?.is_some_and(|job| hosts.iter().all(|host| job.contains(host))) => Launcher::Slurm,
+            None => Launcher::Ssh,
+        };
+        let own = std::env::current_exe().context("cannot find this binary")?;
+        let binary = match &self.binary {
+            Some(path) => Binary::At(path.clone()),
+            None if self.copy_binary => Binary::Sent(read_binary(&own)?.into()),
+            None => Binary::At(own.to_string_lossy().into_owned()),
+        };
+        Ok(Launch { launcher, binary, interface: self.interface.clone(), timeout: self.timeout })
+    }
+}
+
+fn read_binary(path: &Path) -> Result<Vec<u8>> {
+    std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}

@@ -1,0 +1,118 @@
+//! `accept`: a cluster in, a repair list out.
+
+mod host_flags;
+mod journal_file;
+mod launch_flags;
+mod measuring_flags;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::limit_flags::LimitFlags;
+use super::output_flags::OutputFlags;
+use super::report::Saved;
+use crate::cluster::coordinator::Coordinator;
+use crate::cluster::evidence::Evidence;
+use crate::cluster::forecast::Forecast;
+use crate::cluster::limits::ClusterLimits;
+use crate::cluster::resume::ResumeState;
+use crate::cluster::settings::Settings;
+use crate::cluster::verdict::Acceptance;
+use crate::cluster::{campaign, job, judge};
+use crate::failure::{Code, Failure, Status, fail};
+use crate::report::json::Head;
+use crate::report::{Document, print, render};
+use crate::text::warn;
+use host_flags::{HostFlags, chosen};
+use journal_file::open_journal;
+use launch_flags::LaunchFlags;
+use measuring_flags::{MeasuringFlags, changed_flag};
+
+const EXAMPLES: &str = "\
+--out also takes .xml (JUnit), .prom (Prometheus) and .exclude (the hosts that Slurm should avoid).
+
+Examples:
+  rdma-gpu-bench accept --hosts 'gpu[001-128]' --mem rocm --out result.json --out sign-off.html
+  salloc -N 64 --exclusive rdma-gpu-bench accept --mem cuda --exclude-nic mlx5_8
+  rdma-gpu-bench accept --hostfile hosts --copy-binary --soak 2h --dry-run
+  rdma-gpu-bench accept --retest result.json --out after-repairs.json
+
+Exit status: 0 pass, 1 fail, 2 wrong usage, 3 incomplete, 130 interrupted.";
+
+/// Every measurement is kept, and their number grows with the square of this.
+const MAX_HOSTS_IN_ALL_PAIRS: usize = 1024;
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Flags {
+    #[command(flatten)]
+    hosts: HostFlags,
+    #[command(flatten)]
+    measuring: MeasuringFlags,
+    #[command(flatten)]
+    limits: LimitFlags,
+    #[command(flatten)]
+    launching: LaunchFlags,
+    #[command(flatten)]
+    output: OutputFlags,
+    /// Where measurements go as they come [default: accept-TIME-PID.jsonl]
+    #[arg(long, value_name = "FILE")]
+    journal: Option<PathBuf>,
+    /// Show the plan and its expected time, and contact no host
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub fn run(flags: Flags) -> Result<Status> {
+    let output = flags.output.open::<Acceptance>()?;
+    let (ResumeState { evidence, hosts, passed }, limits) = flags.resume_state()?;
+    let names: Vec<String> = hosts.iter().map(|host| evidence.hosts[*host].name.clone()).collect();
+    if evidence.settings.all_pairs && names.len() > MAX_HOSTS_IN_ALL_PAIRS {
+        fail!(Usage, "--all-pairs takes at most {MAX_HOSTS_IN_ALL_PAIRS} hosts; run it on parts of the cluster");
+    }
+    limits.check_cover(&evidence.settings)?;
+    let launch = flags.launching.launch(&names)?;
+    job::check(&evidence.settings, launch.timeout)?;
+    if flags.dry_run {
+        let body = Forecast::new(names, launch.launcher.to_string(), evidence.settings);
+        print(&render(&Document { head: Head::now::<Forecast>(), body }, output.stdout)?)?;
+        return Ok(Status::Passed);
+    }
+
+    crate::interrupt::catch()?;
+    let mut journal = open_journal(flags.journal, &output, evidence, limits)?;
+    let outcome = campaign::run(&mut Coordinator::new(launch, hosts), &mut journal, &limits, &passed);
+    let error = outcome.as_ref().err().map(Failure::of);
+    let evidence = journal.end(error.clone());
+    match error {
+        Some(error) if error.code == Code::Usage => Err(error.into()),
+        _ => {
+            Ok(output.finish(judge::judge(evidence, limits))?.max(error.map_or(Status::Passed, |error| error.status())))
+        }
+    }
+}
+
+impl Flags {
+    fn resume_state(&self) -> Result<(ResumeState, ClusterLimits)> {
+        let named = self.hosts.named()?;
+        let excluded = self.hosts.excluded()?;
+        let Some(path) = &self.hosts.retest else {
+            let evidence = Evidence::new(self.measuring.over(Settings::default())?, &chosen(named, &excluded)?);
+            return Ok((ResumeState::fresh(evidence), self.limits.apply(ClusterLimits::default())?));
+        };
+        let (evidence, limits) = Saved::open(path)?.evidence()?;
+        let limits = self.limits.apply(limits)?;
+        let settings = self.measuring.over(evidence.settings.clone())?;
+        if let Some(flag) = changed_flag(&evidence.settings, &settings) {
+            let path = path.display();
+            fail!(Usage, "a retest keeps what passed in {path}, so it keeps that run's {flag}; start a new run");
+        }
+        let allowed = |host: &str| named.as_ref().is_none_or(|named| named.contains(host)) && !excluded.contains(host);
+        let resume_state = ResumeState::after(judge::judge(Evidence { settings, ..evidence }, limits), &allowed);
+        if resume_state.hosts.is_empty() {
+            warn(format_args!("{} leaves nothing to retest on these hosts", path.display()));
+        }
+        Ok((resume_state, limits))
+    }
+}

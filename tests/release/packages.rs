@@ -28,6 +28,14 @@ fn each_package_holds_a_binary_that_needs_only_the_c_runtime() {
         .says("TOKEN is empty");
 }
 
+#[test]
+fn a_binary_that_needs_a_newer_glibc_than_the_limit_is_not_packaged() {
+    let lab = Lab::new();
+    let package = in_project("scripts/package");
+    run(&mut lab.program(None, package.to_str().unwrap(), &format!("out {BINARY} 2.9"))).exits(1).says("limit is 2.9");
+    assert!(!lab.path("out").exists());
+}
+
 /// The C shim of rdma-mummy-sys is under GPL-2.0. It defines libibverbs' and librdmacm's own names.
 #[test]
 fn no_symbol_of_the_gpl_shim_is_in_the_binary() {

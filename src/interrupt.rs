@@ -1,23 +1,39 @@
-//! Ctrl-C and SIGTERM, as a flag that loops and waits look at.
+//! Ctrl-C, SIGTERM and a closed terminal, as a flag that loops and waits look at.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
+use std::{mem, ptr};
 
 use anyhow::Result;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use nix::libc;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::flag;
 
 use crate::failure::{Status, fail};
 
 static RAISED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
-/// From now on the first signal only raises the flag, and a second one ends the process.
+/// From now on a signal only raises the flag, and a second SIGINT or SIGTERM ends the process.
 pub fn catch() -> Result<()> {
+    let asked_before = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
-        let status = Status::Interrupted.exit_code().into();
-        signal_hook::flag::register_conditional_shutdown(signal, status, RAISED.clone())?;
-        signal_hook::flag::register(signal, RAISED.clone())?;
+        flag::register_conditional_shutdown(signal, Status::Interrupted.exit_code().into(), asked_before.clone())?;
+        flag::register(signal, asked_before.clone())?;
+        flag::register(signal, RAISED.clone())?;
+    }
+    // A terminal that closes may send it twice, from the shell and from the kernel. Under nohup it stays ignored.
+    if !is_ignored(SIGHUP) {
+        flag::register(SIGHUP, RAISED.clone())?;
     }
     Ok(())
+}
+
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and without a new action the call only reads the present one.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 pub fn raised() -> bool {

@@ -67,7 +67,13 @@ fn run() -> anyhow::Result<Status> {
     if let Some(program) = words.first().and_then(perftest::program_of) {
         return perftest::stand_in(program, words);
     }
-    match Command::parse() {
+    let command = match Command::try_parse() {
+        Ok(command) => command,
+        Err(usage) if usage.use_stderr() => usage.exit(),
+        // clap's own exit would give status 0 for help that could not be written.
+        Err(help) => return crate::report::stdout_outcome(help.print()).map(|()| Status::Passed),
+    };
+    match command {
         Command::Perftest(flags) => perftest::run(flags),
         Command::Server(flags) => server::run(flags),
         Command::Client(flags) => client::run(*flags),

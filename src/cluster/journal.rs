@@ -3,8 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::Write;
-use std::path::Path;
+use std::io::{self, Write};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -47,16 +46,15 @@ impl Journal {
         Self { evidence, file: None }
     }
 
-    pub fn create(path: &Path, head: &impl Serialize, evidence: Evidence, limits: ClusterLimits) -> Result<Self> {
-        let unwritable = |error| failure!(Usage, "cannot write {}: {error}; choose another --journal", path.display());
-        let mut file = File::create(path).map_err(unwritable)?;
+    /// Writes what is known before the run to `file`, which is empty.
+    pub fn begin(mut file: File, head: &impl Serialize, evidence: Evidence, limits: ClusterLimits) -> io::Result<Self> {
         let hosts = evidence.hosts.iter().map(|host| host.name.clone()).collect();
         let plan = Entry::Plan { settings: Cow::Borrowed(&evidence.settings), limits, hosts };
         let known = evidence.hosts.iter().filter(|host| host.survey.is_some() || host.lost.is_some());
         let earlier = evidence.earlier_measurements.iter().map(Cow::Borrowed).map(Entry::EarlierMeasurement);
-        write_line(&mut file, head).map_err(unwritable)?;
+        write_line(&mut file, head)?;
         for entry in [plan].into_iter().chain(known.map(Cow::Borrowed).map(Entry::Host)).chain(earlier) {
-            write_line(&mut file, &entry).map_err(unwritable)?;
+            write_line(&mut file, &entry)?;
         }
         Ok(Self { evidence, file: Some(file) })
     }
@@ -89,15 +87,18 @@ fn append(file: &mut Option<File>, entry: &Entry) {
     }
 }
 
-fn write_line(file: &mut File, line: &impl Serialize) -> std::io::Result<()> {
+fn write_line(file: &mut File, line: &impl Serialize) -> io::Result<()> {
     file.write_all((serde_json::to_string(line)? + "\n").as_bytes())
 }
 
-/// What a journal holds, with the limits of its run. A last line that is cut short is left out.
+/// What a journal holds, with the limits of its run. A last line that is cut short is left out, and so is a line with
+/// NULs, which stand for what a machine that crashed had not yet written.
 pub fn read(text: &str) -> Result<(Evidence, ClusterLimits)> {
-    let lines = text.split_inclusive('\n').zip(1..).filter(|(line, _)| !line.trim().is_empty()).skip(1);
+    let text = text.trim_end_matches(|c: char| c == '\0' || c.is_whitespace());
+    let last = text.lines().count();
+    let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty() && !line.contains('\0')).skip(1);
     let mut entries = lines.filter_map(|(line, number)| match serde_json::from_str(line) {
-        Err(error) if error.is_eof() && !line.ends_with('\n') => None,
+        Err(error) if error.is_eof() && number == last => None,
         entry => Some(entry.map_err(|error| failure!(Usage, "line {number} is not a journal's: {error}"))),
     });
     let Some(Entry::Plan { settings, limits, hosts }) = entries.next().transpose()? else {
@@ -117,6 +118,9 @@ pub fn read(text: &str) -> Result<(Evidence, ClusterLimits)> {
             Entry::EarlierMeasurement(measurement) => evidence.earlier_measurements.push(measurement.into_owned()),
             Entry::End { error } => evidence.error = error,
         }
+    }
+    if let Some(hole) = text.lines().position(|line| line.contains('\0')) {
+        evidence.error = Some(Failure::new(Code::Other, format!("line {} of the journal was never written", hole + 1)));
     }
     Ok((evidence, limits))
 }

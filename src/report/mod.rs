@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 
 use crate::failure::Status;
 pub use json::Document;
-pub use output::{Output, print};
+pub use output::{Output, print, stdout_outcome};
 pub use sheet::{Cell, Sheet};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! Where a result goes: stdout, and the files of `--out`.
 
-use std::fs::{self, OpenOptions};
 use std::io::{ErrorKind, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use super::json::Head;
 use super::{Document, Format, Report, render};
 use crate::failure::{Status, fail, failure};
+use crate::files;
 
 pub struct Output {
     /// When the command started.
@@ -17,44 +18,75 @@ pub struct Output {
     files: Vec<(PathBuf, Format)>,
 }
 
+/// How writing a result went.
+pub struct Delivery {
+    pub status: Result<Status>,
+    /// Whether a file now holds it as JSON. What a pipe or a terminal was given may be gone.
+    pub is_saved_as_json: bool,
+}
+
 impl Output {
     /// Checks the files before anything is measured, and leaves what they hold until there is something new.
     pub fn open<R: Report>(stdout: Format, paths: &[PathBuf]) -> Result<Self> {
         let files = paths.iter().map(|path| Ok((path.clone(), format_of::<R>(path)?))).collect::<Result<_>>()?;
         for path in paths {
-            let existed = path.symlink_metadata().is_ok();
-            let opened = OpenOptions::new().append(true).create(true).open(path);
-            opened
+            files::check_writable(path)
                 .map_err(|error| failure!(Usage, "cannot write {}: {error}; choose another --out", path.display()))?;
-            if !existed {
-                fs::remove_file(path)?;
-            }
         }
         Ok(Self { head: Head::now::<R>(), stdout, files })
     }
 
+    /// Whether `path` is one of the files, under any name.
+    pub fn writes_to(&self, path: &Path) -> bool {
+        let Ok(wanted) = files::resolve(path) else { return false };
+        self.files.iter().any(|(file, _)| files::resolve(file).is_ok_and(|file| file == wanted))
+    }
+
     /// Writes `body` to the files and to stdout.
     pub fn finish<R: Report>(&self, body: R) -> Result<Status> {
+        self.deliver(body).status
+    }
+
+    /// The files go first, so that a terminal that is closed or stopped does not cost them.
+    pub fn deliver<R: Report>(&self, body: R) -> Delivery {
         let document = Document { head: self.head.clone(), body };
-        let saved = self.save(&document);
-        print(&render(&document, self.stdout)?)?;
-        saved.map(|()| document.body.status())
+        let mut is_saved_as_json = false;
+        let mut saved = Ok(());
+        for (path, format) in &self.files {
+            let written = write(&document, path, *format);
+            is_saved_as_json |= written.is_ok() && *format == Format::Json && path.is_file();
+            saved = saved.and(written);
+        }
+        let printed = render(&document, self.stdout).and_then(|text| print(&text));
+        is_saved_as_json |= printed.is_ok() && self.stdout == Format::Json && stdout_is_on_disk();
+        Delivery { status: saved.and(printed).map(|()| document.body.status()), is_saved_as_json }
     }
 
     /// Writes the files alone. One that fails does not cost the others.
     pub fn save<R: Report>(&self, document: &Document<R>) -> Result<()> {
-        let write = |(path, format): &(PathBuf, Format)| {
-            crate::files::replace(path, &render(document, *format)?)
-                .with_context(|| format!("cannot write {}", path.display()))
-        };
-        self.files.iter().map(write).fold(Ok(()), Result::and)
+        self.files.iter().map(|(path, format)| write(document, path, *format)).fold(Ok(()), Result::and)
     }
 }
 
-/// To stdout. A reader that has gone, as `head` does, is no error.
+fn write<R: Report>(document: &Document<R>, path: &Path, format: Format) -> Result<()> {
+    files::replace(path, &render(document, format)?).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Pipes and terminals cannot be synchronised, and a network file system may report a full disk only then.
+fn stdout_is_on_disk() -> bool {
+    let stdout = std::io::stdout().as_fd().try_clone_to_owned().map(std::fs::File::from);
+    stdout.is_ok_and(|file| file.metadata().is_ok_and(|found| found.is_file()) && file.sync_data().is_ok())
+}
+
+/// To stdout.
 pub fn print(text: &str) -> Result<()> {
     let mut stdout = std::io::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+    stdout_outcome(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()))
+}
+
+/// The outcome of a write to stdout. A reader that has gone, as `head` does, is no error.
+pub fn stdout_outcome(written: std::io::Result<()>) -> Result<()> {
+    match written {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("cannot write to stdout"),
         _ => Ok(()),
     }

@@ -19,7 +19,8 @@ pub fn run(plan: &Plan, pairs: &PairMap, observer: &mut dyn Observer) -> RunResu
         let connect = || {
             let (near, far) = socket_pair().context("cannot connect to 127.0.0.1; bring the loopback interface up")?;
             // What goes wrong at that end reaches this one as a message.
-            scope.spawn(|| Session::hear(far, &defaults).and_then(|session| session.serve(pairs, None, drop)));
+            let serve = || Session::hear(far, &defaults).and_then(|session| session.serve(pairs, None, drop));
+            thread::Builder::new().spawn_scoped(scope, serve).context("cannot start a thread; raise `ulimit -u`")?;
             Ok(near)
         };
         client::run(plan, pairs, connect, observer)

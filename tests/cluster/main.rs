@@ -4,6 +4,7 @@ mod bad_input;
 mod blame;
 mod faults;
 mod jobs;
+mod keeping;
 mod launching;
 mod model;
 mod reports;

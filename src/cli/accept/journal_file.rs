@@ -1,5 +1,6 @@
-//! Where the journal goes.
+//! Where the journal goes, and when it is removed.
 
+use std::fs::{self, File, OpenOptions};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -7,20 +8,57 @@ use anyhow::Result;
 use crate::cluster::evidence::Evidence;
 use crate::cluster::journal::{self, Journal};
 use crate::cluster::limits::ClusterLimits;
+use crate::failure::{fail, failure};
+use crate::files;
 use crate::report::Output;
 use crate::report::json::Head;
 use crate::text::say;
 
-pub fn open_journal(
-    path: Option<PathBuf>,
-    output: &Output,
-    evidence: Evidence,
-    limits: ClusterLimits,
-) -> Result<Journal> {
-    let head = Head { kind: journal::KIND.into(), ..output.head.clone() };
-    let usual = || format!("accept-{}-{}.jsonl", head.started.replace(['-', ':'], ""), std::process::id()).into();
-    let path = path.unwrap_or_else(usual);
-    let journal = Journal::create(&path, &head, evidence, limits)?;
-    say(format_args!("the journal is {}", path.display()));
-    Ok(journal)
+pub struct JournalFile {
+    path: PathBuf,
+    head: Head,
+    is_named: bool,
+    /// A pipe or a device, which is there already and stays.
+    is_stream: bool,
+}
+
+impl JournalFile {
+    /// Checks the name, and touches nothing.
+    pub fn choose(named: Option<PathBuf>, output: &Output) -> Result<Self> {
+        let head = Head { kind: journal::KIND.into(), ..output.head.clone() };
+        let is_named = named.is_some();
+        let usual = || format!("accept-{}-{}.jsonl", head.started.replace(['-', ':'], ""), std::process::id()).into();
+        let path = named.unwrap_or_else(usual);
+        let is_stream = files::is_stream(&path);
+        if !is_stream && path.symlink_metadata().is_ok() {
+            fail!(Usage, "{} exists, and a journal replaces nothing; choose another --journal", path.display());
+        }
+        if !is_stream && output.writes_to(&path) {
+            fail!(Usage, "--journal and --out both name {}; give the journal a file of its own", path.display());
+        }
+        Ok(Self { path, head, is_named, is_stream })
+    }
+
+    pub fn create(&self, evidence: Evidence, limits: ClusterLimits) -> Result<Journal> {
+        let path = self.path.display();
+        let unwritable = |error| failure!(Usage, "cannot write {path}: {error}; choose another --journal");
+        let file: File =
+            OpenOptions::new().write(true).create_new(!self.is_stream).open(&self.path).map_err(unwritable)?;
+        let journal = Journal::begin(file, &self.head, evidence, limits).map_err(unwritable);
+        journal.inspect(|_| say(format_args!("the journal is {path}"))).inspect_err(|_| self.remove())
+    }
+
+    /// For a run that measured nothing.
+    pub fn remove(&self) {
+        if !self.is_stream {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+
+    /// For a run whose result holds all that the journal does.
+    pub fn remove_unless_named(&self) {
+        if !self.is_named {
+            self.remove();
+        }
+    }
 }

@@ -23,9 +23,9 @@ use crate::cluster::{campaign, job, judge};
 use crate::failure::{Code, Failure, Status, fail};
 use crate::report::json::Head;
 use crate::report::{Document, print, render};
-use crate::text::warn;
+use crate::text::{say, warn};
 use host_flags::{HostFlags, chosen};
-use journal_file::open_journal;
+use journal_file::JournalFile;
 use launch_flags::LaunchFlags;
 use measuring_flags::{MeasuringFlags, changed_flag};
 
@@ -56,7 +56,8 @@ pub struct Flags {
     launching: LaunchFlags,
     #[command(flatten)]
     output: OutputFlags,
-    /// Where measurements go as they come [default: accept-TIME-PID.jsonl]
+    /// Where measurements go as they come; it must not exist
+    /// [default: accept-TIME-PID.jsonl, which is removed once the result is saved as JSON]
     #[arg(long, value_name = "FILE")]
     journal: Option<PathBuf>,
     /// Show the plan and its expected time, and contact no host
@@ -74,6 +75,7 @@ pub fn run(flags: Flags) -> Result<Status> {
     limits.check_cover(&evidence.settings)?;
     let launch = flags.launching.launch(&names)?;
     job::check(&evidence.settings, launch.timeout)?;
+    let journal_file = JournalFile::choose(flags.journal, &output)?;
     if flags.dry_run {
         let body = Forecast::new(names, launch.launcher.to_string(), evidence.settings);
         print(&render(&Document { head: Head::now::<Forecast>(), body }, output.stdout)?)?;
@@ -81,16 +83,24 @@ pub fn run(flags: Flags) -> Result<Status> {
     }
 
     crate::interrupt::catch()?;
-    let mut journal = open_journal(flags.journal, &output, evidence, limits)?;
+    let mut journal = journal_file.create(evidence, limits)?;
     let outcome = campaign::run(&mut Coordinator::new(launch, hosts), &mut journal, &limits, &passed);
     let error = outcome.as_ref().err().map(Failure::of);
     let evidence = journal.end(error.clone());
-    match error {
-        Some(error) if error.code == Code::Usage => Err(error.into()),
-        _ => {
-            Ok(output.finish(judge::judge(evidence, limits))?.max(error.map_or(Status::Passed, |error| error.status())))
-        }
+    if let Some(error) = error.clone().filter(|error| error.code == Code::Usage) {
+        journal_file.remove();
+        return Err(error.into());
     }
+    let delivery = output.deliver(judge::judge(evidence, limits));
+    if delivery.is_saved_as_json {
+        journal_file.remove_unless_named();
+    }
+    // After a hang-up stdout fails too, which must not hide that the run was interrupted.
+    let written = delivery.status.unwrap_or_else(|error| {
+        say(format_args!("error: {error:#}"));
+        Status::Incomplete
+    });
+    Ok(written.max(error.map_or(Status::Passed, |error| error.status())))
 }
 
 impl Flags {

@@ -54,13 +54,13 @@ pub fn run(listen: bool, interface: Option<String>) -> Result<()> {
     };
     let mut output: Box<dyn Write> = Box::new(std::io::stdout());
     send(&mut output, &Reply::Hello(hello))?;
-    read_orders(std::io::stdin(), agent.inputs.clone());
+    read_orders(std::io::stdin(), agent.inputs.clone())?;
     let mut heard = Instant::now();
     if let Some(listener) = listener {
         let Some(stream) = listener.admit(|| inbox.try_recv().is_ok() || heard.elapsed() > TIMEOUT)? else {
             return Ok(());
         };
-        read_orders(stream.try_clone()?, agent.inputs.clone());
+        read_orders(stream.try_clone()?, agent.inputs.clone())?;
         output = Box::new(stream);
     }
 
@@ -123,12 +123,13 @@ fn send(output: &mut dyn Write, reply: &Reply) -> Result<()> {
     Ok(output.flush()?)
 }
 
-fn read_orders(input: impl Read + Send + 'static, inputs: Sender<Input>) {
-    thread::spawn(move || {
+fn read_orders(input: impl Read + Send + 'static, inputs: Sender<Input>) -> Result<()> {
+    let reader = thread::Builder::new().spawn(move || {
         let lines = BufReader::new(input).lines().map_while(Result::ok);
         for order in lines.filter_map(|line| protocol::decode(&line)) {
             let _ = inputs.send(Input::Order(order));
         }
         let _ = inputs.send(Input::End);
     });
+    reader.map(drop).context("cannot start a thread; raise `ulimit -u`")
 }

@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
+use serde_json::Value;
 
 use crate::model::{MEASURING, Model, assert_found, evidence};
-use crate::support::{BINARY, Ran, Running, in_project, json_file, run};
+use crate::support::{BINARY, Lab, Ran, Running, in_project, json_file, run};
 
 /// Writes `remote`, which stands in for the binary on hosts that a real launcher reaches. `host` is shell text.
 fn write_remote(model: &Model, host: &str) {
@@ -17,10 +19,16 @@ fn write_remote(model: &Model, host: &str) {
 
 /// Runs a script with a daemon of tests/lab. In it, `accept` is the command with the flags that all share.
 fn with_daemon(model: &Model, daemon: &str, hosts: usize, script: &str) -> Ran {
+    run(&mut daemon_command(model, daemon, hosts, script))
+}
+
+fn daemon_command(model: &Model, daemon: &str, hosts: usize, script: &str) -> Command {
     let accept = format!("#!/bin/sh\nexec '{BINARY}' accept {MEASURING} \"$@\"\n");
     fs::write(model.lab.path("accept"), accept).unwrap();
     let daemon = in_project("tests/lab").join(daemon);
-    run(model.lab.program(None, daemon.to_str().unwrap(), &format!("{hosts} bash -c")).arg(script))
+    let mut command = model.lab.program(None, daemon.to_str().unwrap(), &format!("{hosts} bash -c"));
+    command.arg(script);
+    command
 }
 
 #[test]
@@ -28,11 +36,174 @@ fn through_a_real_sshd() {
     let model = Model::new(2);
     write_remote(&model, "n$(echo $SSH_CONNECTION | cut -d' ' -f3 | cut -d. -f4)");
     model.plant("n3", "1.cable=10");
-    let script = "sh accept --hosts 'root@n[1-4],locked,closed' --binary $PWD/remote --format json";
+    let script = "sh accept --hosts 'root@n[1-4],locked,closed,stranger' --binary $PWD/remote --format json";
     let result = with_daemon(&model, "sshd", 4, script).exits(1).json();
-    assert_found(&result, &["fail root@n3 model_1 cable", "untested locked - host", "untested closed - host"], 7);
+    let untested = ["locked", "closed", "stranger"].map(|host| format!("untested {host} - host"));
+    assert_found(&result, &["fail root@n3 model_1 cable", &untested[0], &untested[1], &untested[2]], 7);
+    assert!(evidence(&result, 3).contains("accept-new"), "{}", evidence(&result, 3));
     assert!(evidence(&result, 1).contains("Permission denied") && evidence(&result, 2).contains("Connection refused"));
     model.leaves_nothing_running();
+}
+
+/// The hosts that were lost, each with its reason.
+fn lost_hosts(result: &Value) -> Vec<(&str, &str)> {
+    let hosts = result["hosts"].as_array().unwrap().iter();
+    let unsurveyed = hosts.filter(|host| !host["survey"].is_object() || host["lost"].is_string());
+    unsurveyed.map(|host| (host["name"].as_str().unwrap(), host["lost"].as_str().unwrap())).collect()
+}
+
+/// The hosts that launchers have written to the file `logins`, sorted.
+fn logins(model: &Model) -> Vec<String> {
+    let mut hosts: Vec<_> = fs::read_to_string(model.lab.path("logins")).unwrap().lines().map(String::from).collect();
+    hosts.sort();
+    hosts
+}
+
+#[test]
+fn every_host_gets_through_a_bastion_with_default_limits() {
+    let model = Model::new(1);
+    // The agents run without the model, so they have nothing to measure.
+    let script = r#"echo 'echo $1 >>logins; exec ssh -o BatchMode=yes -J n2 "$@"' >launch
+                    sh accept --hosts 'h[1-48],locked,closed' --launch 'sh launch {host}' --format json"#;
+    let result = with_daemon(&model, "sshd", 2, script).exits(3).json();
+    let lost = lost_hosts(&result);
+    assert!(matches!(lost[..], [("locked", _), ("closed", _)]), "{lost:#?}");
+    assert!(lost[0].1.contains("Permission denied") && lost[1].1.contains("Connection refused"), "{lost:#?}");
+    assert!(logins(&model).len() > 50, "the bastion dropped no connection, so this proves nothing");
+}
+
+#[test]
+fn a_login_is_tried_again_unless_its_words_say_that_it_cannot_work() {
+    let model = Model::new(1);
+    model.on_login("all", "nic+=' nap=2000'; echo $host >>logins");
+    model.on_login("n2", "[[ $(grep -c n2 logins) == 3 ]] || { echo 'Error from server: EOF' >&2; exit 1; }");
+    model.on_login("n3", "echo 'Error from server: EOF' >&2; exit 1");
+    model.on_login("n4", "echo 'me@n4: Permission denied (publickey).' >&2; exit 255");
+    let result = model.accept("--hosts n[1-4]").exits(3).json();
+    assert_found(&result, &["untested n3 - host", "untested n4 - host"], 2);
+    assert!(evidence(&result, 0).contains("Error from server: EOF"));
+    assert_eq!(logins(&model), ["n1", "n2", "n2", "n2", "n3", "n3", "n3", "n4"]);
+}
+
+#[test]
+fn no_more_logins_are_under_way_than_the_flag_allows() {
+    let model = Model::new(1);
+    model.on_login("all", "nic+=' nap=2000'; mkdir one || echo $host >>overlaps; sleep 0.2; rmdir one");
+    assert_found(&model.accept("--hosts n[1-4] --max-logins 1").exits(0).json(), &[], 4);
+    assert!(!model.lab.path("overlaps").exists());
+}
+
+#[test]
+fn a_copied_binary_runs_under_each_login_shell() {
+    let model = Model::new(1);
+    // Each shell is the name of a host. sshd too hands the command to the login shell after -c.
+    let accept = "accept --hosts sh,bash,tcsh,zsh,fish --launch '{host} -c' --interface lo --copy-binary";
+    let ran = model.lab.run_without_nic(&format!("{accept} --format json --journal run.jsonl"));
+    assert_eq!(lost_hosts(&ran.exits(3).json()), []);
+    assert_eq!(copies_in(&model.lab), 0);
+}
+
+fn copies_in(lab: &Lab) -> usize {
+    let names = fs::read_dir(lab.path("")).unwrap().map(|entry| entry.unwrap().file_name());
+    names.filter(|name| name.to_string_lossy().starts_with("rdma-gpu-bench.")).count()
+}
+
+#[test]
+fn a_copied_binary_passes_over_folders_that_are_noexec_or_full() {
+    let model = Model::new(1);
+    // Each host has mounts of its own. Only the second has a folder that will do, and it is the last to be tried.
+    let launch = r#"mount -t tmpfs -o noexec none /var/tmp; mount -t tmpfs -o size=64k none /dev/shm
+                    mount -t tmpfs -o noexec none /tmp; mkdir /tmp/home; [ $1 = n1 ] || mount -t tmpfs none /tmp/home
+                    TMPDIR=/absent XDG_RUNTIME_DIR= HOME=/tmp/home sh -c "$2"
+                    find /tmp /var/tmp /dev/shm -name 'rdma-gpu-bench*' >>left"#;
+    fs::write(model.lab.path("launch"), launch).unwrap();
+    let accept = "accept --hosts n[1-2] --launch 'unshare --mount sh -e launch {host}' --copy-binary --format json";
+    let result = model.lab.run_without_nic(accept).exits(3).json();
+    let lost = lost_hosts(&result);
+    assert!(matches!(lost[..], [("n1", why)] if why.contains("noexec") && why.contains("set TMPDIR")), "{lost:?}");
+    assert_eq!(fs::read_to_string(model.lab.path("left")).unwrap(), "");
+}
+
+#[test]
+fn each_agent_sees_all_the_cpus_and_gpus_of_its_node_whatever_the_job_gives_a_task() {
+    let model = Model::new(1);
+    let remote = format!("echo $CUDA_VISIBLE_DEVICES/$SLURM_CPUS_ON_NODE >>shares; exec '{BINARY}' \"$@\"");
+    fs::write(model.lab.path("remote"), format!("#!/bin/sh\n{remote}\n")).unwrap();
+    let script = "chmod +x remote
+                  for options in '--ntasks-per-node=2 --gpus-per-task=1' '--gpus=6 --ntasks-per-gpu=1' '' \
+                      '--gpus-per-node=2 --ntasks-per-node=2 --gpu-bind=single:1' '--gres=gpu:2 --cpus-per-gpu=1'; do
+                    SRUN_CPUS_PER_TASK=1 salloc -N3 --exclusive $options sh accept --exclude n3 --binary $PWD/remote
+                  done
+                  sh accept --launch slurm --hosts 'n[1-2]' --binary $PWD/remote";
+    let ran = with_daemon(&model, "slurm", 3, script).exits(3);
+    assert_eq!(fs::read_to_string(model.lab.path("shares")).unwrap(), "0,1/2\n".repeat(12), "{}", ran.stderr);
+}
+
+#[test]
+fn a_slow_prolog_is_waited_for_until_its_own_timeout() {
+    let model = Model::new(1);
+    // The prolog of n2 lasts until accept has said that it waits, which is after the time for a login.
+    let folder = model.lab.path("");
+    let prolog = format!(
+        "#!/bin/sh\nPATH=/usr/bin:/bin\ncd '{}'\n\
+         while [ $SLURMD_NODENAME = n2 ] && [ -e accept ] && ! grep -qs 'a prolog may' said; do sleep 0.1; done\n",
+        folder.display()
+    );
+    fs::write(model.lab.path("prolog"), prolog).unwrap();
+    let conf = format!("Prolog={}\nBatchStartTimeout=200", model.lab.path("prolog").display());
+    let script = "chmod +x prolog
+                  salloc -N2 sh accept --timeout 2s --out waited.json 2>said
+                  while [[ $(squeue -h) ]]; do sleep 0.1; done; rm said
+                  salloc -N2 sh accept --timeout 2s --prolog-timeout 6s --out late.json
+                  echo 'a prolog may' >said";
+    run(daemon_command(&model, "slurm", 2, script).env("LAB_SLURM_CONF", conf)).exits(0);
+    let [waited, late] = ["waited.json", "late.json"].map(|name| json_file(model.lab.path(name)));
+    assert_eq!(lost_hosts(&waited), []);
+    let lost = lost_hosts(&late);
+    assert!(matches!(lost[..], [("n2", why)] if why.contains("--prolog-timeout 6s")), "{lost:?}");
+}
+
+/// `program` as a user who has no other process, and may have `limit` threads. The limit does not bind root.
+fn under_a_process_limit(limit: usize, program: &str) -> String {
+    let user = 1_000_000 + std::process::id() as usize * 64 + limit;
+    let may_read = "--inh-caps +dac_override --ambient-caps +dac_override";
+    format!("prlimit --nproc={limit} setpriv --reuid {user} {may_read} {program}")
+}
+
+#[test]
+fn a_low_limit_on_processes_gives_an_error_and_no_panic() {
+    let model = Model::new(1);
+    let accept = format!("{BINARY} accept --hosts n[1-2] {MEASURING} --format json --journal /dev/null");
+    for limit in 1..=12 {
+        // First the coordinator and its agents share the limit, and then each agent has one.
+        let together = under_a_process_limit(limit, &format!("{accept} --launch 'env HOST={{host}} bash -c'"));
+        let apart = format!("{accept} --launch '{}'", under_a_process_limit(limit, "env HOST={host} bash -c"));
+        for command in [together, apart] {
+            let ran = run(&mut model.lab.program(Some("nap=2000"), "env", &command));
+            assert!(!(ran.stdout.clone() + &ran.stderr).contains("panic"), "{limit}: {}", ran.stderr);
+            if limit > 2 && ran.code == Some(0) {
+                assert_found(&ran.json(), &[], 2);
+                continue;
+            }
+            let result = ran.exits(3).json();
+            assert!(result.to_string().contains("temporarily unavailable"), "{limit}: {:#}", result["findings"]);
+        }
+    }
+}
+
+#[test]
+fn doctor_blames_no_gpu_for_a_low_limit_on_processes() {
+    let lab = Lab::new().under("model-mlu");
+    for limit in 1..=6 {
+        for command in ["devices", "doctor"] {
+            let limited = under_a_process_limit(limit, &format!("{BINARY} {command} --mem mlu --format json"));
+            let ran = run(&mut lab.program(Some(""), "env", &limited));
+            assert!(!ran.stderr.contains("panic"), "{limit}: {}", ran.stderr);
+            let result = ran.json();
+            let mut checks = result["checks"].as_array().into_iter().flatten();
+            assert!(!checks.any(|check| check["id"] == "registration" && check["status"] == "fail"), "{result:#}");
+        }
+    }
 }
 
 #[test]
@@ -42,8 +213,8 @@ fn through_a_real_slurm() {
     model.plant("n3", "1.cable=10");
     model.on_login("n4", "echo $SLURM_CPUS_ON_NODE >>shares");
     model.on_login("n5", "exec /no/such/rdma-gpu-bench");
-    let script =
-        "salloc -N5 sh -c 'sh accept --binary $PWD/remote --out job.json; srun -N1 printenv SLURM_STEP_ID >step'
+    let script = "salloc -N5 --exclusive sh -c 'sh accept --binary $PWD/remote --out job.json
+                  srun -N1 printenv SLURM_STEP_ID >step'
                   sh accept --launch slurm --hosts 'n[1-2]' --copy-binary --out copied.json
                   scontrol update nodename=n2 state=drain reason=test
                   sh accept --launch slurm --hosts 'n[1-2,4]' --binary $PWD/remote --out drained.json
@@ -51,7 +222,7 @@ fn through_a_real_slurm() {
                   until grep -qs '\"stage\":\"pairs' killed.jsonl || ! kill -0 $!; do sleep 0.1; done
                   kill -KILL $! && while [[ $(squeue -h) ]]; do sleep 0.1; done
                   export LOST=$(<$(dirname $SLURM_CONF)/n5.pid)
-                  salloc -w n1,n4,n5 sh -c 'kill -KILL $LOST; sh accept --binary $PWD/remote --timeout 2s \
+                  salloc -w n1,n4,n5 --exclusive sh -c 'kill -KILL $LOST; sh accept --binary $PWD/remote --timeout 2s \
                   --out lost.json'
                   true";
     with_daemon(&model, "slurm", 5, script).exits(0);

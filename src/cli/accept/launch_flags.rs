@@ -1,5 +1,6 @@
 //! How agents are started.
 
+use std::num::NonZeroUsize;
 use std::path::Path;
 use std::time::Duration;
 
@@ -28,6 +29,12 @@ pub struct LaunchFlags {
     /// Give up on a host that is silent for this long, or three times as long while logging in
     #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "20s")]
     timeout: Duration,
+    /// The most logins that are under way at once; fewer are started while a bastion drops connections
+    #[arg(long, value_name = "N", default_value = "128")]
+    max_logins: NonZeroUsize,
+    /// How long Slurm may take to start on nodes that it has granted, as it does while their prolog runs
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "10m")]
+    prolog_timeout: Duration,
 }
 
 impl LaunchFlags {
@@ -46,7 +53,14 @@ impl LaunchFlags {
             None if self.copy_binary => Binary::Sent(read_binary(&own)?.into()),
             None => Binary::At(own.to_string_lossy().into_owned()),
         };
-        Ok(Launch { launcher, binary, interface: self.interface.clone(), timeout: self.timeout })
+        Ok(Launch {
+            launcher,
+            binary,
+            interface: self.interface.clone(),
+            timeout: self.timeout,
+            max_logins: self.max_logins.get(),
+            prolog_timeout: self.prolog_timeout,
+        })
     }
 }
 

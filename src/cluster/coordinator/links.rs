@@ -1,6 +1,6 @@
 //! The connections to all agents: starting them, hearing them, giving them up and ending them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
@@ -12,14 +12,14 @@ use nix::sys::signal::Signal;
 
 use super::slurm_step::{SlurmAgents, StepEvent};
 use crate::cluster::launch::last_words::LastWords;
+use crate::cluster::launch::logins::Logins;
 use crate::cluster::launch::pipe::Pipe;
+use crate::cluster::launch::refusal::{Refusal, with_remedy};
 use crate::cluster::launch::{Binary, Launch, Launcher};
 use crate::cluster::protocol::{self, AgentHello, ControlAddress, Order, Reply};
 use crate::failure::fail;
 use crate::protocol::greeting;
 
-/// Logins under way at once. More would only slow each other past their deadlines.
-const LOGINS: usize = 128;
 const HEARTBEAT: Duration = Duration::from_secs(10);
 /// For launchers to end by themselves, and again after SIGTERM.
 const GRACE: Duration = Duration::from_secs(3);
@@ -42,7 +42,7 @@ type PendingConnect = (usize, AgentHello, Result<Pipe, String>);
 
 pub struct Links {
     launch: Launch,
-    unstarted: VecDeque<(usize, String)>,
+    logins: Logins,
     open: BTreeMap<usize, AgentLink>,
     /// Launchers that have been hung up on.
     closing: Vec<Pipe>,
@@ -61,8 +61,8 @@ impl AgentLink {
 impl Links {
     pub fn new(launch: Launch) -> Self {
         Self {
+            logins: Logins::new(launch.max_logins),
             launch,
-            unstarted: VecDeque::new(),
             open: BTreeMap::new(),
             closing: Vec::new(),
             slurm: SlurmAgents::default(),
@@ -86,14 +86,14 @@ impl Links {
             self.open.extend(hosts.iter().map(|(host, _)| (*host, AgentLink::new(None))));
             return self.slurm.start(&self.launch, &hosts);
         }
-        self.unstarted = hosts.into();
+        for (host, name) in hosts {
+            self.logins.add(host, name, Instant::now());
+        }
         Ok(())
     }
 
     fn log_in(&mut self) -> Result<()> {
-        let under_way = self.open.values().filter(|link| !link.greeted).count();
-        for _ in under_way..LOGINS {
-            let Some((host, name)) = self.unstarted.pop_front() else { break };
+        while let Some((host, name)) = self.logins.start_next(Instant::now()) {
             let mut command = self.launch.command(&name)?;
             match Pipe::spawn(&mut command) {
                 Ok(mut pipe) => {
@@ -102,18 +102,18 @@ impl Links {
                     }
                     self.open.insert(host, AgentLink::new(Some(pipe)));
                 }
-                Err(error) => self
-                    .events
-                    .push((host, LinkEvent::Lost(format!("cannot run {:?}: {error}", command.get_program())))),
+                Err(error) => {
+                    self.report_loss(host, with_remedy(format!("cannot run {:?}: {error}", command.get_program())))
+                }
             }
         }
         Ok(())
     }
 
-    /// False once its loss has been among the events. Hosts are started in the order of their indices.
+    /// False once its loss has been among the events.
     pub fn is_open(&self, host: usize) -> bool {
         self.open.contains_key(&host)
-            || self.unstarted.binary_search_by_key(&host, |(host, _)| *host).is_ok()
+            || self.logins.is_waiting(host)
             || self.events.iter().any(|(other, _)| *other == host)
     }
 
@@ -124,7 +124,27 @@ impl Links {
     }
 
     pub fn lose(&mut self, host: usize, reason: &str) {
-        let Some(mut link) = self.open.remove(&host) else { return };
+        if let Some(reason) = self.close(host, reason) {
+            self.report_loss(host, reason);
+        }
+    }
+
+    /// The launcher ended before its agent greeted.
+    fn fail_login(&mut self, host: usize) {
+        let Some(reason) = self.close(host, "its agent did not start") else { return };
+        if !self.logins.try_again(host, Refusal::of(&reason), Instant::now()) {
+            self.report_loss(host, with_remedy(reason));
+        }
+    }
+
+    fn report_loss(&mut self, host: usize, reason: String) {
+        self.logins.give_up(host);
+        self.events.push((host, LinkEvent::Lost(reason)));
+    }
+
+    /// Ends a link that is open, and gives `reason` with the link's last words.
+    fn close(&mut self, host: usize, reason: &str) -> Option<String> {
+        let mut link = self.open.remove(&host)?;
         if let Some(mut pipe) = link.pipe {
             let said: Vec<String> = pipe.lines().into_iter().chain(pipe.unfinished_lines()).collect();
             for line in said.iter().filter(|line| protocol::decode::<Reply>(line).is_none()) {
@@ -133,11 +153,17 @@ impl Links {
             pipe.close();
             self.closing.push(pipe);
         }
-        self.events.push((host, LinkEvent::Lost(link.last_words.after(reason))));
+        Some(link.last_words.after(reason))
+    }
+
+    /// A launcher that has ended still counts against `ulimit -u` until it is reaped.
+    fn reap_ended_launchers(&mut self) {
+        self.closing.extract_if(.., |pipe| pipe.has_ended()).for_each(|mut pipe| pipe.reap());
     }
 
     /// Waits a moment, and gives what has happened. Every link is read before any is judged to be silent.
     pub fn events(&mut self) -> Result<Vec<(usize, LinkEvent)>> {
+        self.reap_ended_launchers();
         self.log_in()?;
         for host in self.wait()? {
             self.read(host);
@@ -196,8 +222,10 @@ impl Links {
         for line in &lines {
             self.hear(host, line);
         }
-        if let Some(link) = self.open.get(&host).filter(|_| is_closed) {
-            self.lose(host, if link.greeted { "its agent ended during the run" } else { "its agent did not start" });
+        match self.open.get(&host).filter(|_| is_closed) {
+            Some(link) if link.greeted => self.lose(host, "its agent ended during the run"),
+            Some(_) => self.fail_login(host),
+            None => {}
         }
     }
 
@@ -205,7 +233,11 @@ impl Links {
         for (host, event) in self.slurm.events(&self.launch)? {
             match event {
                 StepEvent::Line(line) => self.hear(host, &line),
-                StepEvent::Lost(reason) => self.lose(host, &reason),
+                StepEvent::Lost(reason) => {
+                    if let Some(reason) = self.close(host, &reason) {
+                        self.report_loss(host, with_remedy(reason));
+                    }
+                }
             }
         }
         if let Some(since) = self.slurm.greeting_due_since() {
@@ -239,12 +271,13 @@ impl Links {
         // What came before the greeting was a banner, and explains nothing that goes wrong later.
         if !std::mem::replace(&mut link.greeted, true) {
             link.last_words = LastWords::default();
+            self.logins.succeeded(host);
         }
         link.heard = Instant::now();
         self.events.push((host, LinkEvent::Reply(reply)));
     }
 
-    fn connect(&self, host: usize, hello: AgentHello, ControlAddress { address, key }: ControlAddress) {
+    fn connect(&mut self, host: usize, hello: AgentHello, ControlAddress { address, key }: ControlAddress) {
         let connects = self.connects.0.clone();
         let timeout = self.launch.timeout;
         let connect = move || -> Result<Pipe> {
@@ -254,7 +287,10 @@ impl Links {
         };
         let reason =
             move |error| format!("cannot reach its agent at {address}: {error}; try --interface, or --launch ssh");
-        std::thread::spawn(move || connects.send((host, hello, connect().map_err(reason))).is_ok());
+        let report = move || connects.send((host, hello, connect().map_err(reason))).is_ok();
+        if let Err(error) = std::thread::Builder::new().spawn(report) {
+            self.lose(host, &with_remedy(format!("the coordinator cannot start a thread to reach it: {error}")));
+        }
     }
 
     fn give_up_on_the_silent(&mut self) {

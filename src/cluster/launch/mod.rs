@@ -1,7 +1,11 @@
 //! How an agent is started on a host.
 
+mod gres;
 pub(super) mod last_words;
+pub(super) mod logins;
 pub(super) mod pipe;
+pub(super) mod refusal;
+mod sent_binary;
 pub(super) mod slurm;
 
 use std::fmt;
@@ -36,6 +40,10 @@ pub struct Launch {
     pub interface: Option<String>,
     /// How long a host may be silent.
     pub timeout: Duration,
+    /// How many logins may be under way at once.
+    pub max_logins: usize,
+    /// How long Slurm may take to start the agents on nodes that it has granted.
+    pub prolog_timeout: Duration,
 }
 
 impl Launch {
@@ -52,15 +60,7 @@ impl Launch {
         let arguments = shlex::try_join(flags.iter().map(String::as_str))?;
         Ok(match &self.binary {
             Binary::At(path) => format!("{} {arguments}", shlex::try_quote(path)?),
-            // `head` may read ahead, which is safe because nothing else is sent until the agent has greeted.
-            Binary::Sent(bytes) => {
-                let script = format!(
-                    "d=$(mktemp -d) || exit; trap 'rm -rf \"$d\"' EXIT; trap 'exit 1' HUP INT TERM PIPE; \
-                     b=$d/rdma-gpu-bench; head -c {} >\"$b\" && chmod +x \"$b\" && \"$b\" {arguments}",
-                    bytes.len()
-                );
-                shlex::try_join(["sh", "-c", &script])?
-            }
+            Binary::Sent(bytes) => sent_binary::command(bytes.len(), &arguments),
         })
     }
 

@@ -22,6 +22,7 @@ mod protocol;
 pub mod report;
 mod server;
 mod session;
+mod spawn;
 mod text;
 #[doc(hidden)]
 pub mod time;

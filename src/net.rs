@@ -53,7 +53,9 @@ pub fn dial(host: &str, port: u16, timeout: Duration) -> Result<TcpStream> {
     let name = host.strip_prefix('[').and_then(|name| name.strip_suffix(']')).unwrap_or(host).to_owned();
     let (sender, receiver) = std::sync::mpsc::channel();
     // Neither the resolver nor connect can be interrupted, so they are left behind on a thread.
-    std::thread::spawn(move || sender.send(connect(&name, port, timeout)));
+    thread::Builder::new()
+        .spawn(move || sender.send(connect(&name, port, timeout)))
+        .map_err(crate::spawn::no_thread)?;
     let deadline = Instant::now() + timeout + Duration::from_millis(200);
     while Instant::now() < deadline {
         interrupt::check()?;

@@ -91,7 +91,7 @@ struct Ends {
     /// The server's GID [default: one that matches this end's]
     #[arg(long, value_name = "INDEX")]
     peer_gid_index: Option<u8>,
-    /// The partition key [default: 0]
+    /// The partition key [default: the first that both ends are full members of]
     #[arg(long, value_name = "INDEX")]
     pkey_index: Option<u16>,
     /// The server's partition key [default: the same partition as this end's]
@@ -122,6 +122,9 @@ struct RowLimitFlags {
     /// The least bandwidth of the worst interval, which catches a link that flaps
     #[arg(long, value_name = "GBPS", value_parser = parse_gbps)]
     min_interval_gbps: Option<f64>,
+    /// How long a dip must last to count: the least length of an interval [default: 10ms]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    min_dip: Option<Duration>,
     /// The highest median latency, as in 5us
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     max_latency: Option<Duration>,
@@ -136,7 +139,7 @@ struct TuningFlags {
     /// Threads for bandwidth
     #[arg(long, value_name = "COUNT", default_value = "1")]
     threads: u32,
-    /// Requests in flight on each queue pair [default: 128]
+    /// Requests in flight on each queue pair [default: up to 128, and more on a long link]
     #[arg(long, value_name = "COUNT")]
     depth: Option<u32>,
     /// Requests in one post call [default: by size]
@@ -165,7 +168,7 @@ struct PathFlags {
     /// 256, 512, 1024, 2048 or 4096 [default: the smaller active MTU]
     #[arg(long, value_name = "BYTES")]
     mtu: Option<u32>,
-    /// The traffic class: DSCP times 4, plus the ECN bits
+    /// The traffic class: DSCP times 4, plus the ECN bits [default: 0, or the system's with rdma_cm]
     #[arg(long, value_name = "BYTE")]
     tclass: Option<u8>,
     /// The service level, 0 to 15
@@ -174,7 +177,7 @@ struct PathFlags {
     /// Register without PCIe relaxed ordering, on both ends
     #[arg(long)]
     no_relaxed_ordering: bool,
-    /// How long a queue pair waits for an acknowledgement before it sends again; rounded up [default: 67ms]
+    /// How long a queue pair waits for an acknowledgement before it sends again; rounded up [default: 268ms to 1s, by what is queued]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     ack_timeout: Option<Duration>,
     /// End the run after this long without progress
@@ -217,6 +220,7 @@ impl RunFlags {
                 notify,
                 verify: what.verify,
                 tuning: Tuning { depth, batch, signal_every, inline, span },
+                min_dip: limits.min_dip,
             }],
             limits: Limits {
                 min_gbps: limits.min_gbps,

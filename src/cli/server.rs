@@ -1,9 +1,11 @@
 use std::io::IsTerminal;
 use std::net::{IpAddr, TcpStream, ToSocketAddrs};
 use std::os::fd::AsFd;
+use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-
+use backends::Kind;
 use nix::sys::signal::Signal;
 
 use super::machine_flags::MachineFlags;
@@ -12,17 +14,20 @@ use crate::failure::{Failure, Status, fail};
 use crate::interrupt;
 use crate::measure::result::RunResult;
 use crate::plan::units::parse_size;
-use crate::plan::{Memory, NicChoice};
+use crate::plan::{Memory, NicChoice, PathOptions, Placement};
 use crate::protocol::greeting::{TOKEN_VARIABLE, Token};
 use crate::report::{Document, Format};
 use crate::server::locks::{MAX_MEMORY, ResourceLocks, Slot};
-use crate::server::{end_if_stuck, listener};
+use crate::server::{end_if_stuck, listener, log};
+use crate::session::preflight;
 use crate::session::server::{Defaults, Session};
-use crate::text::{say, warn};
+use crate::text::{count, say, warn};
 use crate::verbs::{Device, disable_scatter_to_cqe};
-use crate::{net, process};
+use crate::{net, process, spawn};
 
 pub const DEFAULT_PORT: u16 = 18520;
+/// A vendor's runtime can take a minute to start.
+const MEMORY_CHECK_TIMEOUT: Duration = Duration::from_secs(90);
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -53,6 +58,9 @@ pub struct Flags {
     /// Be a server's child, for the client on stdin.
     #[arg(long, hide = true)]
     slot: Option<Slot>,
+    /// Be a server's child that only tries to register the memory of --mem.
+    #[arg(long, hide = true)]
+    check_memory: bool,
     #[command(flatten)]
     machine: MachineFlags,
     #[command(flatten)]
@@ -67,6 +75,9 @@ fn parse_address(text: &str) -> Result<IpAddr, String> {
 }
 
 pub fn run(flags: Flags) -> Result<Status> {
+    if flags.check_memory {
+        return Ok(check_memory(flags));
+    }
     interrupt::catch()?;
     if let Some(slot) = flags.slot {
         return serve_one(flags, slot);
@@ -76,10 +87,14 @@ pub fn run(flags: Flags) -> Result<Status> {
     }
     let token = Token::from_environment()?;
     flags.output.open::<RunResult>()?;
-    match (&flags.nic, Device::names()) {
+    let devices = Device::names();
+    match (&flags.nic, &devices) {
         (Some(nic), _) => drop(Device::open(&nic.name)?),
         (None, Err(error)) => warn(format_args!("only --transport tcp will work: {error:#}")),
         (None, Ok(_)) => {}
+    }
+    if devices.is_ok() && flags.mem.as_ref().is_some_and(|memory| memory.kind != Kind::Host) {
+        await_memory_check()?;
     }
     let listener = net::bind(flags.listen, flags.port)?;
     if token.is_none() {
@@ -88,18 +103,51 @@ pub fn run(flags: Flags) -> Result<Status> {
         ));
     }
     say(format_args!("listening on {}", listener.local_addr()?));
-    let child = |slot: Slot| {
-        let mut command = process::own_binary();
-        command.args(std::env::args_os().skip(1)).arg(format!("--slot={slot}"));
-        process::end_with_parent(&mut command, Signal::SIGTERM);
-        command.env_remove(TOKEN_VARIABLE);
-        command
-    };
+    let child = |slot: Slot| as_child(&format!("--slot={slot}"));
     Ok(match listener::serve(&listener, token, flags.once, child)?.code() {
         Some(0) => Status::Passed,
         Some(1) => Status::Failed,
         _ => Status::Incomplete,
     })
+}
+
+/// This command again, with one more flag.
+fn as_child(flag: &str) -> Command {
+    let mut command = process::own_binary();
+    command.args(std::env::args_os().skip(1)).arg(flag).env_remove(TOKEN_VARIABLE);
+    process::end_with_parent(&mut command, Signal::SIGTERM);
+    command
+}
+
+/// The check has a process of its own, so that the server holds no accelerator while it waits for clients.
+fn await_memory_check() -> Result<()> {
+    let mut child = as_child("--check-memory").spawn().map_err(|error| spawn::refused("process", &error))?;
+    let began = Instant::now();
+    while began.elapsed() < MEMORY_CHECK_TIMEOUT {
+        let ended = child.try_wait()?;
+        interrupt::check()?;
+        match ended {
+            Some(status) if status.success() => return Ok(()),
+            Some(status) => {
+                warn(format_args!("a trial of --mem crashed ({status}); run `rdma-gpu-bench doctor`"));
+                return Ok(());
+            }
+            None => std::thread::sleep(Duration::from_millis(10)),
+        }
+    }
+    warn("a trial of --mem hangs; see the kernel's log");
+    // A process that is stuck in a driver may not end, so it is not waited for.
+    Ok(child.kill()?)
+}
+
+/// Only a warning, since a client may ask for TCP, another NIC or other memory.
+fn check_memory(flags: Flags) -> Status {
+    let pairs = flags.machine.pairs();
+    let placement = Placement { memory: flags.mem, nic: flags.nic, ..Placement::default() };
+    if let Err(error) = preflight::check_registration(&placement, PathOptions::default(), &pairs) {
+        warn(format_args!("RDMA clients that take this server's --mem will fail: {error:#}"));
+    }
+    Status::Passed
 }
 
 fn serve_one(flags: Flags, slot: Slot) -> Result<Status> {
@@ -114,18 +162,22 @@ fn serve_one(flags: Flags, slot: Slot) -> Result<Status> {
             // SAFETY: hearing a request starts no thread.
             unsafe { disable_scatter_to_cqe() };
         }
-        session.serve(&pairs, Some(&locks), |has_gone| drop(std::thread::spawn(|| end_if_stuck(has_gone))))
+        session.serve(&pairs, Some(&locks), |has_gone| {
+            if let Err(error) = std::thread::Builder::new().spawn(|| end_if_stuck(has_gone)) {
+                log(format_args!("{caller}: no watchdog: {}", spawn::no_thread(error)));
+            }
+        })
     });
     drop(locks);
     let result = match served {
         Ok(result) => result,
         Err(error) => {
-            return Ok(Failure::of(&error).status()).inspect(|_| say(format_args!("{caller}: refused: {error:#}")));
+            return Ok(Failure::of(&error).status()).inspect(|_| log(format_args!("{caller}: refused: {error:#}")));
         }
     };
     match &result.error {
-        Some(error) => say(format_args!("{caller}: error: {error}")),
-        None => say(format_args!("{caller}: done, {} rows", result.results.len())),
+        Some(error) => log(format_args!("{caller}: error: {error}")),
+        None => log(format_args!("{caller}: done, {}", count(result.results.len(), "row"))),
     }
     // A server that stays up keeps tables out of its log.
     if output.stdout != Format::Table || flags.once || std::io::stdout().is_terminal() {

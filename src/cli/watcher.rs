@@ -18,6 +18,8 @@ struct Watcher<'a> {
     output: &'a Output,
     bar: ProgressBar,
     warned: usize,
+    /// A stdout that fails is reported at the end, and does not cost the files their rows.
+    printed: Result<()>,
 }
 
 /// Runs `measure` under a watcher, and writes its result. No thread has been started yet.
@@ -28,7 +30,7 @@ pub fn watch(plan: &Plan, output: &Output, measure: impl FnOnce(&mut dyn Observe
     }
     crate::interrupt::catch()?;
     let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {msg}")?;
-    let mut watcher = Watcher { output, bar: ProgressBar::no_length().with_style(style), warned: 0 };
+    let mut watcher = Watcher { output, bar: ProgressBar::no_length().with_style(style), warned: 0, printed: Ok(()) };
     let result = measure(&mut watcher);
     watcher.bar.finish_and_clear();
     watcher.warn(&result);
@@ -36,7 +38,8 @@ pub fn watch(plan: &Plan, output: &Output, measure: impl FnOnce(&mut dyn Observe
     let status = result.outcome();
     let written = match output.stdout {
         Format::Table => {
-            print(&text::footer(&result)).and(output.save(&Document { head: output.head.clone(), body: result }))
+            watcher.show(&text::footer(&result));
+            watcher.printed.and(output.save(&Document { head: output.head.clone(), body: result }))
         }
         _ => output.finish(result).map(drop),
     };
@@ -55,10 +58,9 @@ impl Watcher<'_> {
         self.warned = result.warnings.len();
     }
 
-    fn show(&self, text: &str) {
-        if self.output.stdout == Format::Table {
-            // A stdout that fails is reported at the end, and does not cost the files their rows.
-            let _ = self.bar.suspend(|| print(text));
+    fn show(&mut self, text: &str) {
+        if self.output.stdout == Format::Table && self.printed.is_ok() {
+            self.printed = self.bar.suspend(|| print(text));
         }
     }
 }

@@ -1,20 +1,27 @@
 //! The bandwidth loop, and its counterpart at the receiving end.
 //!
-//! A window opens at the first post and closes at the last completion. Posting stops early enough for the queues to
-//! drain at about the row's end, so no message is partly inside the window. Two directions share one window instead,
-//! which closes on time with the queues full.
+//! A timed row keeps its queues full until its window has closed, so the drain is not counted. On a long link the window
+//! opens once the first messages have come through. Where messages are too few for that, or are counted, the window
+//! runs from the first post to the last completion, so that no message is partly inside it.
 
 use std::time::Duration;
 
 use anyhow::Result;
 
 use super::intervals::Timeline;
+use super::off_cpu::OffCpuTimer;
+use super::progress::Progress;
 use super::send_window::SendWindow;
 use super::stop::{LoopContext, stalled};
-use crate::plan::Length;
+use crate::plan::{Length, RowPlan};
 use crate::transport::{CompletionBatch, Queues};
 
-const INTERVAL: Duration = Duration::from_millis(10);
+/// The width of the grid that intervals lie on, unless `--min-dip` is shorter.
+const GRID: Duration = Duration::from_millis(10);
+/// A round trip of less than this share of the window is not worth leaving out of it.
+const NEGLIGIBLE_ROUND_TRIP: f64 = 0.002;
+/// A peer that is interrupted stops answering a moment before it says so. A longer silence is the link's.
+const SILENCE_BEFORE_AN_END: Duration = Duration::from_secs(1);
 /// The clock is read about this often while polls are quick.
 const CLOCK_PERIOD: Duration = Duration::from_micros(10);
 const MOST_POLLS_UNTIMED: u32 = 64;
@@ -51,15 +58,38 @@ struct Credit {
     next_turn: usize,
 }
 
-/// One thread's part in a window, made before the window opens.
+/// Where a loop is in its window.
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    /// The first messages are crossing a long link.
+    Filling,
+    Open,
+    /// Posting has stopped, and what completes still counts.
+    Draining,
+    /// Posting has stopped, and the window has closed.
+    Cut,
+}
+
+/// One thread's part in a window, made before the window opens. No two share a cache line.
+#[repr(align(128))]
 pub struct BandwidthLoop {
     credits: Vec<Credit>,
-    timeline: Timeline,
+    progress: Progress,
     goal: Goal,
+    phase: Phase,
     /// The ticks that one of its messages is expected to take.
     pace: f64,
+    round_trip: u64,
+    /// With fewer messages than this, those that are partly sent at a cut would be over 1% of them.
+    least_to_cut: u64,
     /// The ticks without a completion after which the run has stalled.
     timeout: u64,
+    /// How long its thread was not running while the window was open.
+    pub off_cpu: Duration,
+}
+
+fn grid(row: &RowPlan) -> Duration {
+    row.min_dip.map_or(GRID, |least| least.min(GRID))
 }
 
 impl Credit {
@@ -75,53 +105,97 @@ impl Credit {
 }
 
 impl BandwidthLoop {
-    /// For thread number `thread` of `threads`, which has `queues` of the row's `qps`.
+    /// For thread number `thread`, which has `queues` of the row's queue pairs.
     pub fn new(
         goal: Goal,
         window: &SendWindow,
-        (thread, threads): (usize, usize),
-        (queues, qps): (usize, usize),
+        row: &RowPlan,
+        thread: usize,
+        queues: usize,
         context: LoopContext,
     ) -> Self {
+        let threads = row.threads as usize;
         let turns = window.turns.map_or(queues, |turns| (turns as usize / threads).clamp(1, queues));
         let credit = |own: usize| {
             let number = (own * threads + thread) as u64;
-            let qps = qps as u64;
+            let qps = u64::from(row.qps);
             let left =
                 if let Goal::Count(count) = goal { count / qps + u64::from(number < count % qps) } else { u64::MAX };
             Credit { room: if own < turns { window.depth } else { 0 }, left, next_turn: (own + turns) % queues }
         };
-        let pace = context.clock.ticks(Duration::from_secs(1)) as f64 * window.seconds_per_message * threads as f64;
+        let second = context.clock.ticks(Duration::from_secs(1)) as f64;
+        let pace = second * window.pace.seconds_per_message * threads as f64;
+        let round_trip = (second * window.pace.round_trip) as u64;
+        let is_far =
+            matches!(goal, Goal::Cutoff(time) if window.pace.round_trip > NEGLIGIBLE_ROUND_TRIP * time.as_secs_f64());
         // Queues share the link, so each may be nearly through a signalled group before any completes.
-        let between_completions = pace * (queues as f64 * f64::from(window.batching.signal_every));
+        let partly_sent = queues as u64 * u64::from(window.batching.signal_every);
         Self {
             credits: (0..queues).map(credit).collect(),
-            timeline: Timeline::new(context.clock.ticks(INTERVAL)),
+            progress: Progress::new(context.clock, grid(row), pace, round_trip),
             goal,
+            phase: match goal {
+                Goal::Count(_) => Phase::Draining,
+                _ if is_far => Phase::Filling,
+                _ => Phase::Open,
+            },
             pace,
-            timeout: context.clock.ticks(context.timeout).saturating_add(between_completions as u64),
+            round_trip,
+            least_to_cut: if is_far { 0 } else { 100 * partly_sent },
+            timeout: context.clock.ticks(context.timeout).saturating_add((pace * partly_sent as f64) as u64),
+            off_cpu: Duration::ZERO,
         }
     }
 
-    pub fn run(mut self, queues: &mut impl Queues, start: u64, context: LoopContext) -> Result<Timeline> {
-        let duration = if let Goal::Time(time) | Goal::Cutoff(time) = self.goal {
-            context.clock.ticks(time) as f64
-        } else {
-            f64::INFINITY
-        };
-        let period = context.clock.ticks(CLOCK_PERIOD);
+    pub fn timeline(&self) -> &Timeline {
+        &self.progress.timeline
+    }
+
+    /// After an error, the timeline holds what was measured until then.
+    pub fn run(&mut self, queues: &mut impl Queues, start: u64, context: LoopContext) -> Result<()> {
         let mut in_flight = 0;
-        let mut completed = 0;
-        let mut polls = 1;
-        let mut last_look = 0;
-        let mut closing = matches!(self.goal, Goal::Count(_));
         for (own, credit) in self.credits.iter_mut().enumerate() {
             in_flight += credit.refill(queues, own)?;
         }
+        let timer = OffCpuTimer::start();
+        let outcome = self.keep_full(queues, in_flight, start, &timer, context);
+        if self.phase == Phase::Cut {
+            return outcome;
+        }
+        self.off_cpu = timer.elapsed();
+        self.progress.settle();
+        if outcome.is_err() {
+            let silence = self.progress.last_look() - self.progress.last_completion();
+            if silence > context.clock.ticks(SILENCE_BEFORE_AN_END) {
+                self.progress.record_silence();
+            }
+            if self.phase == Phase::Filling {
+                self.progress.timeline.open();
+            }
+            self.progress.timeline.cut();
+        }
+        outcome
+    }
+
+    fn keep_full(
+        &mut self,
+        queues: &mut impl Queues,
+        mut in_flight: u64,
+        start: u64,
+        timer: &OffCpuTimer,
+        context: LoopContext,
+    ) -> Result<()> {
+        let duration =
+            if let Goal::Time(time) | Goal::Cutoff(time) = self.goal { context.clock.ticks(time) } else { 0 };
+        let period = context.clock.ticks(CLOCK_PERIOD);
         let takes_turns = self.credits.iter().enumerate().any(|(own, credit)| credit.next_turn != own);
-        let mut cut = None;
+        let mut completed = 0;
+        let mut polls = 1;
+        let mut last_look = 0;
+        let mut last_completion = 0;
         while in_flight > 0 {
-            let reposted = if closing || takes_turns { None } else { queues.poll_and_repost(polls)? };
+            let stays_full = matches!(self.phase, Phase::Filling | Phase::Open) && !takes_turns;
+            let reposted = if stays_full { queues.poll_and_repost(polls)? } else { None };
             let polled = match reposted {
                 Some(count) => count,
                 None => self.poll_and_refill(queues, polls, &mut in_flight)?,
@@ -133,23 +207,38 @@ impl BandwidthLoop {
                 slow if slow > period * 2 => 1,
                 _ => polls,
             };
-            last_look = now;
-            if completed > self.timeline.total() {
-                self.timeline.advance(now, completed);
-            } else if now.saturating_sub(self.timeline.end()) > self.timeout {
+            // The silence is measured to a time before this poll, since the thread may have been held up after it.
+            if polled > 0 {
+                last_completion = now;
+            } else if last_look.saturating_sub(last_completion) > self.timeout {
                 return Err(stalled(context.timeout));
             }
+            last_look = now;
+            if self.phase != Phase::Cut {
+                self.progress.look(now, completed, in_flight);
+            }
             context.stop.check()?;
-            if !closing && self.is_due(now, duration, in_flight, polled == 0, context) {
-                closing = true;
-                cut = matches!(self.goal, Goal::Cutoff(_)).then_some((now, completed));
-                in_flight += self.close(queues)?;
+            match self.phase {
+                Phase::Filling => self.open_once_filled(now),
+                Phase::Open if self.is_due(now, duration, completed, in_flight, context) => {
+                    in_flight += self.close(queues, timer)?;
+                }
+                _ => {}
             }
         }
-        if let Some((time, total)) = cut {
-            self.timeline.cut(time, total);
+        Ok(())
+    }
+
+    /// The window opens at a completion, as it closes at one. A link that stalls before the first is not waited for.
+    fn open_once_filled(&mut self, now: u64) {
+        if self.progress.timeline.end() < self.round_trip {
+            if now < 3 * self.round_trip || self.progress.is_behind() {
+                return;
+            }
+            self.progress.record_silence();
         }
-        Ok(self.timeline)
+        self.progress.timeline.open();
+        self.phase = Phase::Open;
     }
 
     /// Polls this often, hands the room that frees up to the queue that is due, and says how many requests completed.
@@ -186,21 +275,25 @@ impl BandwidthLoop {
     }
 
     #[inline]
-    fn is_due(&self, now: u64, duration: f64, in_flight: u64, caught_up: bool, context: LoopContext) -> bool {
-        let left = duration - now as f64;
-        let drains_late = |pace: f64| DRAIN_SHARE * pace * in_flight as f64 >= left;
+    fn is_due(&self, now: u64, duration: u64, completed: u64, in_flight: u64, context: LoopContext) -> bool {
+        let drains_late = |pace: f64| DRAIN_SHARE * pace * in_flight as f64 >= duration as f64 - now as f64;
         match self.goal {
             Goal::UntilMessage => context.stop.has_pending(),
-            // A thread that was kept from polling first takes in what has completed meanwhile.
-            Goal::Cutoff(_) => left <= 0.0 && (caught_up || left < -0.1 * duration),
+            Goal::Cutoff(_) => self.timeline().end() - self.timeline().opened() >= duration,
             // Both the warm-up's pace and this window's must say so: a cold start or a stall makes either one too slow.
-            _ => drains_late(self.pace) && drains_late(now as f64 / self.timeline.total() as f64),
+            _ => drains_late(self.pace) && drains_late(now as f64 / completed as f64),
         }
     }
 
-    /// The last request of each queue is a signalled one.
+    /// Stops posting. The last request of each queue is a signalled one.
     #[cold]
-    fn close(&mut self, queues: &mut impl Queues) -> Result<u64> {
+    fn close(&mut self, queues: &mut impl Queues, timer: &OffCpuTimer) -> Result<u64> {
+        self.phase = Phase::Draining;
+        if matches!(self.goal, Goal::Cutoff(_)) && self.timeline().messages() >= self.least_to_cut {
+            self.phase = Phase::Cut;
+            self.progress.timeline.cut();
+            self.off_cpu = timer.elapsed();
+        }
         let finish = |(own, credit): (usize, &mut Credit)| {
             credit.left = queues.has_unsignalled(own).into();
             credit.refill(queues, own)
@@ -213,8 +306,15 @@ impl BandwidthLoop {
 ///
 /// The window opens at the first message, which is therefore not part of it. If this thread was not looking then, it
 /// opens at the last look before, since a backlog comes out of the queue faster than it went in.
-pub fn receive(queues: &mut impl Queues, total: Option<u64>, start: u64, context: LoopContext) -> Result<Timeline> {
-    let mut timeline = Timeline::new(context.clock.ticks(INTERVAL));
+pub fn receive(
+    queues: &mut impl Queues,
+    row: &RowPlan,
+    total: Option<u64>,
+    start: u64,
+    context: LoopContext,
+) -> Result<Timeline> {
+    let mut progress = Progress::new(context.clock, grid(row), 0.0, 0);
+    let receives = queues.queues() as u64 * u64::from(row.receive_depth());
     let mut batch = CompletionBatch::default();
     let mut seen = queues.received();
     let mut last_look = start;
@@ -227,15 +327,17 @@ pub fn receive(queues: &mut impl Queues, total: Option<u64>, start: u64, context
         let received = queues.received();
         if received > seen {
             let saw_it_land = received == seen + 1 && total != Some(received);
-            let (opening, before) =
-                *opened.get_or_insert(if saw_it_land { (now, received) } else { (last_look, seen) });
-            timeline.advance(now.saturating_sub(opening), received - before);
+            opened.get_or_insert(if saw_it_land { (now, received) } else { (last_look, seen) });
             (seen, last_arrival) = (received, now);
         } else if total.is_some() && now.saturating_sub(last_arrival) > timeout {
             return Err(stalled(context.timeout));
         }
+        if let Some((opening, before)) = opened {
+            progress.look(now.saturating_sub(opening), received - before, receives);
+        }
         last_look = now;
         context.stop.check()?;
     }
-    Ok(timeline)
+    progress.settle();
+    Ok(progress.timeline)
 }

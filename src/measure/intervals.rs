@@ -1,9 +1,13 @@
 //! A window's progress on a grid of time, in memory of a fixed size.
 
+use std::ops::Range;
+
 /// When a window outgrows this many marks, every other one is dropped and the grid is twice as wide.
 const MARKS: usize = 8192;
+/// A cell of the grid is left out when a thread's queues were starved for more than one part in this many of it.
+const STARVED_ONE_IN: u64 = 50;
 
-/// One thread's progress. Times are ticks since the window opened, which all threads share.
+/// One thread's progress. Times are ticks since the start, which all threads share.
 pub struct Timeline {
     width: u64,
     /// The messages completed by each multiple of the width.
@@ -11,6 +15,13 @@ pub struct Timeline {
     next_mark: u64,
     last_time: u64,
     last_total: u64,
+    /// The time and the total at which the window opened.
+    opening: (u64, u64),
+    /// The window ended while messages were still in flight.
+    is_cut: bool,
+    /// For each cell of the grid, the ticks in which the queues may have stood empty because the thread was away.
+    starved_cells: Vec<u64>,
+    starved: u64,
 }
 
 /// Rates are messages per tick.
@@ -23,7 +34,17 @@ pub struct Extremes {
 
 impl Timeline {
     pub fn new(width: u64) -> Self {
-        Self { width, marks: Vec::with_capacity(MARKS), next_mark: width, last_time: 0, last_total: 0 }
+        Self {
+            width,
+            marks: Vec::with_capacity(MARKS),
+            next_mark: width,
+            last_time: 0,
+            last_total: 0,
+            opening: (0, 0),
+            is_cut: false,
+            starved_cells: vec![0; MARKS],
+            starved: 0,
+        }
     }
 
     /// Completions are spread over the time since the last ones: a poller that was late is no stall of the link.
@@ -33,18 +54,55 @@ impl Timeline {
             let share = (self.next_mark - self.last_time) as f64 / (time - self.last_time) as f64;
             self.marks.push(self.last_total as f64 + share * (total - self.last_total) as f64);
             if self.marks.len() == MARKS {
-                (0..MARKS / 2).for_each(|at| self.marks[at] = self.marks[2 * at + 1]);
-                self.marks.truncate(MARKS / 2);
-                self.width *= 2;
+                self.widen();
             }
             self.next_mark = (self.marks.len() as u64 + 1) * self.width;
         }
         (self.last_time, self.last_total) = (time, total);
     }
 
-    /// Ends the window at an earlier point, which the marks have passed.
-    pub fn cut(&mut self, time: u64, total: u64) {
-        (self.last_time, self.last_total) = (time, total);
+    #[cold]
+    fn widen(&mut self) {
+        for at in 0..MARKS / 2 {
+            self.marks[at] = self.marks[2 * at + 1];
+            self.starved_cells[at] = self.starved_cells[2 * at] + self.starved_cells[2 * at + 1];
+        }
+        self.marks.truncate(MARKS / 2);
+        self.starved_cells[MARKS / 2..].fill(0);
+        self.width *= 2;
+    }
+
+    /// The queues stood empty for `idle` ticks somewhere in `during`, because the thread did not refill them.
+    pub fn starve(&mut self, during: Range<u64>, idle: u64) {
+        self.starved += idle;
+        for cell in during.start / self.width..during.end.div_ceil(self.width).min(MARKS as u64) {
+            let overlap = during.end.min((cell + 1) * self.width) - during.start.max(cell * self.width);
+            self.starved_cells[cell as usize] += overlap;
+        }
+    }
+
+    /// Leaves all that has been recorded so far out of the window.
+    pub fn open(&mut self) {
+        self.opening = (self.last_time, self.last_total);
+        self.starved = 0;
+    }
+
+    /// Ends the window at the last point that was recorded. Nothing more may be.
+    pub fn cut(&mut self) {
+        self.is_cut = true;
+    }
+
+    pub fn opened(&self) -> u64 {
+        self.opening.0
+    }
+
+    /// Inside the window.
+    pub fn messages(&self) -> u64 {
+        self.last_total - self.opening.1
+    }
+
+    pub fn starved(&self) -> u64 {
+        self.starved
     }
 
     pub fn total(&self) -> u64 {
@@ -53,6 +111,13 @@ impl Timeline {
 
     pub fn end(&self) -> u64 {
         self.last_time
+    }
+
+    /// `cell` is one of this grid's, or of a wider one's.
+    fn is_starved(&self, cell: &Range<u64>) -> bool {
+        let own = (cell.start / self.width) as usize..cell.end.div_ceil(self.width) as usize;
+        let starved: u64 = self.starved_cells.iter().take(own.end).skip(own.start).sum();
+        starved * STARVED_ONE_IN > cell.end - cell.start
     }
 
     /// `time` lies on the grid, or past the end.
@@ -67,17 +132,34 @@ impl Timeline {
     }
 }
 
-/// Over intervals that average at least `least` messages. The last takes in the window's remainder.
-pub fn extremes(threads: &[Timeline], least: u64) -> Option<Extremes> {
-    let grid = threads.iter().map(|it| it.width).max()?;
-    let end = threads.iter().map(Timeline::end).max()?;
-    let total = threads.iter().map(Timeline::total).sum::<u64>();
-    let width = ((end as f64 * least as f64 / total as f64) as u64).max(1).checked_next_multiple_of(grid)?;
-    let count = Some(end / width).filter(|count| *count >= 3)?;
+/// The part of the grid in which every thread's window was open.
+fn common_window(threads: &[&Timeline], grid: u64) -> Option<Range<u64>> {
+    let begin = threads.iter().map(|thread| thread.opened()).max()?.next_multiple_of(grid);
+    let last = threads.iter().map(|thread| thread.end()).max()?;
+    let first_cut = threads.iter().filter(|thread| thread.is_cut).map(|thread| thread.end()).min();
+    Some(begin..first_cut.filter(|cut| *cut < last).map_or(last, |cut| cut / grid * grid))
+}
+
+/// Over intervals of at least `least_ticks` that average at least `least_messages`. They are made of the cells in
+/// which no thread was starved, and the last takes in the remainder.
+pub fn extremes(threads: &[&Timeline], least_messages: u64, least_ticks: u64) -> Option<Extremes> {
+    let grid = threads.iter().map(|thread| thread.width).max()?;
+    let window = common_window(threads, grid)?;
+    let ticks = window.end.checked_sub(window.start)?;
     let by = |time| threads.iter().map(|thread| thread.at(time)).sum::<f64>();
+    let for_messages = ticks as f64 * least_messages as f64 / (by(window.end) - by(window.start));
+    // A time that is a whole number of cells can come to a few ticks more.
+    let least = (for_messages as u64).max(least_ticks - least_ticks / 100_000).max(1);
+    let width = least.checked_next_multiple_of(grid).filter(|width| ticks / width >= 3)?;
+
+    let cells = window.clone().step_by(grid as usize).map(|start| start..(start + grid).min(window.end));
+    let cells: Vec<_> = cells.filter(|cell| !threads.iter().any(|thread| thread.is_starved(cell))).collect();
+    let ticks_in = |cells: &[Range<u64>]| cells.iter().map(|cell| cell.end - cell.start).sum::<u64>();
+    let count = Some((ticks_in(&cells) / width) as usize).filter(|count| *count > 0)?;
+    let length = (width / grid) as usize;
     let rates = (1..=count).map(|interval| {
-        let (from, to) = ((interval - 1) * width, if interval == count { end } else { interval * width });
-        (by(to) - by(from)) / (to - from) as f64
+        let cells = &cells[(interval - 1) * length..if interval == count { cells.len() } else { interval * length }];
+        cells.iter().map(|cell| by(cell.end) - by(cell.start)).sum::<f64>() / ticks_in(cells) as f64
     });
     let (worst, best) = rates.fold((f64::INFINITY, 0.0), |(worst, best), rate| (rate.min(worst), rate.max(best)));
     Some(Extremes { worst, best, width })
@@ -86,6 +168,10 @@ pub fn extremes(threads: &[Timeline], least: u64) -> Option<Extremes> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn extremes(threads: &[Timeline], least_messages: u64) -> Option<Extremes> {
+        super::extremes(&Vec::from_iter(threads), least_messages, 0)
+    }
 
     /// One message at each of these times, on a grid of 100.
     fn thread(times: impl Iterator<Item = u64>) -> Timeline {
@@ -112,6 +198,32 @@ mod tests {
         let turn = |own| thread((1..=1000).filter(move |time| (time - 1) / 100 % 2 == own));
         let found = extremes(&[turn(0), turn(1)], 20).unwrap();
         assert!(found.worst > 0.98 && found.best < 1.02, "{found:?}");
+    }
+
+    #[test]
+    fn a_dip_that_is_shorter_than_the_least_interval_is_averaged_over_it() {
+        let dipping = thread((1..=1000).chain(1201..=4000));
+        let found = super::extremes(&[&dipping], 20, 1000).unwrap();
+        assert!((found.worst - 0.8).abs() < 0.01 && found.width == 1000, "{found:?}");
+    }
+
+    #[test]
+    fn neither_the_time_before_the_opening_nor_that_after_one_threads_cut_is_an_interval() {
+        let mut early = thread(450..=450);
+        early.open();
+        (451..=1030).zip(2..).for_each(|(time, total)| early.advance(time, total));
+        early.cut();
+        assert_eq!((early.opened(), early.messages()), (450, 580));
+        let found = extremes(&[early, thread(1..=1500)], 20).unwrap();
+        assert_eq!((found.worst, found.best), (2.0, 2.0));
+    }
+
+    #[test]
+    fn starved_cells_stay_out_when_the_grid_widens() {
+        let mut timeline = thread((1..=1000).chain(3000..=4000));
+        timeline.starve(1000..3000, 2000);
+        (4001..=2_000_000).zip(2002..).for_each(|(time, total)| timeline.advance(time, total));
+        assert_eq!(extremes(&[timeline], 20).map(|found| (found.worst, found.width)), Some((1.0, 400)));
     }
 
     #[test]

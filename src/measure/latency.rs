@@ -32,8 +32,8 @@ pub struct Until {
     pub first_is_handshake: bool,
 }
 
-pub const WARM_UP: Until =
-    Until { count: Some(1000), time: Some(Duration::from_millis(10)), first_is_handshake: false };
+/// A time and not a count, so that the CPU's clock has risen however quick an exchange is.
+pub const WARM_UP: Until = Until { count: None, time: Some(Duration::from_millis(10)), first_is_handshake: false };
 
 impl From<Length> for Until {
     fn from(length: Length) -> Self {

@@ -158,14 +158,10 @@ impl Payload {
 
 fn mismatch(offset: u64, place: &str, expected: u8, found: u8) -> String {
     let cause = match found == !expected {
-        true => "the byte was never written; check ACS and the IOMMU, and try --no-relaxed-ordering",
-        false => {
-            "it changed on the way; take the NICs, their PCIe links and the memory out of service until it is found"
-        }
+        true => "it was never written, so check ACS, the IOMMU and --no-relaxed-ordering",
+        false => "it changed on the way, so suspect a NIC, its PCIe link or the memory",
     };
-    format!(
-        "payload mismatch at offset {offset} of a message ({place}): expected {expected:#04x}, found {found:#04x}; {cause}"
-    )
+    format!("payload mismatch at offset {offset} ({place}): {found:#04x} in place of {expected:#04x}; {cause}")
 }
 
 impl<'a> Markers<'a> {
@@ -201,7 +197,7 @@ impl Awaited<'_> {
         match self.byte.load(Ordering::Acquire) {
             found if found == self.value => Ok(true),
             found if found == self.value.wrapping_sub(1) => Ok(false),
-            found => Err(failure!(Mismatch, "{}", mismatch(self.offset, "its last byte", self.value, found))),
+            found => Err(failure!(Mismatch, "{}", mismatch(self.offset, "the last byte", self.value, found))),
         }
     }
 }
@@ -234,6 +230,16 @@ mod tests {
             words(Role::Server),
             ["0000000000000000", "afcd1d7b39a820e2", "d8654b6a32af8049", "a560d53ad487885a"]
         );
+    }
+
+    #[test]
+    fn a_mismatch_is_told_in_one_short_line() {
+        for found in [0x00, 0xf0] {
+            let own = Some(mismatch(8_388_607, "queue pair 1023, slot 65535", 0x0f, found));
+            let both = PayloadCheck { bytes: 1, mismatch: own.clone() }
+                .with_peers(PayloadCheck { bytes: 1, mismatch: own }, Role::Client);
+            assert!(both.mismatch.as_ref().unwrap().len() <= 200, "{both:?}");
+        }
     }
 
     #[test]

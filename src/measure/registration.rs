@@ -9,12 +9,12 @@ use crate::interrupt;
 use crate::memory::Registrar;
 use crate::plan::Length;
 
-/// A `reg` row.
+/// A `reg` row, which Ctrl-C cuts short.
 pub fn measure(registrar: &Registrar, size: u64, length: Length, relaxed_ordering: bool) -> Result<Row> {
     let buffer = registrar.allocator.allocate(size)?;
     let clock = Clock::get();
     // The first registration also faults the pages in.
-    drop(registrar.register(&buffer, 1, relaxed_ordering)?);
+    let relaxed_ordering = registrar.register(&buffer, 1, relaxed_ordering)?.relaxed_ordering;
     let mut registering = Samples::default();
     let mut deregistering = Samples::default();
     let began = clock.now();
@@ -29,7 +29,9 @@ pub fn measure(registrar: &Registrar, size: u64, length: Length, relaxed_orderin
         drop(registration);
         deregistering.record(clock.now().saturating_sub(middle));
         registering.record(middle.saturating_sub(start));
-        interrupt::check()?;
+        if interrupt::raised() {
+            break;
+        }
     }
     let microseconds = |samples: &Samples| samples.distribution(clock.seconds(1) * 1e6).expect("there is a sample");
     let figures = Figures::Reg(Registration {
@@ -38,10 +40,6 @@ pub fn measure(registrar: &Registrar, size: u64, length: Length, relaxed_orderin
         register_us: microseconds(&registering),
         deregister_us: microseconds(&deregistering),
     });
-    Ok(Row::new(
-        None,
-        size,
-        figures,
-        RowSettings { relaxed_ordering: Some(relaxed_ordering), ..RowSettings::default() },
-    ))
+    let settings = RowSettings { relaxed_ordering: Some(relaxed_ordering), ..RowSettings::default() };
+    Ok(Row { cut_short: more(&registering), ..Row::new(None, size, figures, settings) })
 }

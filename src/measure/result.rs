@@ -26,6 +26,8 @@ pub struct RunResult {
     pub ceiling: Option<Ceiling>,
     pub clock: ClockSource,
     pub limits: Limits,
+    /// How long the run could go without progress.
+    pub timeout_seconds: Option<f64>,
     pub results: Vec<Row>,
     pub warnings: Vec<String>,
     /// Why the run ended early.
@@ -50,11 +52,15 @@ pub struct End {
     pub gid_index: Option<u8>,
     pub gid: Option<String>,
     pub gid_type: Option<String>,
+    /// Its place in the port's table of partition keys. Null where rdma_cm chooses.
+    pub pkey_index: Option<u16>,
     /// `host`, or a kind and an index.
     pub memory: Option<String>,
     pub accelerator: Option<String>,
     pub accelerator_pci: Option<String>,
     pub pool: Option<String>,
+    /// Its host buffers came from the reserved huge pages.
+    pub huge_pages: bool,
     pub registration: Option<Route>,
     /// From the accelerator to the NIC.
     pub distance: Option<Distance>,
@@ -77,6 +83,7 @@ impl RunResult {
             ceiling: None,
             clock: Clock::get().source(),
             limits,
+            timeout_seconds: None,
             results: Vec::new(),
             warnings: Vec::new(),
             error: None,

@@ -16,6 +16,9 @@ pub struct Row {
     #[serde(flatten)]
     pub figures: Figures,
     pub settings: RowSettings,
+    /// An interruption ended the row early. Its figures are those until then, and its payload was not checked.
+    #[serde(default)]
+    pub cut_short: bool,
     /// Null when the payload was not checked.
     pub verified: Option<bool>,
     /// How many bytes the check compared, on both ends together.
@@ -50,9 +53,19 @@ pub struct RowSettings {
     /// The bytes that messages rotate through.
     pub span: Option<u64>,
     pub bidir: bool,
+    /// Whether the buffers at both ends were registered with it. A driver may ignore that.
     pub relaxed_ordering: Option<bool>,
     /// How long a queue pair waits for an acknowledgement before it sends again.
     pub ack_timeout_us: Option<f64>,
+    /// How often it sends again before it gives up.
+    pub retry_count: Option<u8>,
+    /// DSCP times 4, plus the ECN bits. Null on InfiniBand when packets go by LID alone.
+    pub traffic_class: Option<u8>,
+    pub service_level: Option<u8>,
+    /// The client's partition key. Its top bit marks a full member.
+    pub pkey: Option<u16>,
+    /// The least interval that `--min-dip` asked for.
+    pub min_dip_seconds: Option<f64>,
     /// With `every`, a bandwidth includes the time of the checks.
     pub verify: Option<Verify>,
 }
@@ -66,17 +79,31 @@ pub struct Bandwidth {
     pub gbps: f64,
     pub reverse_gbps: Option<f64>,
     pub mpps: f64,
-    /// Null with fewer than three intervals.
+    /// Null with fewer than three intervals, or when the queues were starved in all of them.
     pub worst_interval_gbps: Option<f64>,
     pub reverse_worst_interval_gbps: Option<f64>,
     pub best_interval_gbps: Option<f64>,
     pub interval_seconds: Option<f64>,
     /// Requests in flight on all queue pairs: fewer than there is room for where the link could not drain them in time.
     pub in_flight: Option<u32>,
+    /// The longest that any one thread that posts was not running. That costs nothing while its queues last.
+    pub off_cpu_seconds: Option<f64>,
+    /// The longest that any one thread's queues stood empty because it was held up. `gbps` includes that time, and
+    /// the intervals leave it out.
+    pub starved_seconds: Option<f64>,
+    /// The round trip that warm-up found. Null under a millisecond.
+    pub round_trip_seconds: Option<f64>,
     /// `gbps` over the slower port's rate.
     pub line_rate_share: Option<f64>,
     /// `gbps` over the run's ceiling.
     pub ceiling_share: Option<f64>,
+}
+
+impl Bandwidth {
+    /// The share of the row that was lost because a thread was off its CPU, if that is 1% or more.
+    pub fn share_lost_off_cpu(&self) -> Option<f64> {
+        Some(self.starved_seconds?.min(self.off_cpu_seconds?) / self.seconds).filter(|share| *share >= 0.01)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -121,6 +148,7 @@ impl Row {
             size,
             figures,
             settings,
+            cut_short: false,
             verified: None,
             checked_bytes: 0,
             violations: Vec::new(),
@@ -136,9 +164,15 @@ impl Row {
         }
     }
 
-    /// Notes each limit that this row misses. What a limit needs and was not measured misses it.
+    /// Notes each limit that this row misses. What a limit needs and was not measured misses it, unless the row was
+    /// cut short.
     pub fn judge(&mut self, limits: &Limits) {
+        let was_starved = matches!(&self.figures, Figures::Bw(bw) if bw.share_lost_off_cpu().is_some());
         let under = |name: &str, value: Option<f64>, flag: &str, least: Option<f64>| match (value, least?) {
+            (None, _) if self.cut_short => None,
+            (None, _) if was_starved => Some(format!(
+                "the row was too short or its CPU too busy to have a {name}, which {flag} needs; free the CPU, or raise --duration"
+            )),
             (None, _) => Some(format!("the row was too short to have a {name}, which {flag} needs; raise --duration")),
             (Some(value), least) => {
                 (value < least).then(|| format!("{name} of {} Gb/s is under {flag} {least}", show_number(value)))

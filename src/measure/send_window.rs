@@ -1,19 +1,53 @@
-//! Warm-up, which learns the link's pace, and from it how much to keep in flight.
+//! Warm-up, which learns the link's pace and round trip, and from them how much to keep in flight.
 
 use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::plan::{Batching, Length, RowPlan};
+use super::bandwidth::Goal;
+use crate::plan::{Batching, Length, Role, RowPlan};
 
 const WARM_UP_SECONDS: f64 = 0.02;
-/// What is kept in flight takes this long to send. That rides out a late poll or a long link, and is short enough that no
-/// queue pair waits behind the others until its ACK timeout, which would make it send everything again.
+/// Beyond what fills a long link, what is kept in flight takes this long to send. That rides out a late poll, and is short
+/// enough that no queue pair waits behind the others until its ACK timeout, which would make it send everything again.
 const DRAIN_SECONDS: f64 = 0.05;
-/// A round trip is shorter than the ACK timeout, so a message that takes longer than this is bound by the rate of the link.
-const LONGEST_ROUND_TRIP_SECONDS: f64 = 0.06;
-/// When the first message takes this long, warm-up takes that for the pace and sends no more.
-const VERY_SLOW_SECONDS: f64 = 1.0;
+/// What is kept in flight lasts this many round trips. Warm-up can take a message for half as slow again as it is.
+const ROUND_TRIPS_IN_FLIGHT: f64 = 3.0;
+/// A lone message that takes longer than this is bound by the rate of the link, and not by its length.
+const LONGEST_ROUND_TRIP_SECONDS: f64 = 0.3;
+/// On such a link warm-up ends after this long. One lost packet costs less, so it is not taken for the link's pace.
+const VERY_SLOW_SECONDS: f64 = 2.5;
+/// No path inside a data centre has a round trip this long.
+const FAR_SECONDS: f64 = 0.001;
+/// The requests on all queue pairs that a long link may be given unasked, which any NIC's queues hold.
+const MOST_IN_FLIGHT: u32 = 8192;
+const DEEPEST_CHOSEN: u32 = 2048;
+
+/// What warm-up learns of a link. Each is 0 when it is not known.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Pace {
+    /// On all queues together.
+    pub seconds_per_message: f64,
+    /// The seconds that a lone message takes beyond that.
+    pub round_trip: f64,
+}
+
+impl Pace {
+    /// The round trip, if the link is a long one.
+    pub fn long_round_trip(&self) -> Option<f64> {
+        (self.round_trip >= FAR_SECONDS).then_some(self.round_trip)
+    }
+
+    /// The depth to connect `row` with anew, if it has the default one and that is too shallow to fill a long link.
+    pub fn deeper(&self, row: &RowPlan) -> Option<u32> {
+        let is_free = row.tuning.depth.is_none() && matches!(row.length, Length::Time(_));
+        let full_round = self.seconds_per_message * f64::from(row.depth() * row.qps);
+        // Receives need room in the completion queue too.
+        let most = if row.receives(Role::Server) { MOST_IN_FLIGHT / 2 } else { MOST_IN_FLIGHT };
+        let depth = (most / row.qps).min(DEEPEST_CHOSEN);
+        (is_free && self.long_round_trip()? > full_round / 2.0 && depth > row.depth()).then_some(depth)
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SendWindow {
@@ -22,23 +56,24 @@ pub struct SendWindow {
     /// On a link too slow for a message on every queue: how many have one at a time.
     pub turns: Option<u32>,
     pub batching: Batching,
-    /// The pace of all queues together. 0 when it is not known.
-    pub seconds_per_message: f64,
+    pub pace: Pace,
 }
 
 impl SendWindow {
     /// All that the row has room for.
-    pub fn full(row: &RowPlan, seconds_per_message: f64) -> Self {
-        Self { depth: row.depth(), turns: None, batching: row.batching(row.depth()), seconds_per_message }
+    pub fn full(row: &RowPlan, pace: Pace) -> Self {
+        Self { depth: row.depth(), turns: None, batching: row.batching(row.depth()), pace }
     }
 
-    /// As much as lets the row end near its duration.
-    pub fn fit(row: &RowPlan, seconds_per_message: f64) -> Self {
-        let full = Self::full(row, seconds_per_message);
+    /// As much as fills the link, and still lets the row end near its duration.
+    pub fn fit(row: &RowPlan, pace: Pace) -> Self {
+        let full = Self::full(row, pace);
+        let Pace { seconds_per_message, round_trip } = pace;
+        let usual = DRAIN_SECONDS + ROUND_TRIPS_IN_FLIGHT * round_trip;
         // A depth that was asked for gives way only where the row has no time to send that much.
         let drain = match (row.tuning.depth, row.length) {
-            (None, _) => DRAIN_SECONDS,
-            (Some(_), Length::Time(duration)) => duration.as_secs_f64().max(DRAIN_SECONDS),
+            (None, _) => usual,
+            (Some(_), Length::Time(duration)) => duration.as_secs_f64().max(usual),
             (Some(_), Length::Count(_)) => return full,
         };
         // A second message hides the round trip between two.
@@ -47,12 +82,18 @@ impl SendWindow {
         let batching = row.batching((total / row.qps).clamp(1, full.depth));
         let depth = (total / row.qps).clamp(batching.least_depth().min(full.depth), full.depth);
         let turns = (total < row.qps && batching == Batching::SINGLE).then_some(total.max(row.threads));
-        Self { depth, turns, batching, seconds_per_message }
+        Self { depth, turns, batching, pace }
     }
 
-    /// Whether the messages that are partly sent at any moment are under 1% of those that fit in `time`.
-    pub fn is_fine_grained(&self, row: &RowPlan, time: Duration) -> bool {
-        100.0 * f64::from(row.qps * self.batching.signal_every) * self.seconds_per_message < time.as_secs_f64()
+    /// A window that is cut misses the messages that are partly sent then, and one that is not takes in the drain and a
+    /// round trip. It is cut where the former are under 1% of it, or are the lesser error.
+    pub fn goal(&self, row: &RowPlan, length: Length) -> Goal {
+        let partly_sent = f64::from(row.qps * self.batching.signal_every) * self.pace.seconds_per_message;
+        let may_miss = |time: Duration| (time.as_secs_f64() / 100.0).max(self.pace.round_trip);
+        match length {
+            Length::Time(time) if partly_sent < may_miss(time) => Goal::Cutoff(time),
+            _ => length.into(),
+        }
     }
 
     pub fn total(&self, row: &RowPlan) -> u32 {
@@ -60,29 +101,38 @@ impl SendWindow {
     }
 }
 
-/// Sends ever larger rounds, and gives the seconds that a message takes. `round` sends a count at a known pace, and times it.
-pub fn warm_up(row: &RowPlan, mut round: impl FnMut(u64, f64) -> Result<f64>) -> Result<f64> {
+/// Sends ever larger rounds. `round` sends a count at a known pace, and gives the seconds that it took.
+pub fn warm_up(row: &RowPlan, mut round: impl FnMut(u64, Pace) -> Result<f64>) -> Result<Pace> {
     let room = u64::from(row.depth()) * u64::from(row.qps);
     let mut count = 1;
-    let mut pace = None;
+    let mut pace = Pace::default();
+    let mut best = f64::INFINITY;
+    let mut shortest = (f64::INFINITY, 0.0);
     let mut spent = 0.0;
     let mut level_rounds = 0;
     loop {
-        let seconds = round(count, pace.unwrap_or(0.0))?;
+        let seconds = round(count, pace)?;
         let found = seconds / count as f64;
         // While more in flight makes each message faster, the round trip is still what limits. One round without a gain
         // may be a stall, so it takes two.
-        let improves = pace.is_none_or(|best| found < 0.75 * best) && count < room;
+        let improves = found < 0.75 * best && count < room;
+        let is_mostly_distance = count > 1 && found < 0.55 * best;
         level_rounds = if improves { 0 } else { level_rounds + 1 };
-        let best = *pace.insert(found.min(pace.unwrap_or(found)));
+        best = best.min(found);
+        if seconds < shortest.0 {
+            shortest = (seconds, count as f64);
+        }
+        pace = Pace { seconds_per_message: best, round_trip: (shortest.0 - shortest.1 * best).max(0.0) };
         spent += seconds;
+        let is_very_slow = best > LONGEST_ROUND_TRIP_SECONDS;
         count *= match seconds {
-            _ if best > LONGEST_ROUND_TRIP_SECONDS => 1,
-            quick if quick < WARM_UP_SECONDS / 4.0 => 4,
+            long if is_very_slow || (!improves && long > DRAIN_SECONDS) => 1,
+            quick if quick < WARM_UP_SECONDS / 4.0 || (improves && is_mostly_distance) => 4,
             _ => 2,
         };
-        if best > VERY_SLOW_SECONDS || (level_rounds >= 2 && spent + count as f64 * best > 2.0 * WARM_UP_SECONDS) {
-            return Ok(best);
+        let is_level = level_rounds >= 2 && spent + count as f64 * best > 2.0 * WARM_UP_SECONDS;
+        if is_level || (is_very_slow && spent > VERY_SLOW_SECONDS) {
+            return Ok(pace);
         }
     }
 }
@@ -128,6 +178,44 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn a_long_link_is_filled_and_its_window_is_cut() {
+        for (size, depth) in [(1 << 20, None), (1 << 20, Some(128)), (8 << 20, None)] {
+            for round_trip in [0.06, 0.2] {
+                let row = row(size, depth);
+                let (window, _) = on_link(&row, 37.0, round_trip, usize::MAX);
+                let fills = (37e9 * round_trip / 8.0 / size as f64).min(512.0);
+                assert!(f64::from(window.total(&row)) >= fills, "{size} {round_trip}: {window:?}");
+                assert!((window.pace.round_trip / round_trip - 1.0).abs() < 0.05, "{window:?}");
+                assert!(matches!(window.goal(&row, row.length), Goal::Cutoff(_)));
+            }
+        }
+    }
+
+    #[test]
+    fn only_a_default_depth_that_cannot_fill_a_long_link_is_raised() {
+        let deeper = |row: RowPlan, round_trip| on_link(&row, 37.0, round_trip, usize::MAX).0.pace.deeper(&row);
+        assert_eq!(deeper(row(64 << 10, None), 0.06), Some(2048));
+        assert_eq!(deeper(row(64 << 10, Some(128)), 0.06), None);
+        assert_eq!(deeper(row(1 << 20, None), 0.06), None);
+        assert_eq!(deeper(row(8, None), 1e-4), None);
+    }
+
+    #[test]
+    fn a_lost_first_packet_is_not_taken_for_a_slow_link() {
+        let row = row(64 << 10, None);
+        let mut stall = 1.1;
+        let pace = warm_up(&row, |count, _| Ok(std::mem::take(&mut stall) + 4e-6 + count as f64 * 5e-6)).unwrap();
+        assert_eq!(SendWindow::fit(&row, pace).depth, 128);
+    }
+
+    #[test]
+    fn the_drain_is_left_out_unless_messages_are_few() {
+        let row = row(8 << 20, None);
+        let goal = |gbps| on_link(&row, gbps, 4e-6, usize::MAX).0.goal(&row, row.length);
+        assert!(matches!((goal(400.0), goal(10.0)), (Goal::Cutoff(_), Goal::Time(_))));
     }
 
     #[test]

@@ -61,7 +61,7 @@ pub fn stalled(timeout: Duration) -> anyhow::Error {
     failure!(
         Timeout,
         "nothing completed for {}: the data path is dead or the peer is frozen. Check the cable, the GIDs, the route \
-         between them and the MTU of every switch; on a very slow link, raise --timeout",
+         between them, the partition and the MTU of every switch; on a very slow link, raise --timeout",
         show_duration(timeout)
     )
 }

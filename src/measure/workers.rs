@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -12,12 +13,13 @@ use super::latency::{LatencyLoop, LatencyRole, Until};
 use super::payload::Payload;
 use super::row::Distribution;
 use super::samples::Samples;
-use super::send_window::{self, SendWindow};
+use super::send_window::{self, Pace, SendWindow};
 use super::stop::{LoopContext, stalled};
 use crate::failure::catch_panic;
 use crate::machine::cpus;
 use crate::plan::RowPlan;
 use crate::plan::units::gbps;
+use crate::spawn::no_thread;
 use crate::transport::{CompletionBatch, Queues};
 
 /// Runs once the threads are about to enter their loops.
@@ -36,6 +38,9 @@ pub struct Throughput {
     pub messages: u64,
     pub seconds: f64,
     pub intervals: Option<Intervals>,
+    /// The longest that any one thread was not running, and that its queues stood empty because it was held up.
+    pub off_cpu_seconds: f64,
+    pub starved_seconds: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -76,8 +81,7 @@ impl<'a, Q: Queues> Workers<'a, Q> {
         self.per_thread.iter_mut().for_each(|queues| queues.tune(row.size, row.batching(row.depth())));
     }
 
-    /// The seconds that a message takes.
-    pub fn warm_up(&mut self) -> Result<f64> {
+    pub fn warm_up(&mut self) -> Result<Pace> {
         let row = self.row;
         send_window::warm_up(&row, |count, pace| {
             Ok(self.stream(Goal::Count(count), &SendWindow::full(&row, pace))?.seconds)
@@ -85,39 +89,48 @@ impl<'a, Q: Queues> Workers<'a, Q> {
     }
 
     pub fn stream(&mut self, goal: Goal, window: &SendWindow) -> Result<Throughput> {
+        let (throughput, outcome) = self.stream_until_error(goal, window);
+        outcome.map(|()| throughput)
+    }
+
+    /// Gives what was moved even if the stream ends early.
+    pub fn stream_until_error(&mut self, goal: Goal, window: &SendWindow) -> (Throughput, Result<()>) {
         let Self { context, row, .. } = *self;
         let threads = self.per_thread.len();
         let prepare = |(thread, queues): (usize, &mut Q)| {
             queues.tune(row.size, window.batching);
-            BandwidthLoop::new(goal, window, (thread, threads), (queues.queues(), row.qps as usize), context)
+            BandwidthLoop::new(goal, window, &row, thread, queues.queues(), context)
         };
-        let streams = self.per_thread.iter_mut().enumerate().map(prepare).collect();
+        let mut streams: Vec<_> = self.per_thread.iter_mut().enumerate().map(prepare).collect();
         let running = AtomicUsize::new(threads);
-        let timeline = self.each(streams, &|| Ok(()), |stream: BandwidthLoop, queues, start| {
-            let timeline = stream.run(queues, start, context)?;
-            running.fetch_sub(1, Ordering::AcqRel);
-            // The peer's thread on these queues may need this one's answers while our other threads need the peer's.
-            while row.bidir && running.load(Ordering::Acquire) > 0 {
-                queues.poll(&mut CompletionBatch::default())?;
-                context.stop.check()?;
-            }
-            Ok(timeline)
-        })?;
-        Ok(self.throughput(&timeline))
+        let outcome =
+            self.each(streams.iter_mut().collect(), &|| Ok(()), |stream: &mut BandwidthLoop, queues, start| {
+                stream.run(queues, start, context)?;
+                running.fetch_sub(1, Ordering::AcqRel);
+                // The peer's thread on these queues may need this one's answers while our other threads need the peer's.
+                while row.bidir && running.load(Ordering::Acquire) > 0 {
+                    queues.poll(&mut CompletionBatch::default())?;
+                    context.stop.check()?;
+                }
+                Ok(())
+            });
+        let throughput = self.throughput(&Vec::from_iter(streams.iter().map(BandwidthLoop::timeline)), window.pace);
+        let off_cpu = streams.iter().map(|stream| stream.off_cpu).max().unwrap_or_default();
+        (Throughput { off_cpu_seconds: off_cpu.as_secs_f64().min(throughput.seconds), ..throughput }, outcome.map(drop))
     }
 
     /// Takes what the peer sends until each queue has had its total, or with `None` until the peer has something to say.
     pub fn receive(&mut self, totals: Option<&[u64]>, ready: Ready) -> Result<Throughput> {
-        let context = self.context;
+        let Self { context, row, .. } = *self;
         let threads = self.per_thread.len();
         let of_thread = |thread| {
             totals.map(|totals| totals.iter().skip(thread).step_by(threads).fold(0, |sum, n| n.saturating_add(sum)))
         };
         let totals = (0..threads).map(of_thread).collect();
         let timeline = self.each(totals, ready, |total: Option<u64>, queues, start| {
-            bandwidth::receive(queues, total, start, context)
+            bandwidth::receive(queues, &row, total, start, context)
         })?;
-        Ok(self.throughput(&timeline))
+        Ok(self.throughput(&Vec::from_iter(&timeline), Pace::default()))
     }
 
     pub fn time_latency(
@@ -160,16 +173,22 @@ impl<'a, Q: Queues> Workers<'a, Q> {
         Ok(())
     }
 
-    fn throughput(&self, threads: &[Timeline]) -> Throughput {
+    fn throughput(&self, threads: &[&Timeline], pace: Pace) -> Throughput {
         let clock = self.context.clock;
         // Queue pairs that share a link complete in bursts, which a short interval would take for a dip.
         let least =
             (10 * u64::from(self.row.qps)).max(20) * u64::from(self.row.batching(self.row.depth()).signal_every);
         let rate = |per_tick: f64| gbps(per_tick * self.row.size as f64, clock.seconds(1));
+        // Queues that cannot fill a long link complete in one burst each round trip.
+        let least_time = Duration::from_secs_f64(2.0 * pace.round_trip).max(self.row.min_dip.unwrap_or_default());
+        let opened = threads.iter().map(|thread| thread.opened()).min().unwrap_or(0);
+        let closed = threads.iter().map(|thread| thread.end()).max().unwrap_or(0);
         Throughput {
-            messages: threads.iter().map(Timeline::total).sum(),
-            seconds: clock.seconds(threads.iter().map(Timeline::end).max().unwrap_or(0).max(1)),
-            intervals: extremes(threads, least).map(|found| Intervals {
+            messages: threads.iter().map(|thread| thread.messages()).sum(),
+            seconds: clock.seconds((closed - opened).max(1)),
+            off_cpu_seconds: 0.0,
+            starved_seconds: clock.seconds(threads.iter().map(|thread| thread.starved()).max().unwrap_or(0)),
+            intervals: extremes(threads, least, clock.ticks(least_time)).map(|found| Intervals {
                 seconds: clock.seconds(found.width),
                 worst_gbps: rate(found.worst),
                 best_gbps: rate(found.best),
@@ -212,7 +231,7 @@ impl<'a, Q: Queues> Workers<'a, Q> {
                 let note = &note;
                 let spawned = thread::Builder::new()
                     .spawn_scoped(scope, move || catch_panic(|| work(thread, input, queues)).map_err(note).ok());
-                spawned.map_err(|error| note(anyhow::Error::new(error).context("cannot start a thread"))).ok()
+                spawned.map_err(|error| note(no_thread(error))).ok()
             };
             let threads: Vec<_> = inputs.into_iter().zip(&mut self.per_thread).enumerate().filter_map(spawn).collect();
             threads.into_iter().filter_map(|thread| thread.join().expect("a panic has become an error")).collect()
@@ -223,8 +242,6 @@ impl<'a, Q: Queues> Workers<'a, Q> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::measure::clock::Clock;
     use crate::measure::stop::StopSignal;
@@ -286,7 +303,7 @@ mod tests {
         let context = LoopContext { clock: Clock::get(), stop, timeout: Duration::from_millis(50), shares_cpu: true };
         let cpu = [nix::sched::sched_getcpu().unwrap()];
         let mut workers = Workers::new(vec![FakeQueue::default(), second], row, &cpu, context);
-        Ok((workers.stream(Goal::Count(1001), &SendWindow::full(&row, 0.0))?.messages, workers.posted()))
+        Ok((workers.stream(Goal::Count(1001), &SendWindow::full(&row, Pace::default()))?.messages, workers.posted()))
     }
 
     #[test]

@@ -15,6 +15,7 @@ use crate::net;
 use crate::plan::{Connect, Role};
 use crate::session::candidates::Candidates;
 use crate::session::endpoint::Endpoint;
+use crate::session::preflight;
 use crate::text::warn;
 use crate::transport::Transport;
 use crate::transport::rc::RcTransport;
@@ -52,6 +53,9 @@ pub fn handshake(invocation: &Invocation, pairs: &PairMap, printer: &Printer) ->
     // What cannot work is refused before a peer is kept waiting.
     let reads_served =
         path::choose(&candidates.offer, &candidates.offer, &invocation.options)?.client.port.reads_served;
+    if invocation.role == Role::Server && invocation.placement.kind() != Kind::Host {
+        preflight::check_registration(&invocation.placement, invocation.options, pairs)?;
+    }
     let (wire, version, is_native) = open(invocation, printer)?;
     let numbers = |step, own: u32| wire.swap_bytes(step, own.to_be_bytes(), &mut || Ok(())).map(u32::from_be_bytes);
     let own_page = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE)?.unwrap_or(4096) as u32;

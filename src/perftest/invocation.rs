@@ -171,6 +171,7 @@ impl Invocation {
                 inline,
                 span: None,
             },
+            min_dip: None,
             seed: 0,
         }
     }

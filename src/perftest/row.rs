@@ -67,7 +67,7 @@ mod tests {
 
     #[test]
     fn a_peers_figures_are_printed_in_this_ends_unit() {
-        let window = Throughput { messages: 1000, seconds: 1.0, intervals: None };
+        let window = Throughput { messages: 1000, seconds: 1.0, ..Throughput::default() };
         for (theirs, ours) in [(true, true), (true, false), (false, true), (false, false)] {
             let found = Rates::of(&window, 1 << 20, 1000, theirs).in_unit(ours).average;
             assert!((found - if ours { 8.388_608 } else { 1000.0 }).abs() < 1e-9, "{found}");

@@ -100,7 +100,7 @@ impl Script<'_> {
             global: transport.attrs.global.zip(far.gid).map(|((index, _), gid)| (index, gid)),
             reads_initiated: far.reads.min(near.port.reads_initiated.into()) as u8,
             reads_served: self.keys[0].reads as u8,
-            ..transport.attrs.clone()
+            ..transport.attrs_for(&self.invocation.row(self.invocation.largest()))
         };
         if attrs.global.is_none() && (far.lid == 0 || near.port.lid == 0) {
             fail!(NoPath, "one end is on InfiniBand and the other on Ethernet; choose devices of one kind with -d");

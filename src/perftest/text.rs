@@ -48,7 +48,7 @@ pub fn settings(
         ("Transport type", "Transport_type", Some(if path.client.port.iwarp { "IW" } else { "IB" }.into())),
         ("Connection type", "Connection_type", Some("RC".into())),
         ("Using SRQ", "Using_SRQ", switch(false)),
-        ("PCIe relax order", "PCIe_relax_order", switch(transport.relaxed_ordering(&row))),
+        ("PCIe relax order", "PCIe_relax_order", switch(connection.payload.relaxed_ordering)),
         ("ibv_wr* API", "ibv_wr_API", switch(false)),
         ("TX depth", "TX_depth", when(row.initiates(invocation.role), row.depth())),
         ("RX depth", "RX_depth", when(row.receives(invocation.role), connection.receive_depth)),

@@ -13,7 +13,7 @@ use crate::measure::clock::Clock;
 use crate::measure::latency::{self, LatencyRole, Until};
 use crate::measure::payload::Payload;
 use crate::measure::samples::Samples;
-use crate::measure::send_window::SendWindow;
+use crate::measure::send_window::{Pace, SendWindow};
 use crate::measure::stop::LoopContext;
 use crate::measure::verify;
 use crate::measure::workers::{Ready, Throughput, Workers};
@@ -39,7 +39,7 @@ pub struct Traffic<'a> {
     checks: bool,
     /// The messages that each queue pair has brought to this end.
     landed: Vec<u64>,
-    seconds_per_message: f64,
+    pace: Pace,
     /// This end has finished a direction whose opposite may still be running.
     peer_may_run: bool,
 }
@@ -71,7 +71,7 @@ impl<'a> Traffic<'a> {
             payload,
             checks,
             landed,
-            seconds_per_message: 0.0,
+            pace: Pace::default(),
             peer_may_run: false,
         }
     }
@@ -81,10 +81,10 @@ impl<'a> Traffic<'a> {
         let row = self.invocation.row(size);
         let role = self.invocation.role;
         self.workers.resize(row);
-        self.seconds_per_message = 0.0;
+        self.pace = Pace::default();
         if self.invocation.warms_up() && row.initiates(role) {
             match row.test {
-                Test::Bw => self.seconds_per_message = self.wire.during(Timer::None, || self.workers.warm_up())?,
+                Test::Bw => self.pace = self.wire.during(Timer::None, || self.workers.warm_up())?,
                 _ => self.wire.during(Timer::None, || {
                     self.workers.time_latency(
                         LatencyRole::Alone,
@@ -143,10 +143,15 @@ impl<'a> Traffic<'a> {
     fn stream(&mut self) -> Result<Measured> {
         let row = self.workers.row;
         let totals = self.totals();
-        let send_window = SendWindow::full(&row, self.seconds_per_message);
+        let send_window = SendWindow::full(&row, self.pace);
+        let goal = match row.length {
+            // An end that also counts arrivals counts them until its queues have drained.
+            Length::Time(time) if !row.receives(self.invocation.role) => Goal::Cutoff(time),
+            length => length.into(),
+        };
         let before = self.workers.received();
         let window = self.wire.during(Timer::None, || {
-            let window = self.workers.stream(row.length.into(), &send_window)?;
+            let window = self.workers.stream(goal, &send_window)?;
             if let Some(totals) = totals.filter(|_| row.receives(self.invocation.role)) {
                 self.workers.receive(Some(&totals), &|| Ok(()))?;
             }
@@ -232,9 +237,9 @@ impl<'a> Traffic<'a> {
         let timer = Timer::Alarm(self.timeout());
         match row.receives(self.invocation.role) {
             true => self.wire.during(timer, || self.workers.receive(None, &|| Ok(()))),
-            false => self.wire.during(timer, || {
-                self.workers.stream(Goal::UntilMessage, &SendWindow::full(&row, self.seconds_per_message))
-            }),
+            false => {
+                self.wire.during(timer, || self.workers.stream(Goal::UntilMessage, &SendWindow::full(&row, self.pace)))
+            }
         }
         .map(drop)
     }

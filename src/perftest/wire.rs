@@ -171,7 +171,7 @@ impl Wire {
             }
         };
         thread::scope(|scope| {
-            let monitor = scope.spawn(monitor);
+            let monitor = thread::Builder::new().spawn_scoped(scope, monitor).map_err(crate::spawn::no_thread)?;
             // The monitor runs until it is told, so a panic must not skip that.
             let outcome = catch_panic(part);
             over.store(true, Ordering::Release);

@@ -14,6 +14,9 @@ pub const MAX_THREADS: u32 = 256;
 pub const MAX_DEPTH: u32 = 32768;
 pub const MAX_BATCH: u32 = 1024;
 const DEFAULT_DEPTH: u32 = 128;
+/// Receives kept posted, as a multiple of the depth.
+const RECEIVE_FACTOR: u32 = 4;
+const SHORTEST_DIP: Duration = Duration::from_millis(1);
 /// The specification's limit on a message.
 const MAX_SIZE: u64 = 1 << 31;
 const MAX_SPAN: u64 = 1 << 40;
@@ -39,6 +42,8 @@ pub struct RowPlan {
     pub notify: Option<Notify>,
     pub verify: Verify,
     pub tuning: Tuning,
+    /// The least interval: how long a dip must last to count in full.
+    pub min_dip: Option<Duration>,
     /// The payload's pattern is computed from it.
     pub seed: u64,
 }
@@ -76,6 +81,9 @@ impl RowPlan {
             Length::Time(time) if time.is_zero() || time > MAX_DURATION => fail!(Usage, "--duration is out of range"),
             Length::Time(_) => {}
         }
+        if self.min_dip.is_some_and(|dip| !(SHORTEST_DIP..=MAX_DURATION).contains(&dip)) {
+            fail!(Usage, "--min-dip is out of range; give 1ms or more");
+        }
         if threads > qps {
             fail!(Usage, "--threads {threads} needs a queue pair for each thread; raise --qps from {qps}");
         }
@@ -106,6 +114,11 @@ impl RowPlan {
 
     pub fn depth(&self) -> u32 {
         self.tuning.depth.unwrap_or(DEFAULT_DEPTH)
+    }
+
+    /// The receives that a queue pair should hold, at an end that posts any.
+    pub fn receive_depth(&self) -> u32 {
+        self.depth() * RECEIVE_FACTOR
     }
 
     /// For a queue that holds `in_flight` requests.
@@ -151,6 +164,7 @@ impl RowPlan {
             notify: None,
             verify: Verify::End,
             tuning: Tuning::default(),
+            min_dip: None,
             seed: 0,
         }
     }

@@ -51,6 +51,7 @@ impl Plan {
         let for_bandwidth = [
             ("--min-gbps", self.limits.min_gbps.is_some()),
             ("--min-interval-gbps", self.limits.min_interval_gbps.is_some()),
+            ("--min-dip", sweep.min_dip.is_some()),
             ("--bidir", sweep.bidir),
             ("--threads", sweep.threads != 1),
             ("--batch", sweep.tuning.batch.is_some()),
@@ -68,7 +69,8 @@ impl Plan {
             &inline,
             "cannot be met: a read is never inline",
         )?;
-        let intervals = [("--min-interval-gbps", self.limits.min_interval_gbps.is_some())];
+        let intervals =
+            [("--min-interval-gbps", self.limits.min_interval_gbps.is_some()), ("--min-dip", sweep.min_dip.is_some())];
         refuse_unless(sweep.verify != Verify::Every, &intervals, "covers no row: --verify every has no intervals")?;
         refuse_unless(
             sweep.verify != Verify::Every,

@@ -1,5 +1,7 @@
 //! A set of rows: each operation with each test at each size.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Length, Notify, Op, RowPlan, Test, Tuning, Verify};
@@ -20,6 +22,9 @@ pub struct Sweep {
     pub notify: Option<Notify>,
     pub verify: Verify,
     pub tuning: Tuning,
+    /// The least interval of a bandwidth row.
+    #[serde(default)]
+    pub min_dip: Option<Duration>,
 }
 
 impl Sweep {
@@ -36,6 +41,7 @@ impl Sweep {
             notify: None,
             verify: Verify::End,
             tuning: Tuning::default(),
+            min_dip: None,
         }
     }
 
@@ -63,6 +69,7 @@ impl Sweep {
             notify: (op.needs().takes_notify && !bandwidth).then_some(self.notify.unwrap_or(usual_notify)),
             verify: self.verify,
             tuning: self.tuning,
+            min_dip: self.min_dip.filter(|_| bandwidth),
             seed,
         }
     }

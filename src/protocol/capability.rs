@@ -11,6 +11,7 @@ use crate::plan::{Op, Plan, TransportKind};
 #[strum(serialize_all = "kebab-case")]
 pub enum Capability {
     AckTimeout,
+    MinDip,
 }
 
 /// What the other end said of itself.
@@ -31,6 +32,7 @@ impl Capability {
     fn flag(self) -> &'static str {
         match self {
             Capability::AckTimeout => "--ack-timeout",
+            Capability::MinDip => "--min-dip with --bidir",
         }
     }
 
@@ -42,8 +44,14 @@ impl Capability {
             TransportKind::Verbs | TransportKind::Tcp => None,
         };
         let of_options = plan.options.ack_timeout.map(|_| Capability::AckTimeout);
+        // The server has intervals of its own only where it sends too.
+        let of_sweeps = plan.sweeps.iter().any(|sweep| sweep.bidir && sweep.min_dip.is_some());
         let ops = plan.sweeps.iter().flat_map(|sweep| &sweep.ops);
-        ops.filter_map(of_op).chain(of_transport).chain(of_options).collect()
+        ops.filter_map(of_op)
+            .chain(of_transport)
+            .chain(of_options)
+            .chain(of_sweeps.then_some(Capability::MinDip))
+            .collect()
     }
 }
 

@@ -18,6 +18,7 @@ use crate::measure::stop::StopSignal;
 use crate::net::Deadline;
 use crate::plan::Role;
 use crate::plan::units::show_duration;
+use crate::spawn::no_thread;
 
 /// What a live peer may take over one step, beyond the timeout: a vendor's runtime can take a minute to start.
 const STEP: Duration = Duration::from_secs(120);
@@ -104,8 +105,19 @@ impl Channel {
         });
         let (sender, inbox) = mpsc::sync_channel(8);
         let (heartbeat, stopped) = mpsc::channel();
-        let listener = shared.clone();
-        let beater = shared.clone();
+        let step = timeout + STEP + Duration::from_secs(buffer_bytes / BYTES_PER_SECOND);
+        let channel = Self { shared, inbox: Mutex::new(inbox), _heartbeat: heartbeat, step, local, peer, timeout };
+        if let Err(error) = channel.start_threads(sender, stopped).map_err(no_thread) {
+            let _ = channel.send(Message::refusal(&error));
+            return Err(error);
+        }
+        Ok(channel)
+    }
+
+    fn start_threads(&self, sender: SyncSender<Message>, stopped: Receiver<()>) -> io::Result<()> {
+        let timeout = self.timeout;
+        let listener = self.shared.clone();
+        let beater = self.shared.clone();
         thread::Builder::new().spawn(move || {
             // However it ends, the timed loops must hear of it.
             let _ = std::panic::catch_unwind(AssertUnwindSafe(|| listener.listen(&sender, timeout)));
@@ -117,8 +129,7 @@ impl Channel {
                 && stopped.recv_timeout(period) == Err(RecvTimeoutError::Timeout)
             {}
         })?;
-        let step = timeout + STEP + Duration::from_secs(buffer_bytes / BYTES_PER_SECOND);
-        Ok(Self { shared, inbox: Mutex::new(inbox), _heartbeat: heartbeat, step, local, peer, timeout })
+        Ok(())
     }
 
     pub fn stop(&self) -> &StopSignal {
@@ -133,6 +144,12 @@ impl Channel {
     pub fn peer_has_gone(&self) -> impl Fn() -> bool + Send + use<> {
         let shared = self.shared.clone();
         move || shared.ending.get().is_some()
+    }
+
+    /// Whether the peer said that a signal ended its run.
+    pub fn peer_was_interrupted(&self) -> bool {
+        let ending = self.shared.ending.get();
+        matches!(ending, Some(Ok(Farewell { failure: Some(Failure { code: Code::Interrupted, .. }), .. })))
     }
 
     pub fn send(&self, message: Message) -> Result<()> {

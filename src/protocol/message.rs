@@ -78,6 +78,9 @@ pub struct Settled {
     pub boot_id: Option<String>,
     /// The partition that `--pkey-index` named, which the other end looks up in its own table.
     pub partition: Option<u16>,
+    /// All the partition keys of its port. An end that lists none uses index 0, unless a partition is named.
+    #[serde(default)]
+    pub pkeys: Vec<u16>,
     pub pcie: Option<Ceiling>,
     pub warnings: Vec<String>,
 }
@@ -103,6 +106,13 @@ pub struct Farewell {
     pub failure: Option<Failure>,
     #[serde(rename = "context")]
     pub diagnostics: Diagnostics,
+}
+
+impl Message {
+    /// The farewell of an end that fails before its run has begun.
+    pub fn refusal(error: &anyhow::Error) -> Self {
+        Self::Farewell(Farewell { failure: Some(Failure::of(error)), diagnostics: Diagnostics::default() })
+    }
 }
 
 impl Diagnostics {

@@ -121,6 +121,8 @@ mirror! {
         notify: Option<Notify>,
         verify: Verify,
         tuning: Tuning,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        min_dip: Option<Duration>,
         seed: u64,
     };
 
@@ -157,7 +159,10 @@ mirror! {
 
     Address = verbs::Address { index: u8, gid: Ipv6Addr, kind: GidType, ip: Option<IpAddr>, prefix: Option<u8> };
 
-    RcAddress = rc::RcAddress { keys: MrKeys } lists { queues: QueueId } options { rendezvous: Rendezvous };
+    RcAddress = rc::RcAddress {
+        keys: MrKeys,
+        relaxed_ordering: Option<bool>,
+    } lists { queues: QueueId } options { rendezvous: Rendezvous };
 
     QueueId = verbs::QueueId { number: u32, psn: u32 };
 
@@ -167,7 +172,14 @@ mirror! {
 
     Rendezvous = verbs::Rendezvous { port: u16, cookie: u64 };
 
-    Throughput = workers::Throughput { messages: u64, seconds: f64 } options { intervals: Intervals };
+    Throughput = workers::Throughput {
+        messages: u64,
+        seconds: f64,
+        #[serde(default)]
+        off_cpu_seconds: f64,
+        #[serde(default)]
+        starved_seconds: f64,
+    } options { intervals: Intervals };
 
     Intervals = workers::Intervals { seconds: f64, worst_gbps: f64, best_gbps: f64 };
 

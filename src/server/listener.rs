@@ -12,13 +12,15 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::locks::{self, MAX_CLIENTS, Slot};
+use super::{log, watchdog};
 use crate::failure::fail;
+use crate::protocol::frame;
 use crate::protocol::greeting::{self, Token};
-use crate::text::say;
-use crate::{interrupt, net};
+use crate::protocol::message::Message;
+use crate::{interrupt, net, spawn};
 
 /// When one more caller is yet to prove itself, the one that has waited longest is dropped.
 const MAX_STRANGERS: usize = 128;
@@ -74,9 +76,12 @@ pub fn serve(
             let _ = oldest.shutdown(Shutdown::Both);
         }
         state.strangers.push_back(Arc::downgrade(&socket));
-        let shared = shared.clone();
-        // With no thread to be had, the caller is dropped.
-        let _ = thread::Builder::new().stack_size(256 << 10).spawn(move || shared.receive(socket, address));
+        drop(state);
+        let greeter = shared.clone();
+        if let Err(error) = thread::Builder::new().stack_size(256 << 10).spawn(move || greeter.receive(socket, address))
+        {
+            shared.complain(address, &spawn::no_thread(error));
+        }
     }
 }
 
@@ -90,14 +95,17 @@ impl Listener {
         let served = greeting::admit(&socket, self.token.as_ref(), || self.slot(&socket)).and_then(|slot| {
             let Some((slot, client)) = slot else { return Ok(()) };
             let mut command = (self.command)(Slot::new(&self.lock_file, slot.1));
-            let mut child =
-                command.stdin(OwnedFd::from(socket.try_clone()?)).spawn().context("cannot start a process for it")?;
+            let mut child = command.stdin(OwnedFd::from(socket.try_clone()?)).spawn().map_err(|error| {
+                let error = spawn::refused("process", &error);
+                let _ = frame::write(&*socket, &Message::refusal(&error));
+                error
+            })?;
+            // The child dies with this thread, so it stays.
+            let status = watchdog::wait_for(&mut child, &socket)?;
             // The client must see the connection close when the child ends.
             drop((command, socket));
-            // The child dies with this thread, so it stays.
-            let status = child.wait()?;
             if let Some(signal) = status.signal() {
-                say(format_args!(
+                log(format_args!(
                     "{caller}: its process died of signal {signal}; the client is version {}",
                     client.release
                 ));
@@ -105,13 +113,17 @@ impl Listener {
             self.state().finished = self.once.then_some(status);
             Ok(())
         });
+        if let Err(error) = served {
+            self.complain(address, &error);
+        }
+    }
+
+    fn complain(&self, caller: SocketAddr, error: &anyhow::Error) {
         let mut state = self.state();
-        if let Err(error) = served
-            && state.last_complaint.is_none_or(|last| last.elapsed() > COMPLAINT_PERIOD)
-        {
+        if state.last_complaint.is_none_or(|last| last.elapsed() > COMPLAINT_PERIOD) {
             state.last_complaint = Some(Instant::now());
             drop(state);
-            say(format_args!("{caller}: refused: {error:#}"));
+            log(format_args!("{}: refused: {error:#}", caller.ip().to_canonical()));
         }
     }
 

@@ -9,8 +9,10 @@ use anyhow::Result;
 use super::candidates::Candidates;
 use super::endpoint::Endpoint;
 use super::reasons;
+use super::row::RowOutcome;
 use super::transports::OpenEnd;
-use crate::failure::{Failure, fail};
+use crate::failure::{Code, Failure, fail};
+use crate::interrupt;
 use crate::machine::ceiling::Ceiling;
 use crate::machine::cpus;
 use crate::machine::pairing::PairMap;
@@ -48,6 +50,8 @@ struct Client<'a> {
     observer: &'a mut dyn Observer,
     result: RunResult,
     steps: Vec<Step>,
+    /// What had been measured of the row that the run ended in.
+    unfinished: Option<Box<Row>>,
 }
 
 /// Connects to a server that has all that the plan needs, and greets it.
@@ -58,6 +62,7 @@ pub fn connect(host: &str, port: u16, token: Option<&Token>, plan: &Plan) -> Res
 }
 
 /// `connect` gives a connection that is past the greeting. Whatever goes wrong is in the result, after the rows so far.
+/// When either end is interrupted, the row that was being measured is the last of those, marked as cut short.
 pub fn run(
     plan: &Plan,
     pairs: &PairMap,
@@ -66,7 +71,8 @@ pub fn run(
 ) -> RunResult {
     let mut result = RunResult::new(plan.options.transport, plan.limits);
     result.local.host = Some(crate::machine::host_name());
-    let mut client = Client { plan, observer, result, steps: Vec::new() };
+    result.timeout_seconds = Some(plan.options.timeout.as_secs_f64());
+    let mut client = Client { plan, observer, result, steps: Vec::new(), unfinished: None };
     client.result.error = client.run(pairs, connect).err().map(|error| Failure::of(&error));
     client.result
 }
@@ -94,7 +100,14 @@ impl Client<'_> {
         if let Some(theirs) = theirs {
             theirs.note_in(&mut self.result.remote);
         }
-        failure.into()
+        if (interrupt::raised() || channel.peer_was_interrupted())
+            && let Some(row) = self.unfinished.take()
+        {
+            self.keep(self.with_shares(*row));
+        }
+        // A peer that got the same signal may have gone first, which fails this end's requests.
+        let may_follow = matches!(failure.code, Code::PeerLost | Code::Completion);
+        interrupt::check().err().filter(|_| may_follow).unwrap_or(failure.into())
     }
 
     /// Asks the server for a run, and waits for its turn there.
@@ -136,6 +149,7 @@ impl Client<'_> {
         end.guarantees().check_size(self.plan.rows().iter().map(|row| row.size).max().unwrap_or(0))?;
         let peer = take!(channel.exchange(Message::Settled(end.introduction()))?, Message::Settled(peer) => peer);
         end.meet(&peer)?;
+        result.local = end.endpoint.end.clone();
 
         result.warnings = end.endpoint.warnings.clone();
         result.warnings.extend(peer.warnings.iter().map(|text| format!("on the server: {text}")));
@@ -164,20 +178,39 @@ impl Client<'_> {
         Ok(())
     }
 
+    /// Runs the row, and again with deeper queues if its warm-up asks for them.
+    fn run_row(&mut self, channel: &Channel, end: &mut OpenEnd, mut plan: RowPlan) -> Result<RowOutcome> {
+        loop {
+            // A server that measures nothing needs no least interval, and the first release would refuse one.
+            channel.send(Message::Row(RowPlan { min_dip: plan.min_dip.filter(|_| plan.bidir), ..plan }.into()))?;
+            match end.run_row(channel, &plan, &mut || self.observer.barrier()) {
+                Ok(RowOutcome { needs_depth: Some(depth), .. }) => plan.tuning.depth = Some(depth),
+                Ok(outcome) => return Ok(outcome),
+                Err(failure) => {
+                    self.unfinished = failure.so_far;
+                    return Err(failure.error);
+                }
+            }
+        }
+    }
+
+    fn with_shares(&self, mut row: Row) -> Row {
+        if let Figures::Bw(bandwidth) = &mut row.figures {
+            bandwidth.line_rate_share = self.result.line_rate_gbps().map(|rate| bandwidth.gbps / rate);
+            bandwidth.ceiling_share = self.result.ceiling.as_ref().map(|ceiling| bandwidth.gbps / ceiling.gbps);
+        }
+        row
+    }
+
     fn measure(&mut self, channel: &Channel, end: &mut OpenEnd, plan: &RowPlan) -> Result<()> {
         self.observer.starting(&Step::Transfer(*plan));
-        channel.send(Message::Row((*plan).into()))?;
-        let outcome = end.run_row(channel, plan, &mut || self.observer.barrier())?;
+        let outcome = self.run_row(channel, end, *plan)?;
         if let Some(window) = outcome.window {
             self.observer.timed(window);
         }
         self.result.mtu = outcome.negotiated.mtu.or(self.result.mtu);
         self.result.local.gid_index = outcome.negotiated.gid_index.or(self.result.local.gid_index);
-        let mut row = outcome.row.expect("the client makes the row");
-        if let Figures::Bw(bandwidth) = &mut row.figures {
-            bandwidth.line_rate_share = self.result.line_rate_gbps().map(|rate| bandwidth.gbps / rate);
-            bandwidth.ceiling_share = self.result.ceiling.as_ref().map(|ceiling| bandwidth.gbps / ceiling.gbps);
-        }
+        let mut row = self.with_shares(outcome.row.expect("the client makes the row"));
         self.result.warnings.extend(reasons::caveats(plan, &row));
         // The row is kept even if the server cannot be asked why it is slow.
         let inspected = reasons::is_slow(&row).then(|| inspect(channel, end)).transpose();
@@ -219,6 +252,7 @@ impl Client<'_> {
                 if let Step::Register { size, length } = *step {
                     self.observer.starting(step);
                     self.keep(registration::measure(&registrar, size, length, self.plan.options.relaxed_ordering)?);
+                    interrupt::check()?;
                 }
             }
         }

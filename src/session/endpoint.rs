@@ -67,6 +67,7 @@ impl Endpoint {
             accelerator: allocator.accelerator().map(|device| device.name.clone()),
             accelerator_pci: allocator.accelerator().and_then(|device| device.pci.clone()),
             pool: allocator.pool(),
+            huge_pages: placement.huge_pages,
             distance: gpu.as_ref().zip(name).map(|(gpu, nic)| probe.machine.distance(gpu, nic)),
             cpus: claim.cpus.clone(),
             ..End::default()

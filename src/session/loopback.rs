@@ -10,6 +10,7 @@ use super::server::{Defaults, Session};
 use crate::machine::pairing::PairMap;
 use crate::measure::result::RunResult;
 use crate::plan::Plan;
+use crate::spawn::no_thread;
 
 pub fn run(plan: &Plan, pairs: &PairMap, observer: &mut dyn Observer) -> RunResult {
     // Unless the peer is placed elsewhere, traffic stays inside the one NIC and never touches a cable.
@@ -20,7 +21,7 @@ pub fn run(plan: &Plan, pairs: &PairMap, observer: &mut dyn Observer) -> RunResu
             let (near, far) = socket_pair().context("cannot connect to 127.0.0.1; bring the loopback interface up")?;
             // What goes wrong at that end reaches this one as a message.
             let serve = || Session::hear(far, &defaults).and_then(|session| session.serve(pairs, None, drop));
-            thread::Builder::new().spawn_scoped(scope, serve).context("cannot start a thread; raise `ulimit -u`")?;
+            thread::Builder::new().spawn_scoped(scope, serve).map_err(no_thread)?;
             Ok(near)
         };
         client::run(plan, pairs, connect, observer)

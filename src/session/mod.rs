@@ -5,6 +5,7 @@ pub mod client;
 pub mod endpoint;
 pub mod loopback;
 mod monitor;
+pub mod preflight;
 mod reasons;
 mod row;
 pub mod server;

@@ -22,13 +22,18 @@ impl PortMonitor {
         Self { at_start: snapshot(endpoint), events: Vec::new() }
     }
 
-    /// What has happened since the start. Never called inside a timed part.
-    pub fn diagnostics(&mut self, endpoint: &Endpoint, with_faults: bool) -> Diagnostics {
-        let Some(nic) = &endpoint.end.nic else { return Diagnostics::default() };
-        if let Some(Ok(device)) = endpoint.probe.device(nic) {
+    /// The kernel drops a queue's events when it is destroyed, so this is called before each row's queues are.
+    pub fn take_events(&mut self, endpoint: &Endpoint) {
+        if let Some(Ok(device)) = endpoint.end.nic.as_ref().and_then(|nic| endpoint.probe.device(nic)) {
             self.events.extend(device.events());
             self.events.truncate(MAX_EVENTS);
         }
+    }
+
+    /// What has happened since the start. Never called inside a timed part.
+    pub fn diagnostics(&mut self, endpoint: &Endpoint, with_faults: bool) -> Diagnostics {
+        let Some(nic) = &endpoint.end.nic else { return Diagnostics::default() };
+        self.take_events(endpoint);
         let faults = with_faults.then(|| checks::faults_on_path(&endpoint.probe.machine, nic, endpoint.gpu.as_deref()));
         Diagnostics {
             counters: snapshot(endpoint).since(&self.at_start),

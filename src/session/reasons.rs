@@ -1,6 +1,6 @@
 //! What must be said beside a row: where it is not all that was asked for, and why it is well under its ceiling.
 
-use crate::machine::counters::Class;
+use crate::machine::counters::{Class, Rise};
 use crate::machine::pairing::Distance;
 use crate::measure::result::{End, RunResult};
 use crate::measure::row::{Figures, Row};
@@ -37,18 +37,15 @@ pub fn is_slow(row: &Row) -> bool {
     under && row.size >= LARGE_BYTES && row.settings.verify != Some(Verify::Every)
 }
 
-/// What was seen to go wrong comes first, then what is set up badly, then the flags that cost speed.
+/// What was seen to go wrong comes first, then what is set up badly, then what follows from either, and then the flags
+/// that cost speed.
 pub fn explain(row: &Row, result: &RunResult, [client, server]: &[Diagnostics; 2]) -> Vec<String> {
-    let ends = [("client", &result.local, client), ("server", &result.remote, server)];
-    let on = |name: &str, reasons: Vec<String>| {
-        reasons.iter().map(|reason| format!("on the {name}: {reason}")).collect::<Vec<_>>()
-    };
-    let mut reasons: Vec<String> =
-        ends.iter().flat_map(|(name, _, diagnostics)| on(name, observed(diagnostics))).collect();
-    reasons.extend(ends.iter().flat_map(|(name, end, diagnostics)| on(name, arranged(end, diagnostics))));
+    let mut reasons = by_end(observed(row, client), observed(row, server));
+    reasons.extend(by_end(arranged(&result.local, client), arranged(&result.remote, server)));
+    reasons.extend(by_end(held_back(client), held_back(server)));
     reasons.extend(chosen(row, result));
     if reasons.is_empty() {
-        let on_device = ends.iter().any(|(_, end, _)| end.accelerator.is_some());
+        let on_device = result.local.accelerator.is_some() || result.remote.accelerator.is_some();
         let next = match on_device {
             true => "repeat with --mem host --peer-mem host: if that is fast, the GPU's PCIe path is to blame",
             false => "run `loopback` on each end: if both are fast, the cable or the switch is to blame",
@@ -58,19 +55,55 @@ pub fn explain(row: &Row, result: &RunResult, [client, server]: &[Diagnostics; 2
     reasons
 }
 
-fn observed(diagnostics: &Diagnostics) -> Vec<String> {
+/// What both ends have in common is said once.
+fn by_end(client: Vec<String>, server: Vec<String>) -> Vec<String> {
+    let place = |reason: &String| if server.contains(reason) { "at both ends" } else { "on the client" };
+    let of_server = server.iter().filter(|reason| !client.contains(reason));
+    let of_client = client.iter().map(|reason| format!("{}: {reason}", place(reason)));
+    of_client.chain(of_server.map(|reason| format!("on the server: {reason}"))).collect()
+}
+
+/// InfiniBand counts every wait for credits, whatever holds the traffic back further on.
+fn is_wait_for_credits(rise: &Rise) -> bool {
+    rise.name.contains("xmit_wait")
+}
+
+/// `meaning` with the counters that show it, if any of them rose.
+fn with_counters(meaning: &str, diagnostics: &Diagnostics, shows_it: impl Fn(&Rise) -> bool) -> Option<String> {
+    let rises = diagnostics.counters.iter().flat_map(|counters| &counters.rose).filter(|rise| shows_it(rise));
+    let evidence: Vec<String> = rises.map(|rise| format!("{} +{}", rise.name, rise.by)).collect();
+    (!evidence.is_empty()).then(|| format!("{meaning} ({})", evidence.join(", ")))
+}
+
+fn held_back(diagnostics: &Diagnostics) -> Vec<String> {
+    let meaning =
+        "back-pressure held the port up: the receiver's PCIe or GPU path, or a link on the way, is slower or shared";
+    Vec::from_iter(with_counters(meaning, diagnostics, is_wait_for_credits))
+}
+
+/// A message waited in the queues for longer than the ACK timeout, so a resend need not mean a loss.
+fn outlasts_ack_timeout(row: &Row) -> Option<bool> {
+    let Figures::Bw(bandwidth) = &row.figures else { return None };
+    Some(f64::from(bandwidth.in_flight?) / bandwidth.mpps > row.settings.ack_timeout_us?)
+}
+
+fn observed(row: &Row, diagnostics: &Diagnostics) -> Vec<String> {
+    let resent = match outlasts_ack_timeout(row) {
+        Some(true) => {
+            "packets were lost, or queued for longer than the ACK timeout; raise --ack-timeout before checking cables"
+        }
+        _ => "packets were lost or sent again; check the cables on the path, and PFC",
+    };
     let meanings = [
         (Class::Link, "the link has errors; clean, reseat or swap its cable"),
         (Class::Pcie, "the NIC's PCIe link has errors; reseat the card"),
         (Class::Error, "the NIC counted errors or drops"),
-        (Class::Retransmit, "packets were lost or sent again; check the cables on the path, and PFC"),
+        (Class::Retransmit, resent),
         (Class::Receiver, "a receiver ran out of receives; raise --depth, or free its CPU"),
         (Class::Congestion, "the fabric is congested; check other traffic, ECN and --tclass"),
     ];
     let of_class = |(class, meaning): (Class, &str)| {
-        let rises = diagnostics.counters.iter().flat_map(|counters| &counters.rose).filter(|rise| rise.class == class);
-        let evidence: Vec<String> = rises.map(|rise| format!("{} +{}", rise.name, rise.by)).collect();
-        (!evidence.is_empty()).then(|| format!("{meaning} ({})", evidence.join(", ")))
+        with_counters(meaning, diagnostics, |rise| rise.class == class && !is_wait_for_credits(rise))
     };
     let events =
         (!diagnostics.events.is_empty()).then(|| format!("the NIC reported: {}", diagnostics.events.join(", ")));
@@ -85,7 +118,9 @@ fn arranged(end: &End, diagnostics: &Diagnostics) -> Vec<String> {
             distance.words()
         )
     });
-    diagnostics.faults.iter().cloned().chain(apart).collect()
+    // A fault is a whole check of `doctor`, whose first clause says what is wrong.
+    let brief = |fault: &String| format!("{}; `doctor` has the fix", fault.split("; ").next().unwrap_or(fault));
+    diagnostics.faults.iter().map(brief).chain(apart).collect()
 }
 
 fn chosen(row: &Row, result: &RunResult) -> Vec<String> {
@@ -94,7 +129,7 @@ fn chosen(row: &Row, result: &RunResult) -> Vec<String> {
         bandwidth.worst_interval_gbps.zip(bandwidth.best_interval_gbps).filter(|(worst, best)| *worst < best / 2.0);
     let uneven = uneven.map(|(worst, best)| {
         format!(
-            "the rate swung from {} to {} Gb/s: the link flaps, or other work takes the CPU",
+            "the rate swung from {} to {} Gb/s: the link flaps, or other traffic comes and goes",
             show_number(worst),
             show_number(best)
         )
@@ -103,7 +138,16 @@ fn chosen(row: &Row, result: &RunResult) -> Vec<String> {
     let in_flight = bandwidth.in_flight.map_or(u64::MAX, u64::from);
     let one_port = (&result.local.host, &result.local.nic, result.local.port)
         == (&result.remote.host, &result.remote.nic, result.remote.port);
+    let unfilled = bandwidth.round_trip_seconds.filter(|seconds| in_flight as f64 / seconds < 1.25e6 * bandwidth.mpps);
+    let unfilled = unfilled.map(|seconds| {
+        format!(
+            "{in_flight} messages cannot fill a round trip of {} ms; raise --depth or --qps",
+            show_number(seconds * 1e3)
+        )
+    });
+    let was_off_cpu = bandwidth.share_lost_off_cpu().is_some_and(|share| share > (1.0 - SLOW_SHARE) / 2.0);
     let by_flags = [
+        (was_off_cpu, "other work took this run's CPU; stop that, or choose a free CPU with --cpu"),
         (settings.bidir && one_port, "both directions share one NIC's PCIe link"),
         (in_flight.saturating_mul(row.size) < 1 << 20, "under 1 MiB was in flight; raise --depth"),
         (bandwidth.seconds < 0.005, "the row lasted under 5 ms; raise --iters or --duration"),
@@ -112,6 +156,48 @@ fn chosen(row: &Row, result: &RunResult) -> Vec<String> {
     ];
     uneven
         .into_iter()
+        .chain(unfilled)
         .chain(by_flags.into_iter().filter(|(holds, _)| *holds).map(|(_, reason)| reason.into()))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::machine::counters::Counters;
+    use crate::measure::row::{Bandwidth, RowSettings};
+    use crate::plan::{Limits, Op, TransportKind};
+
+    fn saw(name: &str, class: Class, faults: &[&str]) -> Diagnostics {
+        let counters = Counters { rose: vec![Rise { name: name.into(), class, by: 7 }], unknown: Vec::new() };
+        Diagnostics {
+            counters: Some(counters),
+            events: Vec::new(),
+            faults: faults.iter().map(|fault| fault.to_string()).collect(),
+        }
+    }
+
+    /// Of a row with 512 messages in flight.
+    fn reasons(mpps: f64, ends: [Diagnostics; 2]) -> Vec<String> {
+        let bandwidth = Bandwidth { seconds: 1.0, mpps, in_flight: Some(512), ..Bandwidth::default() };
+        let settings = RowSettings { ack_timeout_us: Some(67e3), ..RowSettings::default() };
+        let row = Row::new(Some(Op::Write), 1 << 20, Figures::Bw(bandwidth), settings);
+        explain(&row, &RunResult::new(TransportKind::Verbs, Limits::default()), &ends)
+    }
+
+    #[test]
+    fn a_wait_for_credits_is_back_pressure_and_follows_the_receivers_slot() {
+        let narrow =
+            Diagnostics { faults: vec!["pcie-link mlx5_0: x8 of x16; reseat it".into()], ..Diagnostics::default() };
+        let found = reasons(0.02, [saw("port_xmit_wait", Class::Congestion, &[]), narrow]);
+        assert_eq!((found.len(), &*found[0]), (2, "on the server: pcie-link mlx5_0: x8 of x16; `doctor` has the fix"));
+        assert!(found[1].starts_with("on the client: back-pressure") && found[1].ends_with("(port_xmit_wait +7)"));
+    }
+
+    #[test]
+    fn what_both_ends_show_is_said_once_and_a_resend_is_not_always_the_cables() {
+        let at = |mpps| reasons(mpps, [(); 2].map(|()| saw("duplicate_request", Class::Retransmit, &[])));
+        assert!(matches!(&at(0.02)[..], [only] if only.starts_with("at both ends: packets were lost or sent again")));
+        assert!(at(0.002)[0].contains("raise --ack-timeout"));
+    }
 }

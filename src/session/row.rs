@@ -6,14 +6,15 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::endpoint::Endpoint;
-use crate::failure::failure;
+use super::monitor::PortMonitor;
+use crate::failure::fail;
 use crate::measure::bandwidth::Goal;
 use crate::measure::clock::Clock;
 use crate::measure::latency::{self, LatencyRole, Until};
 use crate::measure::payload::{Payload, PayloadCheck};
 use crate::measure::row::{Bandwidth, Figures, Latency, Method, Row, RowSettings};
 use crate::measure::samples::Samples;
-use crate::measure::send_window::SendWindow;
+use crate::measure::send_window::{Pace, SendWindow};
 use crate::measure::stop::LoopContext;
 use crate::measure::verify;
 use crate::measure::workers::{Throughput, Workers};
@@ -33,6 +34,20 @@ pub struct RowOutcome {
     pub negotiated: Negotiated,
     /// When the timed part ran, at an end that led it.
     pub window: Option<Range<Instant>>,
+    /// Nothing was measured, because the link is too long for the row's depth. It should be run again with this one.
+    pub needs_depth: Option<u32>,
+}
+
+pub struct RowFailure {
+    pub error: anyhow::Error,
+    /// What the client had measured until then, as a row that is cut short.
+    pub so_far: Option<Box<Row>>,
+}
+
+impl From<anyhow::Error> for RowFailure {
+    fn from(error: anyhow::Error) -> Self {
+        Self { error, so_far: None }
+    }
 }
 
 struct RowRun<'a, Q> {
@@ -48,19 +63,21 @@ struct RowRun<'a, Q> {
     serves: bool,
     /// The messages that each queue has brought to this end's target.
     landed: Vec<u64>,
-    seconds_per_message: f64,
+    pace: Pace,
     samples: Samples,
-    /// What this end and its peer moved in the last round.
+    /// What this end and its peer have moved in the timed part.
     throughputs: (Throughput, Option<Throughput>),
+    check: PayloadCheck,
 }
 
 pub fn run<T: Transport>(
     transport: &T,
     endpoint: &Endpoint,
+    monitor: &mut PortMonitor,
     channel: &Channel,
     row: &RowPlan,
     barrier: Barrier,
-) -> Result<RowOutcome>
+) -> Result<RowOutcome, RowFailure>
 where
     Channel: Peer<T::Address>,
 {
@@ -75,7 +92,7 @@ where
         timeout: channel.timeout,
         shares_cpu: endpoint.shares_cpu,
     };
-    let run = RowRun {
+    let mut run = RowRun {
         workers: Workers::new(queues, *row, &endpoint.claim.cpus, context),
         payload,
         channel,
@@ -86,26 +103,55 @@ where
         barrier: Some(barrier),
         window: None,
         landed: vec![0; row.qps as usize],
-        seconds_per_message: 0.0,
+        pace: Pace::default(),
         samples: Samples::default(),
         throughputs: Default::default(),
+        check: PayloadCheck::default(),
     };
-    run.run(granted)
+    let outcome = run.run(granted);
+    monitor.take_events(endpoint);
+    outcome.map_err(|error| RowFailure { error, so_far: run.cut_short(granted).map(Box::new) })
 }
 
 impl<Q: Queues> RowRun<'_, Q> {
-    fn run(mut self, granted: Granted) -> Result<RowOutcome> {
+    fn run(&mut self, granted: Granted) -> Result<RowOutcome> {
         self.exercise(None, &[Role::Client])?;
         // Warmed up together, each direction would learn a pace that depends on the other's luck.
         if self.row.bidir {
             self.exercise(None, &[Role::Server])?;
         }
+        let may_deepen = self.role == Role::Client && self.guarantees.work_requests;
+        let needs_depth = self.pace.deeper(&self.row).filter(|_| may_deepen);
+        let mut row = None;
+        if needs_depth.is_some() {
+            self.channel.send(Message::Round(None))?;
+        } else {
+            self.measure()?;
+            if self.role == Role::Client && self.row.bidir && self.reverse().is_none() {
+                fail!(Protocol, "the server timed nothing");
+            }
+            row = (self.role == Role::Client).then(|| self.report(granted));
+        }
+        let mismatch = self.check.mismatch.clone();
+        Ok(RowOutcome { row, mismatch, negotiated: granted.negotiated, window: self.window.clone(), needs_depth })
+    }
+
+    /// The row so far, if its timed part has measured anything.
+    fn cut_short(&self, granted: Granted) -> Option<Row> {
+        let has_figures =
+            if self.row.test == Test::Bw { self.throughputs.0.messages } else { self.samples.count() } > 0;
+        (self.role == Role::Client && self.window.is_some() && has_figures).then(|| {
+            let verified = self.check.mismatch.as_ref().map(|_| false);
+            Row { cut_short: true, verified, ..self.report(granted) }
+        })
+    }
+
+    fn measure(&mut self) -> Result<()> {
         let leaders = if self.row.bidir { &[Role::Client, Role::Server][..] } else { &[Role::Client] };
         self.samples.clear();
         let mut messages = 0;
-        let mut check = PayloadCheck::default();
         let mut rounds = 0;
-        while let Some(length) = self.agree_on_round(rounds, messages, self.elapsed(), &check)? {
+        while let Some(length) = self.agree_on_round(rounds, messages, self.elapsed(), &self.check)? {
             let before = self.landed.clone();
             if self.row.verify != Verify::Off {
                 self.payload.poison(&before)?;
@@ -120,17 +166,17 @@ impl<Q: Queues> RowRun<'_, Q> {
                     self.role,
                     self.channel,
                 )?;
-                check = PayloadCheck { bytes: check.bytes.saturating_add(checked.bytes), mismatch: checked.mismatch };
+                self.check =
+                    PayloadCheck { bytes: self.check.bytes.saturating_add(checked.bytes), mismatch: checked.mismatch };
             }
             messages += if let Length::Count(count) = length { count } else { 0 };
             rounds += 1;
+            if self.row.verify == Verify::Every {
+                let whole = Throughput { messages, seconds: self.elapsed().as_secs_f64(), ..Throughput::default() };
+                self.throughputs = (whole, self.row.bidir.then_some(whole));
+            }
         }
-        if self.row.verify == Verify::Every {
-            let whole = Throughput { messages, seconds: self.elapsed().as_secs_f64(), intervals: None };
-            self.throughputs = (whole, self.row.bidir.then_some(whole));
-        }
-        let row = (self.role == Role::Client).then(|| self.report(granted, &check)).transpose()?;
-        Ok(RowOutcome { row, mismatch: check.mismatch, negotiated: granted.negotiated, window: self.window })
+        Ok(())
     }
 
     /// Since the timed part began.
@@ -161,7 +207,7 @@ impl<Q: Queues> RowRun<'_, Q> {
             _ if check.mismatch.is_some() => None,
             Length::Count(count) => (messages < count).then(|| Length::Count(slots.min(count - messages))),
             Length::Time(time) => (rounds == 0 || elapsed < time).then(|| {
-                let fit = time.saturating_sub(elapsed).as_secs_f64() / self.seconds_per_message;
+                let fit = time.saturating_sub(elapsed).as_secs_f64() / self.pace.seconds_per_message;
                 Length::Count((fit as u64).clamp(1, slots))
             }),
         };
@@ -183,15 +229,19 @@ impl<Q: Queues> RowRun<'_, Q> {
             take!(channel.receive()?, Message::Ready);
             self.pass_barrier(length)?;
             let began = Instant::now();
-            let own = self.lead(length)?;
+            let own = self.lead(length);
             if length.is_some() {
                 self.window = Some(self.window.take().map_or(began, |earlier| earlier.start)..Instant::now());
             }
+            let own = own?;
             channel.send(Message::Drained(Drained { posted: self.workers.posted(), window: own.map(Into::into) }))?;
             if both && self.serves {
                 self.workers.receive(None, &|| Ok(()))?;
             }
-            self.throughputs = (own.unwrap_or_default(), self.hear_drained()?);
+            let theirs = self.hear_drained()?;
+            if self.row.verify != Verify::Every {
+                self.throughputs.1 = theirs;
+            }
         } else {
             match (self.row.is_ping_pong(), self.serves) {
                 (true, _) => self.workers.time_latency(
@@ -228,21 +278,21 @@ impl<Q: Queues> RowRun<'_, Q> {
                 &|| Ok(()),
             )?;
             let mean = self.samples.distribution(self.workers.context.clock.seconds(1)).filter(|_| length.is_none());
-            self.seconds_per_message = mean.map_or(self.seconds_per_message, |seconds| seconds.mean);
+            self.pace.seconds_per_message = mean.map_or(self.pace.seconds_per_message, |seconds| seconds.mean);
             return Ok(None);
         }
         let Some(length) = length else {
-            self.seconds_per_message = self.workers.warm_up()?;
+            self.pace = self.workers.warm_up()?;
             return Ok(None);
         };
-        let overlaps = self.row.bidir && self.row.verify != Verify::Every;
+        let is_one_round = self.row.verify != Verify::Every;
         let window = self.send_window();
-        let goal = match length {
-            Length::Time(time) if overlaps && window.is_fine_grained(&self.row, time) => Goal::Cutoff(time),
-            _ => length.into(),
-        };
-        let throughput = self.workers.stream(goal, &window)?;
-        if overlaps {
+        let (throughput, outcome) = self.workers.stream_until_error(window.goal(&self.row, length), &window);
+        if is_one_round {
+            self.throughputs.0 = throughput;
+        }
+        outcome?;
+        if self.row.bidir && is_one_round {
             self.channel.send(Message::Closed)?;
             take!(self.fill_until_message()?, Message::Closed);
         }
@@ -250,7 +300,7 @@ impl<Q: Queues> RowRun<'_, Q> {
     }
 
     fn send_window(&self) -> SendWindow {
-        SendWindow::fit(&self.row, self.seconds_per_message)
+        SendWindow::fit(&self.row, self.pace)
     }
 
     /// Traffic that is not measured, so that the peer's window never has the link to itself.
@@ -261,16 +311,13 @@ impl<Q: Queues> RowRun<'_, Q> {
             } else {
                 self.row.length
             };
-            self.workers.stream(
-                Goal::UntilMessage,
-                &SendWindow::fit(&RowPlan { length, ..self.row }, self.seconds_per_message),
-            )?;
+            self.workers.stream(Goal::UntilMessage, &SendWindow::fit(&RowPlan { length, ..self.row }, self.pace))?;
         }
         self.channel.receive()
     }
 
-    fn report(&self, granted: Granted, check: &PayloadCheck) -> Result<Row> {
-        let Self { row, payload, .. } = self;
+    fn report(&self, granted: Granted) -> Row {
+        let Self { row, payload, check, .. } = self;
         let window = self.send_window();
         let batching = self.guarantees.work_requests.then_some(window.batching);
         let settings = RowSettings {
@@ -285,25 +332,37 @@ impl<Q: Queues> RowRun<'_, Q> {
             bidir: row.bidir,
             relaxed_ordering: granted.relaxed_ordering,
             ack_timeout_us: granted.ack_timeout.map(|time| time.as_nanos() as f64 / 1e3),
+            retry_count: granted.retry_count,
+            traffic_class: granted.traffic_class,
+            service_level: granted.service_level,
+            pkey: granted.pkey,
+            min_dip_seconds: row.min_dip.map(|time| time.as_secs_f64()),
             verify: Some(row.verify),
         };
         let figures = match self.row.test {
-            Test::Bw => Figures::Bw(self.bandwidth(&window)?),
+            Test::Bw => Figures::Bw(self.bandwidth(&window)),
             _ => Figures::Lat(self.latency()),
         };
         let mut row = Row::new(Some(self.row.op), self.row.size, figures, settings);
         row.verified = (self.row.verify != Verify::Off).then_some(check.mismatch.is_none());
         row.checked_bytes = check.bytes;
-        Ok(row)
+        row
     }
 
-    fn bandwidth(&self, window: &SendWindow) -> Result<Bandwidth> {
-        let (forward, reverse) = self.throughputs;
+    /// What the server moved under `--bidir`.
+    fn reverse(&self) -> Option<Throughput> {
+        self.throughputs.1.filter(|window| self.row.bidir && window.seconds > 0.0)
+    }
+
+    fn bandwidth(&self, window: &SendWindow) -> Bandwidth {
+        let forward = self.throughputs.0;
+        let reverse = self.reverse();
         let size = self.row.size;
-        let reverse =
-            reverse.filter(|window| window.seconds > 0.0).ok_or_else(|| failure!(Protocol, "the server timed nothing"));
-        let reverse = self.row.bidir.then_some(reverse).transpose()?;
-        Ok(Bandwidth {
+        let longest = |seconds: fn(&Throughput) -> f64| {
+            let of_both = seconds(&forward).max(reverse.as_ref().map_or(0.0, seconds));
+            (self.row.verify != Verify::Every).then_some(of_both)
+        };
+        Bandwidth {
             messages: forward.messages,
             seconds: forward.seconds,
             gbps: forward.gbps(size),
@@ -315,8 +374,11 @@ impl<Q: Queues> RowRun<'_, Q> {
             interval_seconds: forward.intervals.map(|intervals| intervals.seconds),
             in_flight: (self.row.verify != Verify::Every)
                 .then(|| u64::from(window.total(&self.row)).min(forward.messages) as u32),
+            off_cpu_seconds: longest(|window| window.off_cpu_seconds),
+            starved_seconds: longest(|window| window.starved_seconds),
+            round_trip_seconds: self.pace.long_round_trip(),
             ..Bandwidth::default()
-        })
+        }
     }
 
     fn latency(&self) -> Latency {

@@ -9,7 +9,7 @@ use backends::Kind;
 use super::candidates::Candidates;
 use super::endpoint::Endpoint;
 use super::transports::{OpenEnd, choose_path, memory_needed};
-use crate::failure::{Failure, fail};
+use crate::failure::fail;
 use crate::machine::cpus;
 use crate::machine::pairing::PairMap;
 use crate::measure::result::RunResult;
@@ -18,7 +18,7 @@ use crate::net::Deadline;
 use crate::plan::{Layout, Limits, MAX_THREADS, Memory, NicChoice, PathOptions, Placement, Role, RowPlan};
 use crate::protocol::channel::{Channel, broken};
 use crate::protocol::frame::{self, MAX_FRAME};
-use crate::protocol::message::{Diagnostics, Farewell, Grant, Message, Request, take};
+use crate::protocol::message::{Grant, Message, Request, take};
 use crate::verbs::path::Offer;
 
 /// How long a client that has been admitted may take to say what it wants.
@@ -72,8 +72,7 @@ impl Session {
         match read_request(&socket).and_then(|request| Wanted::new(request, defaults)) {
             Ok(wanted) => Ok(Self { socket, wanted }),
             Err(error) => {
-                let farewell = Farewell { failure: Some(Failure::of(&error)), diagnostics: Diagnostics::default() };
-                let _ = frame::write(&socket, &Message::Farewell(farewell));
+                let _ = frame::write(&socket, &Message::refusal(&error));
                 Err(error)
             }
         }
@@ -93,7 +92,8 @@ impl Session {
         let Self { socket, wanted } = self;
         let channel = Channel::new(socket, Role::Server, wanted.options.timeout, wanted.buffer_bytes)?;
         watchdog(Box::new(channel.peer_has_gone()));
-        let result = RunResult::new(wanted.options.transport, Limits::default());
+        let mut result = RunResult::new(wanted.options.transport, Limits::default());
+        result.timeout_seconds = Some(wanted.options.timeout.as_secs_f64());
         let mut serving = Serving { channel: &channel, wanted: &wanted, result, end: None };
         if let Err(error) = serving.open(pairs, resources).and_then(|end| serving.obey(end)) {
             let own = serving.end.as_mut().map(|end| end.diagnostics(false)).unwrap_or_default();
@@ -197,7 +197,7 @@ impl Serving<'_> {
                     {
                         fail!(Protocol, "a row needs more memory or threads than the client asked for");
                     }
-                    end.run_row(channel, &row, &mut || Ok(()))?;
+                    end.run_row(channel, &row, &mut || Ok(())).map_err(|failure| failure.error)?;
                 }
                 Message::Measured(row) if self.result.results.len() < MAX_ROWS => self.result.results.push(*row),
                 Message::Inspect => channel.send(Message::Diagnostics(end.diagnostics(true)))?,

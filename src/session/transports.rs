@@ -5,10 +5,10 @@ use backends::Kind;
 
 use super::endpoint::Endpoint;
 use super::monitor::PortMonitor;
-use super::row::{self, Barrier, RowOutcome};
+use super::row::{self, Barrier, RowFailure, RowOutcome};
 use crate::failure::fail;
 use crate::machine::cpus;
-use crate::plan::{PathOptions, Role, RowPlan, TransportKind};
+use crate::plan::{Connect, PathOptions, Role, RowPlan, TransportKind};
 use crate::protocol::channel::Channel;
 use crate::protocol::message::{Diagnostics, Settled};
 use crate::transport::rc::RcTransport;
@@ -50,6 +50,9 @@ impl OpenEnd {
             (TransportKind::Verbs, Some(path)) => {
                 let mut transport = endpoint.open_rc(path)?;
                 transport.peer_on_device = peer_memory != Kind::Host;
+                if endpoint.role == Role::Client {
+                    endpoint.warnings.extend(transport.warning_of_router());
+                }
                 AnyTransport::Rc(Box::new(transport))
             }
             (TransportKind::Tcp, None) => AnyTransport::Tcp(TcpTransport {
@@ -72,10 +75,11 @@ impl OpenEnd {
         }
     }
 
-    pub fn run_row(&self, channel: &Channel, row: &RowPlan, barrier: Barrier) -> Result<RowOutcome> {
-        match &self.transport {
-            AnyTransport::Rc(transport) => row::run(&**transport, &self.endpoint, channel, row, barrier),
-            AnyTransport::Tcp(transport) => row::run(transport, &self.endpoint, channel, row, barrier),
+    pub fn run_row(&mut self, channel: &Channel, row: &RowPlan, barrier: Barrier) -> Result<RowOutcome, RowFailure> {
+        let Self { transport, endpoint, monitor } = self;
+        match transport {
+            AnyTransport::Rc(transport) => row::run(&**transport, endpoint, monitor, channel, row, barrier),
+            AnyTransport::Tcp(transport) => row::run(&*transport, endpoint, monitor, channel, row, barrier),
         }
     }
 
@@ -93,6 +97,7 @@ impl OpenEnd {
             end: self.endpoint.end.clone(),
             boot_id: cpus::boot_id(),
             partition: self.rdma().and_then(|transport| transport.partition),
+            pkeys: self.rdma().map(RcTransport::pkeys).unwrap_or_default(),
             pcie: self.endpoint.pcie_ceiling(),
             warnings: self.endpoint.warnings.clone(),
         })
@@ -101,10 +106,12 @@ impl OpenEnd {
     /// Takes in the peer's introduction.
     pub fn meet(&mut self, peer: &Settled) -> Result<()> {
         self.endpoint.note_shared_cpu(peer);
-        match &mut self.transport {
-            AnyTransport::Rc(transport) => peer.partition.map_or(Ok(()), |key| transport.join_partition(key)),
-            AnyTransport::Tcp(_) => Ok(()),
+        if let AnyTransport::Rc(transport) = &mut self.transport {
+            self.endpoint.warnings.extend(transport.join_partition(peer.partition, &peer.pkeys)?);
+            self.endpoint.end.pkey_index =
+                (transport.path.connect == Connect::Direct).then_some(transport.attrs.pkey_index);
         }
+        Ok(())
     }
 
     pub fn diagnostics(&mut self, with_faults: bool) -> Diagnostics {

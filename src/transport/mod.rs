@@ -56,5 +56,9 @@ pub struct Granted {
     pub relaxed_ordering: Option<bool>,
     pub reads_in_flight: Option<u32>,
     pub ack_timeout: Option<Duration>,
+    pub retry_count: Option<u8>,
+    pub traffic_class: Option<u8>,
+    pub service_level: Option<u8>,
+    pub pkey: Option<u16>,
     pub negotiated: Negotiated,
 }

@@ -32,11 +32,14 @@ pub struct Rendezvous {
     pub cookie: u64,
 }
 
-/// What rdma_cm chose for a connection. iWARP has neither.
+/// What rdma_cm chose for a connection. iWARP has none of it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Negotiated {
     pub gid_index: Option<u8>,
     pub mtu: Option<u32>,
+    pub traffic_class: Option<u8>,
+    pub service_level: Option<u8>,
+    pub pkey_index: Option<u16>,
 }
 
 pub(super) struct CmChannel {
@@ -192,11 +195,17 @@ fn advance(
         // SAFETY: the id is alive, and the out-parameters outlive the call.
         called("rdma_init_qp_attr", unsafe { library::rdma_init_qp_attr(id, &mut attributes, &mut mask) })?;
         let mask = ibv_qp_attr_mask(mask as u32);
+        if mask.0 & ibv_qp_attr_mask::IBV_QP_PKEY_INDEX.0 != 0 {
+            chosen.pkey_index = Some(attributes.pkey_index);
+        }
         if mask.0 & ibv_qp_attr_mask::IBV_QP_PATH_MTU.0 != 0 {
             let route = &attributes.ah_attr;
             chosen = Negotiated {
                 gid_index: (route.is_global != 0).then_some(route.grh.sgid_index),
                 mtu: Some(128 << attributes.path_mtu),
+                traffic_class: (route.is_global != 0).then_some(route.grh.traffic_class),
+                service_level: Some(route.sl),
+                ..chosen
             };
         }
         (attributes.max_rd_atomic, attributes.max_dest_rd_atomic) = (attrs.reads_initiated, attrs.reads_served);
@@ -219,7 +228,9 @@ fn parameters(queue: &QueuePair, attrs: &QpAttrs) -> rdma_conn_param {
     }
 }
 
-fn set_type_of_service(id: *mut rdma_cm_id, mut value: u8) -> Result<()> {
+/// Setting it at all, even to 0, overrides the administrator's `default_roce_tos`.
+fn set_type_of_service(id: *mut rdma_cm_id, value: Option<u8>) -> Result<()> {
+    let Some(mut value) = value else { return Ok(()) };
     // SAFETY: the id is alive, and the option is one byte that outlives the call.
     called("rdma_set_option", unsafe {
         library::rdma_set_option(id, OPTION_ID, OPTION_ID_TOS, (&raw mut value).cast(), 1)

@@ -13,6 +13,8 @@ use crate::failure::{fail, failure};
 
 /// No call tells a NIC's inline limit, so a queue pair is asked for less until one is granted.
 const INLINE_STEPS: [u32; 9] = [236, 220, 188, 128, 96, 64, 48, 28, 0];
+/// Its hns provider copies small messages to their receives with the CPU, and has no switch to stop that.
+const HUAWEI: u32 = 0x19e5;
 
 #[derive(Clone, Copy, Debug)]
 pub struct QpConfig {
@@ -22,6 +24,8 @@ pub struct QpConfig {
     pub depth: u32,
     /// The receives that each queue pair should hold. A NIC that holds fewer gets as many as it can.
     pub receive_depth: u32,
+    /// The receives take payload, and not only immediate data.
+    pub receives_payload: bool,
     pub inline: Inline,
 }
 
@@ -58,6 +62,12 @@ impl Connection {
         if config.depth > max_depth {
             fail!(Unsupported, "--depth {} is more than the {max_depth} requests that {name} can queue", config.depth);
         }
+        if limits.vendor_id == HUAWEI && config.receives_payload && !payload.is_host_memory() {
+            fail!(
+                Unsupported,
+                "{name} may have the CPU copy what it receives, which crashes on device memory; use --op write or read"
+            );
+        }
         let receive_depth = config.receive_depth.min(max_depth);
         // An error flushes every request and receive, signalled or not.
         let entries = config.qps.div_ceil(config.threads) * (config.depth + receive_depth);
@@ -71,14 +81,14 @@ impl Connection {
         let completions = (0..config.threads).map(|_| CompletionQueue::new(&domain.device, entries as i32));
         let completions =
             completions.collect::<io::Result<Vec<_>>>().map_err(|e| refusal("completion queue", name, &e))?;
-        let create = |queue: usize, max_inline_data| {
-            let max_send_wr = config.depth;
-            let max_recv_wr = receive_depth.max(1);
-            let cap = ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge: 1, max_recv_sge: 1, max_inline_data };
+        let create = |queue: usize, depth: u32, max_inline_data| {
+            let max_recv_wr = (u64::from(receive_depth) * u64::from(depth) / u64::from(config.depth)).max(1) as u32;
+            let cap = ibv_qp_cap { max_send_wr: depth, max_recv_wr, max_send_sge: 1, max_recv_sge: 1, max_inline_data };
             QueuePair::new(domain, &completions[queue % completions.len()], cap)
         };
-        let (first, inline) = step_down(config.inline, name, |inline| create(0, inline))?;
-        let rest = (1..config.qps as usize).map(|queue| create(queue, inline));
+        let first = create_first(&config, name, |depth, inline| create(0, depth, inline))?;
+        let inline = first.inline;
+        let rest = (1..config.qps as usize).map(|queue| create(queue, config.depth, inline));
         let queues = [Ok(first)].into_iter().chain(rest).collect::<io::Result<_>>();
         let queues = queues.map_err(|error| refusal("queue pair", name, &error))?;
         Ok(Self { cm: None, queues, completion_queues: completions, payload, scratch, inline, receive_depth })
@@ -96,17 +106,37 @@ impl Connection {
     }
 }
 
-fn step_down(inline: Inline, nic: &str, create: impl Fn(u32) -> io::Result<QueuePair>) -> Result<(QueuePair, u32)> {
-    let (Inline::Exactly(wanted) | Inline::UpTo(wanted)) = inline;
-    let mut outcome = create(wanted).map(|queue| (queue, wanted));
+/// `create` takes a depth and an inline size. A refusal names the one that is past the provider's limit, and that limit.
+fn create_first(config: &QpConfig, nic: &str, create: impl Fn(u32, u32) -> io::Result<QueuePair>) -> Result<QueuePair> {
+    let depth = config.depth;
+    let (Inline::Exactly(wanted) | Inline::UpTo(wanted)) = config.inline;
+    let mut outcome = create(depth, wanted);
     for step in INLINE_STEPS.into_iter().filter(|step| *step < wanted) {
-        outcome = outcome.or_else(|_| create(step).map(|queue| (queue, step)));
+        outcome = outcome.or_else(|_| create(depth, step));
     }
-    let (queue, granted) = outcome.map_err(|error| refusal("queue pair", nic, &error))?;
-    if matches!(inline, Inline::Exactly(_)) && granted != wanted {
-        fail!(Unsupported, "{nic} does not grant --inline {wanted}; it does grant {granted}");
+    let queue = outcome.map_err(|error| {
+        let most = (error.kind() == io::ErrorKind::InvalidInput)
+            .then(|| largest_below(depth, |depth| create(depth, 0).is_ok()));
+        match most {
+            Some(most @ 1..) => failure!(Unsupported, "{nic} does not grant --depth {depth}; it does grant {most}"),
+            _ => refusal("queue pair", nic, &error),
+        }
+    })?;
+    if matches!(config.inline, Inline::Exactly(_)) && queue.inline < wanted {
+        let most = largest_below(wanted, |bytes| create(depth, bytes).is_ok_and(|queue| queue.inline == bytes));
+        fail!(Unsupported, "{nic} does not grant --inline {wanted}; it does grant {most} at a depth of {depth}");
     }
-    Ok((queue, granted))
+    Ok(queue)
+}
+
+/// By bisection. 0 if nothing is granted.
+fn largest_below(mut refused: u32, is_granted: impl Fn(u32) -> bool) -> u32 {
+    let mut granted = 0;
+    while refused - granted > 1 {
+        let middle = granted.midpoint(refused);
+        if is_granted(middle) { granted = middle } else { refused = middle }
+    }
+    granted
 }
 
 fn refusal(what: &str, nic: &str, error: &io::Error) -> anyhow::Error {

@@ -8,6 +8,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use backends::{Buffer, DmaBuf};
+use nix::errno::Errno;
 use rdma_sys::*;
 
 use super::data_direct::DataDirect;
@@ -53,6 +54,8 @@ pub struct MemoryRegion {
     regions: Vec<NonNull<ibv_mr>>,
     local: MrKeys,
     pub remote: MrKeys,
+    /// It was asked for, and the library took it.
+    pub relaxed_ordering: bool,
     bytes: u64,
     buffer: ManuallyDrop<Arc<dyn Buffer>>,
     _domain: Arc<ProtectionDomain>,
@@ -65,7 +68,25 @@ unsafe impl Sync for MemoryRegion {}
 
 impl MemoryRegion {
     /// Registers the whole buffer, by its address unless `dmabuf` is given, for messages of up to `message` bytes.
+    /// It goes without relaxed ordering where the library refuses that, as libibverbs does before version 28.
     pub fn new(
+        domain: &Arc<ProtectionDomain>,
+        buffer: &Arc<dyn Buffer>,
+        dmabuf: Option<&DmaBuf>,
+        message: u64,
+        relaxed_ordering: bool,
+    ) -> io::Result<Self> {
+        let may_be_the_flag = |error: &io::Error| {
+            let errno = error.raw_os_error().map(Errno::from_raw);
+            relaxed_ordering && matches!(errno, Some(Errno::EOPNOTSUPP | Errno::EINVAL))
+        };
+        match Self::register(domain, buffer, dmabuf, message, relaxed_ordering) {
+            Err(error) if may_be_the_flag(&error) => Self::register(domain, buffer, dmabuf, message, false),
+            outcome => outcome,
+        }
+    }
+
+    fn register(
         domain: &Arc<ProtectionDomain>,
         buffer: &Arc<dyn Buffer>,
         dmabuf: Option<&DmaBuf>,
@@ -86,6 +107,7 @@ impl MemoryRegion {
             regions: Vec::new(),
             local: keys.clone(),
             remote: keys,
+            relaxed_ordering,
             bytes,
             buffer: ManuallyDrop::new(buffer.clone()),
             _domain: domain.clone(),

@@ -25,7 +25,7 @@ pub use memory_region::{MemoryRegion, MrKeys, RemoteAddr};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 pub use port::{Address, GidType, LinkLayer, PortAttributes, PortState};
 pub use protection_domain::ProtectionDomain;
-pub use queue_pair::{QpAttrs, QueueId};
+pub use queue_pair::{AckTimeout, QpAttrs, QueueId, RETRY_COUNT};
 pub use status::describe_status;
 pub use work_request::{Opcode, ReceiveChain, SendChain};
 

@@ -218,13 +218,13 @@ impl Device {
         (!unused).then(|| Address { index, gid, kind, ip: roce.then(|| gid.to_canonical()), prefix: None })
     }
 
-    /// The port's partition keys by index, without their membership bit. 0 is an empty entry.
+    /// The port's partition keys by index, with the top bit set for a full member. An entry with no other bit is empty.
     pub fn partitions(&self, port: u8) -> Result<Vec<u16>> {
         let partition = |index: u16| {
             let mut key = 0;
             // SAFETY: the context is open, and `key` outlives the call.
             unsafe { library::ibv_query_pkey(self.raw(), port, index.into(), &mut key) };
-            u16::from_be(key) & 0x7fff
+            u16::from_be(key)
         };
         Ok((0..self.query(port)?.pkey_tbl_len).map(partition).collect())
     }

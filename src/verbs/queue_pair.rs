@@ -23,12 +23,14 @@ const MIN_RNR_TIMER: u8 = 1;
 pub(super) const RNR_RETRY: u8 = 7;
 
 /// Soft-RoCE takes 7 to mean for ever.
-pub(super) const RETRY_COUNT: u8 = 6;
+pub const RETRY_COUNT: u8 = 6;
 const HOP_LIMIT: u8 = 255;
 
 pub(super) struct QueuePair {
     raw: NonNull<ibv_qp>,
     pub id: QueueId,
+    /// The most bytes that a request can carry inline. A provider may lower what was asked for, and still succeed.
+    pub inline: u32,
     _parents: (Arc<ProtectionDomain>, Arc<CompletionQueue>),
 }
 
@@ -54,7 +56,8 @@ pub struct QpAttrs {
     /// Our GID's index and their GID, if packets carry a GRH.
     pub global: Option<(u8, Ipv6Addr)>,
     pub mtu: u32,
-    pub traffic_class: u8,
+    /// Without one, rdma_cm takes the administrator's default.
+    pub traffic_class: Option<u8>,
     pub service_level: u8,
     pub ack_timeout: AckTimeout,
     pub reads_initiated: u8,
@@ -66,12 +69,18 @@ pub struct QpAttrs {
 pub struct AckTimeout(u8);
 
 impl AckTimeout {
-    /// 67 ms.
+    /// 67 ms, as perftest has it.
     const USUAL: Self = Self(14);
 
     /// The power 0 would mean for ever, and 31 is the highest.
-    fn at_least(time: Duration) -> Self {
+    pub fn at_least(time: Duration) -> Self {
         (1..31).map(Self).find(|timeout| timeout.duration() >= time).unwrap_or(Self(31))
+    }
+
+    /// Shortened until a queue pair with no answer gives up within `time`, but not below the usual one.
+    pub fn retried_within(self, time: Duration) -> Self {
+        let fits = |timeout: &Self| timeout.duration() * u32::from(RETRY_COUNT + 1) < time;
+        (Self::USUAL.0..=self.0).rev().map(Self).find(fits).unwrap_or(Self::USUAL)
     }
 
     pub fn duration(self) -> Duration {
@@ -88,7 +97,7 @@ impl QpAttrs {
             remote_lid: far.port.lid,
             global: path.global.then_some((near.address.index, far.address.gid)),
             mtu: path.mtu,
-            traffic_class: options.traffic_class.unwrap_or(0),
+            traffic_class: options.traffic_class,
             service_level: options.service_level.unwrap_or(0),
             ack_timeout: options.ack_timeout.map_or(AckTimeout::USUAL, AckTimeout::at_least),
             reads_initiated: path.reads_in_flight(role),
@@ -118,7 +127,8 @@ impl QueuePair {
         let raw = created(unsafe { library::ibv_create_qp(domain.raw(), &mut attributes) })?;
         // SAFETY: the queue pair was just made.
         let number = unsafe { raw.as_ref() }.qp_num;
-        Ok(Self { raw, id: QueueId { number, psn }, _parents: (domain.clone(), cq.clone()) })
+        let inline = cap.max_inline_data.min(attributes.cap.max_inline_data);
+        Ok(Self { raw, id: QueueId { number, psn }, inline, _parents: (domain.clone(), cq.clone()) })
     }
 
     pub fn raw(&self) -> *mut ibv_qp {
@@ -194,7 +204,7 @@ fn ready_to_receive(attrs: &QpAttrs, remote: QueueId) -> ibv_qp_attr {
             flow_label: 0,
             sgid_index,
             hop_limit: HOP_LIMIT,
-            traffic_class: attrs.traffic_class,
+            traffic_class: attrs.traffic_class.unwrap_or(0),
         };
     }
     attributes

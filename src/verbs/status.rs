@@ -26,7 +26,8 @@ pub fn describe_status(status: u32, vendor_code: u32) -> String {
         IBV_WC_RETRY_EXC_ERR => (
             "transport retries exceeded",
             "the peer's NIC does not answer: check the cable, the GIDs, the route between them, \
-             the MTU of every switch, and that UDP port 4791 is open for RoCE",
+             the MTU of every switch, that UDP port 4791 is open for RoCE, and on InfiniBand that both ports are in the \
+             partition and one is a full member",
         ),
         IBV_WC_RNR_RETRY_EXC_ERR => ("receiver-not-ready retries exceeded", "the peer posted no receive"),
         IBV_WC_REM_ABORT_ERR => ("remote abort", "the peer's NIC gave the operation up"),

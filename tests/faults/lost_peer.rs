@@ -87,7 +87,7 @@ fn ctrl_c_writes_the_rows_so_far_and_releases_the_server() {
     let mut server = lab.server("host=2", "");
     let mut client =
         Running::start(&mut lab.command("", &server.client("--size 1..8M --duration 200ms --out part.json")));
-    client.wait_for("ok 4");
+    client.wait_for("4 intact");
     client.signal(Signal::SIGINT);
     client.finish().exits(130);
     let result = json_file(lab.path("part.json"));

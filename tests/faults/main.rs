@@ -1,8 +1,10 @@
 //! Bad input and faults: each has its message and its exit status, and a server outlives them all.
 
 mod data_path;
+mod interruptions;
 mod lost_peer;
 mod refusals;
+mod resources;
 mod strangers;
 #[path = "../support/mod.rs"]
 mod support;

@@ -25,6 +25,8 @@ fn wrong_usage_is_named_and_exits_2() {
         ("--duration 5", "give a number and its unit"),
         ("--timeout 1ms", "--timeout is out of range"),
         ("--span 1M --size 1M", "raise it to 4M"),
+        ("--min-dip 10us", "--min-dip is out of range"),
+        ("--test lat --min-dip 1s", "--min-dip covers no row"),
         ("--mtu 1500", "--mtu is one of"),
         ("--sl 16", "0 to 15"),
         ("--test lat --min-gbps 1", "--min-gbps covers no row"),
@@ -58,6 +60,10 @@ fn what_the_hardware_lacks_is_named_and_exits_3() {
         ("", "--depth 9000", "unsupported", "more than the 8192 requests"),
         ("", "--depth 8000 --qps 9 --size 8", "unsupported", "raise --threads"),
         ("max_inline=64", "--inline 100", "unsupported", "does not grant --inline 100; it does grant 64"),
+        ("max_inline=828", "--inline 829", "unsupported", "it does grant 828"),
+        ("max_inline=32 trims_inline=1", "--inline 64", "unsupported", "it does grant 32"),
+        ("max_depth=500", "--depth 600", "unsupported", "does not grant --depth 600; it does grant 500"),
+        ("nics=2 0.tenant=17 1.tenant=18", "--nic model_0 --peer-nic model_1 --pkey-index 1", "no-path", "0x0011"),
         ("", "--hugepages --size 8 --span 900G", "memory", "vm.nr_hugepages"),
     ];
     let lab = Lab::new();
@@ -69,6 +75,29 @@ fn what_the_hardware_lacks_is_named_and_exits_3() {
             "{flags}"
         );
     }
+}
+
+#[test]
+fn a_nic_whose_library_copies_receives_takes_no_sends_into_device_memory() {
+    let lab = Lab::new().under("model-mlu");
+    let huawei = format!("vendor={}", 0x19e5);
+    lab.run(&huawei, "loopback --mem mlu --op send --size 8 --iters 3").exits(3).says("crashes on device memory");
+    lab.run(&huawei, "loopback --mem mlu --op write,read --size 8 --iters 3").exits(0);
+    lab.run(&huawei, "loopback --op send --size 8 --iters 3").exits(0);
+}
+
+#[test]
+fn a_server_says_that_its_memory_cannot_be_registered_before_any_client_comes() {
+    let lab = Lab::new().under("model-cuda").with("MODEL_CUDA_RDMA", "0");
+    let server = lab.server("host=2 peermem=0 dmabuf=0", "--mem cuda");
+    assert!(server.process.output().contains("no GPUDirect RDMA"), "{}", server.process.output());
+    lab.run("", &server.client("--peer-mem host --size 8 --iters 3")).exits(0);
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let stand_in = format!("perftest ib_write_bw --use_cuda=0 -p {port}");
+    assert!(lab.run("peermem=0 dmabuf=0", &stand_in).exits(3).says("no GPUDirect RDMA").stdout.is_empty());
+
+    let sound = Lab::new().under("model-cuda");
+    assert!(!sound.server("", "--mem cuda").process.output().contains("--mem"));
 }
 
 #[test]

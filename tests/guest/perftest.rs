@@ -20,10 +20,9 @@ fn a_shaped_wire_reads_as_perftest_reads_it() {
         for try in 1 2 3; do
             ib_write_bw -d rxe1 -p 1900$try $flags >/dev/null & await_port 1900$try
             record theirs$try ib_write_bw -d rxe0 -p 1900$try $flags 127.0.0.1
-            # One queue, as perftest has. With several, soft-RoCE can fall into sending every message twice.
-            across ours$try --test bw --size 64K --qps 1 --duration 1500ms
+            across ours$try --test bw --size 64K --duration 1500ms
         done
-        # Soft-RoCE sends long messages again and again on this wire, so that on a busy machine one can take 10 s.
+        # One message of 8M takes over 3 s, and on a busy machine much longer.
         across default --timeout 40s"#,
     );
     // The wire bounds both figures, and a busy machine can only lower them.

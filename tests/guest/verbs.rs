@@ -27,6 +27,10 @@ fn every_operation_crosses_the_wire_and_faults_are_explained() {
     assert_eq!(verified_rows(&records.result("shapes", 0)).len(), 6);
     let cm = records.result("cm", 0);
     assert_eq!((verified_rows(&cm).len(), &cm["connect"], &cm["remote"]["nic"]), (6, &json!("cm"), &json!("rxe1")));
+    assert_eq!(
+        (&cm["results"][0]["settings"]["traffic_class"], &cm["results"][0]["settings"]["pkey"]),
+        (&json!(106), &json!(0xffff))
+    );
 
     let checks = records.result("doctor", 0);
     let status = |id: &str| {
@@ -45,4 +49,39 @@ fn every_operation_crosses_the_wire_and_faults_are_explained() {
     for log in [records.text("dead.err"), records.text("server.log")] {
         assert!(log.contains("transport retries exceeded") && log.contains("UDP port 4791"), "{log}");
     }
+}
+
+#[test]
+fn a_slow_wire_that_loses_nothing_has_nothing_sent_again() {
+    let records = guest::run(
+        "serve
+        tc qdisc add dev wire1 root netem rate 20mbit
+        across default --test bw --size 64K,1M
+        across deep --test bw --size 64K --depth 128",
+    );
+    for name in ["default", "deep"] {
+        let result = records.result(name, 0);
+        for end in ["local", "remote"] {
+            let rose = result[end]["counters"]["rose"].as_array().unwrap();
+            assert!(rose.iter().all(|rise| rise["class"] != "retransmit"), "{result}");
+        }
+        // A busy machine can only lower a rate.
+        assert!(verified_rows(&result).iter().all(|row| number(row, "/gbps") < 0.0205), "{result}");
+    }
+}
+
+#[test]
+fn rdma_cm_keeps_the_administrators_traffic_class() {
+    let records = guest::run(
+        "mount -t configfs none /sys/kernel/config
+        mkdir /sys/kernel/config/rdma_cm/rxe0
+        echo 104 >/sys/kernel/config/rdma_cm/rxe0/ports/1/default_roce_tos
+        rmdir /sys/kernel/config/rdma_cm/rxe0
+        serve
+        across direct --test lat --size 8 --iters 2
+        across default --test lat --size 8 --iters 2 --connect cm
+        across given --test lat --size 8 --iters 2 --connect cm --tclass 0",
+    );
+    let class = |name| number(&records.result(name, 0), "/results/0/settings/traffic_class");
+    assert_eq!(["direct", "default", "given"].map(class), [0.0, 104.0, 0.0]);
 }

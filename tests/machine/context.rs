@@ -61,7 +61,7 @@ fn a_slow_row_is_followed_by_its_reasons_with_their_evidence() {
     tree.0
         .run("nics=2 device=40", &format!("{slow} --out slow.json"))
         .exits(0)
-        .says("slow: on the client: acs 0000:12:01.0: it has request redirect");
+        .says("slow: at both ends: acs 0000:12:01.0: it has request redirect");
     assert_eq!(crate::support::json_file(tree.0.path("slow.json"))["results"][0]["reasons"], json!([]));
 }
 

@@ -11,7 +11,7 @@ fn each_package_holds_a_binary_that_needs_only_the_c_runtime() {
         "dpkg-deb -x out/*.deb deb; mkdir tar; tar -C tar --strip-components=1 -xf out/*.tar.gz; diff -r deb/usr tar",
     )
     .exits(0);
-    shell("tar/bin/rdma-gpu-bench loopback --size 8 --iters 9").exits(0).says("ok 16");
+    shell("tar/bin/rdma-gpu-bench loopback --size 8 --iters 9").exits(0).says("16 intact");
     let needed = shell("objdump -p tar/bin/rdma-gpu-bench | awk '/NEEDED/ { print $2 }'").exits(0).stdout;
     assert!(
         needed.lines().all(|name| ["libc.", "libm.", "libgcc_s.", "ld-linux"].iter().any(|own| name.starts_with(own))),

@@ -97,7 +97,7 @@ fn a_ping_pong_is_halved_and_a_read_is_not() {
 
 #[test]
 fn one_stall_shows_in_max_mean_and_the_worst_interval() {
-    let row = &rows("stall=50000 stall_at=1500", "--test lat --op read --size 8 --iters 2000")[0];
+    let row = &rows("latency=10 stall=50000 stall_at=1500", "--test lat --op read --size 8 --iters 2000")[0];
     assert!(number(row, "/latency_us/max") >= 50_000.0 && number(row, "/latency_us/mean") >= 25.0, "{row}");
     let ran = Lab::new().run(
         "stall=200000 stall_at=6000",
@@ -116,7 +116,29 @@ fn a_row_too_short_for_intervals_has_no_worst_and_cannot_meet_a_limit_on_it() {
 fn a_slow_link_is_sent_only_what_fits_the_row() {
     // A message takes 84 ms, and a full queue of them would take 43 s.
     let row = &rows("slot=0.1", "--test bw --size 1M")[0];
-    assert!(number(row, "/messages") <= 6.0 && row["in_flight"] == 1 && number(row, "/gbps") <= 0.101, "{row}");
+    assert!(number(row, "/messages") <= 6.0 && row["in_flight"] == 2 && number(row, "/gbps") <= 0.101, "{row}");
+}
+
+#[test]
+fn a_long_link_is_filled_and_its_first_round_trip_is_not_counted() {
+    // The queues last for over 100 ms, which a busy machine does not keep a thread waiting.
+    for flags in ["--size 1M", "--size 1M --depth 128", "--size 64K"] {
+        let row = &rows("slot=10 latency=30000", &format!("--test bw {flags}"))[0];
+        let in_flight = number(row, "/in_flight") * number(row, "/size");
+        assert!(in_flight > 10e9 / 8.0 * 0.06 && number(row, "/round_trip_seconds") > 0.05, "{row}");
+        let busy = 1.0 - number(row, "/starved_seconds") / number(row, "/seconds");
+        assert!((9.0 * busy..10.3).contains(&number(row, "/gbps")), "{row}");
+    }
+    let shallow = Lab::new().run("slot=10 latency=30000", "loopback --test bw --size 64K --depth 16");
+    shallow.exits(0).says("64 messages cannot fill a round trip of");
+}
+
+#[test]
+fn min_dip_is_the_least_interval_in_both_directions() {
+    let row = &rows("slot=1 nap=100", "--test bw --size 64K --bidir --duration 1s --min-dip 200ms")[0];
+    assert!((number(row, "/interval_seconds") - 0.2).abs() < 1e-3, "{row}");
+    let row = &rows("slot=1 nap=100", "--test bw --size 64K --bidir --duration 500ms --min-dip 1h")[0];
+    assert!(row["worst_interval_gbps"].is_null() && row["reverse_worst_interval_gbps"].is_null(), "{row}");
 }
 
 #[test]

@@ -52,7 +52,9 @@ fn once_serves_one_run_and_reports_it() {
     let server = lab.server("host=2", "--once --out served.json");
     drop(std::net::TcpStream::connect(("127.0.0.1", server.port)).unwrap());
     let result = lab.run("", &server.client(BRIEF)).exits(0).json();
-    server.process.finish().exits(0).says("anyone who reaches this port").says("write bandwidth");
+    let served = server.process.finish().exits(0).says("anyone who reaches this port").says("write bandwidth");
+    let time = served.stderr.lines().find_map(|line| line.strip_suffix(" 127.0.0.1: done, 1 row"));
+    assert!(time.is_some_and(|time| humantime::parse_rfc3339(time).is_ok()), "{}", served.stderr);
     assert_eq!(json_file(lab.path("served.json"))["results"], result["results"]);
 }
 

@@ -105,6 +105,8 @@ fn compare(old: &Value, new: &Value, path: &str) {
         }
         // This build may announce more than the release did.
         (Value::Array(_), Value::Array(_)) if path.ends_with("/capabilities") => {}
+        // The release sent writes of up to 236 bytes inline, which is past what fits mlx5's BlueFlame buffer.
+        _ if path.ends_with("/measured/settings/inline") && *old == 236 && *new == 220 => {}
         _ if is_volatile => assert_eq!(std::mem::discriminant(old), std::mem::discriminant(new), "{path}"),
         _ => assert_eq!(old, new, "{path}"),
     }

@@ -9,7 +9,7 @@ use crate::failure::Status;
 use crate::measure::result::RunResult;
 use crate::measure::row::{Distribution, Figures, Row};
 
-const COLUMNS: [&[&str]; 7] = [
+const COLUMNS: [&[&str]; 8] = [
     &["op", "test", "size", "verified", "checked_bytes"],
     &[
         "messages",
@@ -27,6 +27,7 @@ const COLUMNS: [&[&str]; 7] = [
     &["qps", "threads", "depth", "batch", "signal_every", "inline", "span", "verify"],
     &["transport", "local_host", "local_nic", "local_memory", "remote_host", "remote_nic", "remote_memory", "emulated"],
     &["violations", "error"],
+    &["cut_short", "off_cpu_seconds", "starved_seconds", "ack_timeout_us", "traffic_class", "service_level", "pkey"],
 ];
 
 impl Report for RunResult {
@@ -53,11 +54,11 @@ impl Report for RunResult {
                 .chain(ends.map(|text| text.clone().into()))
                 .chain([emulated.into()]);
             let violations = row.filter(|row| !row.violations.is_empty()).map(|row| row.violations.join("; "));
-            let groups = row
-                .map(groups)
-                .unwrap_or_default()
-                .into_iter()
-                .chain([run.collect(), vec![violations.into(), error.into()]]);
+            let groups = row.map(groups).unwrap_or_default().into_iter().chain([
+                run.collect(),
+                vec![violations.into(), error.into()],
+                row.map(last_group).unwrap_or_default(),
+            ]);
             let pad = |(mut cells, names): (Vec<Cell>, &[&str])| {
                 cells.resize(names.len(), Cell::Empty);
                 cells
@@ -71,6 +72,16 @@ impl Report for RunResult {
     fn html(&self) -> impl askama::Template {
         page::of(self)
     }
+}
+
+/// The last group of [`COLUMNS`]. New columns go at the end, so that the others keep their places.
+fn last_group(row: &Row) -> Vec<Cell> {
+    let lost = if let Figures::Bw(bw) = &row.figures { [bw.off_cpu_seconds, bw.starved_seconds] } else { [None; 2] };
+    let settings = &row.settings;
+    let path =
+        [settings.traffic_class.map(u64::from), settings.service_level.map(u64::from), settings.pkey.map(u64::from)];
+    let times = lost.into_iter().chain([settings.ack_timeout_us]).map(Cell::from);
+    [Some(row.cut_short).into()].into_iter().chain(times).chain(path.map(Cell::from)).collect()
 }
 
 /// The first five groups of [`COLUMNS`]. A group that the row does not have is empty.

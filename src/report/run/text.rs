@@ -6,9 +6,11 @@ use crate::measure::row::{Figures, Method, Row, RowSettings};
 use crate::plan::units::{show_number, show_size};
 use crate::plan::{Connect, Route, TransportKind, Verify};
 use crate::report::{Cell, table};
-use crate::text::printable;
+use crate::text::{count, printable};
 
 const NARROWEST: usize = 8;
+/// A full member of the default partition.
+const DEFAULT_PKEY: u16 = 0xffff;
 
 /// What was chosen, as labelled lines.
 pub fn facts(result: &RunResult) -> Vec<(&'static str, String)> {
@@ -18,7 +20,10 @@ pub fn facts(result: &RunResult) -> Vec<(&'static str, String)> {
         result.local.link_layer.map(|layer| layer.to_string()),
         result.mtu.map(|mtu| format!("MTU {mtu}")),
         (result.connect == Some(Connect::Cm)).then(|| "through rdma_cm".into()),
-        result.ceiling.as_ref().map(|it| format!("ceiling {} Gb/s, set by {}", show_number(it.gbps), it.limit)),
+        result
+            .ceiling
+            .as_ref()
+            .map(|it| format!("estimated ceiling {} Gb/s, set by {}", show_number(it.gbps), it.limit)),
         (result.clock == ClockSource::Monotonic)
             .then(|| "timed by the monotonic clock, which adds some 20 ns to a latency".into()),
     ];
@@ -63,11 +68,11 @@ pub fn title(row: &Row) -> String {
     let settings = &row.settings;
     let several =
         |count: Option<u32>, noun: &str| count.filter(|count| *count > 1).map(|count| format!("{count} {noun}"));
-    match &row.figures {
+    let traffic = match &row.figures {
         Figures::Bw(_) => join([
             Some(format!("{op} bandwidth")),
             settings.bidir.then(|| "both ways at once".into()),
-            several(settings.qps, "queues"),
+            several(settings.qps, "queue pairs"),
             several(settings.threads, "threads"),
             settings.depth.map(|depth| format!("depth {depth}")),
             (settings.verify == Some(Verify::Every)).then(|| "including the time of checking every message".into()),
@@ -81,12 +86,18 @@ pub fn title(row: &Row) -> String {
             };
             join([
                 Some(format!("{op} latency in µs, {method}")),
-                several(settings.qps, "queues in turn"),
+                several(settings.qps, "queue pairs in turn"),
                 (settings.verify == Some(Verify::Every)).then(|| "cold after each check, and so higher".into()),
             ])
         }
         Figures::Reg(registration) => format!("registering in µs, route {}", registration.route),
-    }
+    };
+    join([
+        Some(traffic),
+        settings.traffic_class.filter(|class| *class != 0).map(|class| format!("traffic class {class}")),
+        settings.service_level.filter(|level| *level != 0).map(|level| format!("service level {level}")),
+        settings.pkey.filter(|key| *key != DEFAULT_PKEY).map(|key| format!("partition key {key:#06x}")),
+    ])
 }
 
 /// Whether two rows can stand in one table.
@@ -109,27 +120,28 @@ pub fn alike(a: &Row, b: &Row) -> bool {
 
 /// A row's columns, each under its name.
 pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
-    let percent = |name, share: Option<f64>| Some((name, format!("{:.1}%", share? * 100.0).into()));
+    let percent = |share: f64| format!("{:.1}%", share * 100.0);
+    // The ceiling is an estimate, so a share above it says nothing more about the link.
+    let of_ceiling = |share: f64| if share < 1.0 { percent(share) } else { "reached".into() };
     let check = match row.verified {
         // Rounded down to three digits or so.
         Some(true) => {
             let dropped = row.checked_bytes.checked_ilog2().unwrap_or(0).saturating_sub(3) / 10 * 10;
-            format!("ok {}", show_size(row.checked_bytes >> dropped << dropped))
+            format!("{} intact", show_size(row.checked_bytes >> dropped << dropped))
         }
         Some(false) => "MISMATCH".into(),
-        None => "off".into(),
+        None => "not checked".into(),
     };
     let mut cells = vec![("size", show_size(row.size).into())];
     match &row.figures {
         Figures::Bw(bw) => {
             cells.push(("Gb/s", bw.gbps.into()));
             cells.extend(row.settings.bidir.then(|| ("reverse Gb/s", bw.reverse_gbps.into())));
-            cells.extend(
-                percent("of line", bw.line_rate_share).into_iter().chain(percent("of ceiling", bw.ceiling_share)),
-            );
+            cells.extend(bw.line_rate_share.map(|share| ("of line rate", percent(share).into())));
+            cells.extend(bw.ceiling_share.map(|share| ("of ceiling", of_ceiling(share).into())));
             let worst = [bw.worst_interval_gbps, bw.reverse_worst_interval_gbps].into_iter().flatten().reduce(f64::min);
             cells.extend([("worst Gb/s", worst.into()), ("Mmsg/s", bw.mpps.into())]);
-            cells.extend([("in flight", bw.in_flight.map(u64::from).into()), ("checked", check.into())]);
+            cells.extend([("msgs queued", bw.in_flight.map(u64::from).into()), ("payload check", check.into())]);
         }
         Figures::Lat(latency) => {
             let us = &latency.latency_us;
@@ -140,7 +152,7 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
                 ("p99.9", us.p99_9.into()),
             ]);
             cells.extend([("max", us.max.into()), ("mean", us.mean.into()), ("stdev", us.stdev.into())]);
-            cells.extend([("samples", latency.samples.into()), ("checked", check.into())]);
+            cells.extend([("samples", latency.samples.into()), ("payload check", check.into())]);
         }
         Figures::Reg(registration) => {
             let us = &registration.register_us;
@@ -159,6 +171,20 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
     cells
 }
 
+/// What a reader must know of how the row was measured.
+pub fn notes(row: &Row) -> Vec<String> {
+    let cut_short = row.cut_short.then(|| "cut short by an interruption; these are its figures until then".to_owned());
+    let Figures::Bw(bandwidth) = &row.figures else { return Vec::from_iter(cut_short) };
+    let off_cpu = bandwidth.share_lost_off_cpu().zip(bandwidth.off_cpu_seconds).map(|(share, seconds)| {
+        format!(
+            "this run was off its CPU for {:.0} ms, which left the link idle for {:.0}% of the row; worst Gb/s leaves that out",
+            seconds * 1e3,
+            share * 100.0
+        )
+    });
+    cut_short.into_iter().chain(off_cpu).collect()
+}
+
 /// Row number `at`, under a heading if it starts a table, and followed by what it missed and why it may be slow.
 pub fn row(rows: &[Row], at: usize) -> String {
     let row = &rows[at];
@@ -171,10 +197,15 @@ pub fn row(rows: &[Row], at: usize) -> String {
         text = format!("\n{}\n{}", title(row), table::line(&names, &layout));
     }
     text += &table::line(&shown, &layout);
-    let repeats = !row.reasons.is_empty() && earlier.last().is_some_and(|last| last.reasons == row.reasons);
-    let reasons = if repeats { &["as above".to_owned()][..] } else { &row.reasons };
-    let notes = row.violations.iter().map(|note| ("FAIL", note)).chain(reasons.iter().map(|note| ("slow", note)));
-    notes.fold(text, |text, (label, note)| text + &format!("{label:>14}: {}\n", printable(note)))
+    let is_new = |reason: &&String| !earlier.iter().any(|row| row.reasons.contains(reason));
+    let mut reasons: Vec<String> = row.reasons.iter().filter(is_new).cloned().collect();
+    if reasons.len() < row.reasons.len() {
+        reasons.push(if reasons.is_empty() { "as above" } else { "and as above" }.into());
+    }
+    for (label, lines) in [("note", &notes(row)), ("FAIL", &row.violations), ("slow", &reasons)] {
+        text.extend(lines.iter().map(|line| format!("{label:>14}: {}\n", printable(line))));
+    }
+    text
 }
 
 /// What each end's port counted and reported during the run, where there is anything.
@@ -198,7 +229,7 @@ pub fn footer(result: &RunResult) -> String {
     let mut lines = incidents(result);
     let missed = result.results.iter().filter(|row| !row.violations.is_empty()).count();
     if missed > 0 {
-        lines.push(("limits", format!("FAIL: {missed} of {} rows missed one", result.results.len())));
+        lines.push(("limits", format!("FAIL: {missed} of {} missed one", count(result.results.len(), "row"))));
     } else if result.limits.any() && result.error.is_none() {
         lines.push(("limits", "every row met them".into()));
     }

@@ -1,5 +1,7 @@
 //! Reliable connections, over InfiniBand, RoCE or iWARP.
 
+mod ack_timeout;
+mod partition;
 mod queues;
 
 use std::net::IpAddr;
@@ -13,7 +15,10 @@ use crate::failure::{fail, failure};
 use crate::memory::Registrar;
 use crate::plan::{Connect, Layout, Notify, PathOptions, Role, RowPlan};
 use crate::verbs::path::{Path, PathEnd};
-use crate::verbs::{CmAttempt, Connection, Device, MrKeys, Negotiated, QpAttrs, QueueId, Rendezvous};
+use crate::verbs::{
+    CmAttempt, Connection, Device, GidType, MrKeys, Negotiated, QpAttrs, QueueId, RETRY_COUNT, Rendezvous,
+};
+use partition::{PkeyTable, partition_of};
 pub use queues::{RcQueues, RemoteArea, RemoteBuffers};
 
 pub struct RcTransport {
@@ -24,6 +29,7 @@ pub struct RcTransport {
     pub partition: Option<u16>,
     /// The peer's buffers are in device memory.
     pub peer_on_device: bool,
+    pkeys: PkeyTable,
     role: Role,
     options: PathOptions,
 }
@@ -32,6 +38,8 @@ pub struct RcTransport {
 pub struct RcAddress {
     pub queues: Vec<QueueId>,
     pub keys: MrKeys,
+    /// Whether its memory was registered with it. The first release does not say.
+    pub relaxed_ordering: Option<bool>,
     /// Where a server listens for rdma_cm.
     pub rendezvous: Option<Rendezvous>,
 }
@@ -52,9 +60,9 @@ impl RcTransport {
         pkey_index: Option<u16>,
     ) -> Result<Self> {
         let port = &path.side(role).port;
+        let pkeys = PkeyTable(registrar.domain.device.partitions(port.number)?);
         let partition = |index: u16| -> Result<u16> {
-            let keys = registrar.domain.device.partitions(port.number)?;
-            let key = keys.get(usize::from(index)).copied().filter(|key| *key != 0);
+            let key = pkeys.key(index).map(partition_of);
             key.ok_or_else(|| failure!(NoPath, "{} has no partition key at --pkey-index {index}", port.label()))
         };
         Ok(Self {
@@ -63,6 +71,7 @@ impl RcTransport {
             registrar,
             path,
             peer_on_device: false,
+            pkeys,
             role,
             options,
         })
@@ -77,23 +86,107 @@ impl RcTransport {
         self.path.side(self.role)
     }
 
-    /// Looks the peer's partition up in this port's own table.
-    pub fn join_partition(&mut self, wanted: u16) -> Result<()> {
-        match (self.partition, self.device().partitions(self.attrs.port)?.iter().position(|key| *key == wanted)) {
-            (Some(own), _) if own == wanted => {}
-            (None, Some(index)) => self.attrs.pkey_index = index as u16,
-            _ => fail!(
-                NoPath,
-                "the peer is in partition {wanted:#06x} and {} is not; check --pkey-index and the subnet manager",
-                self.device().name
-            ),
+    /// For the peer to choose a partition by.
+    pub fn pkeys(&self) -> Vec<u16> {
+        self.pkeys.keys()
+    }
+
+    /// Takes the partition that either end named, or else the best that both have. Gives a warning if the two ports may
+    /// not be allowed to talk in it.
+    pub fn join_partition(&mut self, named_by_peer: Option<u16>, peer_keys: &[u16]) -> Result<Option<String>> {
+        if self.path.connect == Connect::Cm && named_by_peer.is_none() {
+            return Ok(None);
         }
-        Ok(())
+        let port = self.near().port.label();
+        let peer = PkeyTable(peer_keys.into());
+        match (self.partition, named_by_peer) {
+            (Some(_), None) => {}
+            (Some(own), Some(wanted)) if own == wanted => {}
+            (own, Some(wanted)) => {
+                let Some(index) = self.pkeys.index_of(wanted).filter(|_| own.is_none()) else {
+                    fail!(
+                        NoPath,
+                        "the peer is in partition {wanted:#06x} and {port} is not; check --pkey-index and the subnet manager"
+                    );
+                };
+                self.attrs.pkey_index = index;
+            }
+            (None, None) if peer_keys.is_empty() || self.pkeys().is_empty() => {}
+            (None, None) => {
+                let chosen = match self.role {
+                    Role::Client => partition::choose(&self.pkeys, &peer),
+                    Role::Server => partition::choose(&peer, &self.pkeys),
+                };
+                let Some(index) = chosen.and_then(|partition| self.pkeys.index_of(partition)) else {
+                    fail!(
+                        NoPath,
+                        "{port} and the peer's port have no partition in common; add both to one in the subnet manager"
+                    );
+                };
+                self.attrs.pkey_index = index;
+            }
+        }
+        Ok(self.warning_of_membership(&peer))
+    }
+
+    fn warning_of_membership(&self, peer: &PkeyTable) -> Option<String> {
+        let index = self.attrs.pkey_index;
+        let partition = partition_of(self.pkeys.key(index)?);
+        (self.pkeys.is_limited_at(index) && !peer.is_full_member(partition)).then(|| {
+            format!(
+                "{} is a limited member of partition {partition:#06x}, and two limited members cannot talk; choose \
+                 another with --pkey-index, or make one port a full member",
+                self.near().port.label()
+            )
+        })
+    }
+
+    /// A direct connection addresses the peer's own LID, and only the subnet manager knows a router's.
+    pub fn warning_of_router(&self) -> Option<String> {
+        let [near, far] = [&self.path.client, &self.path.server].map(|side| side.address.gid.to_bits() >> 64);
+        let is_routed = self.near().address.kind == GidType::Ib && !self.near().port.iwarp && near != far;
+        (is_routed && self.path.connect == Connect::Direct).then(|| {
+            "the two ports have different InfiniBand subnet prefixes; to cross a router, use --connect cm".into()
+        })
+    }
+
+    /// With the ACK timeout that suits `row`, unless one was given.
+    pub fn attrs_for(&self, row: &RowPlan) -> QpAttrs {
+        let rates = [&self.path.client, &self.path.server].map(|side| side.port.rate_gbps);
+        let slower = rates.into_iter().flatten().reduce(f64::min);
+        let ack_timeout = match self.options.ack_timeout {
+            Some(_) => self.attrs.ack_timeout,
+            None => ack_timeout::choose(row, slower, self.options.timeout),
+        };
+        QpAttrs { ack_timeout, ..self.attrs.clone() }
     }
 
     /// A write whose last byte is polled must land in order.
-    pub fn relaxed_ordering(&self, row: &RowPlan) -> bool {
+    fn relaxed_ordering(&self, row: &RowPlan) -> bool {
         self.options.relaxed_ordering && row.notify != Some(Notify::Poll)
+    }
+
+    /// The settings of the path that are in force, whoever chose them.
+    fn granted_path(&self, attrs: &QpAttrs, negotiated: Negotiated) -> Granted {
+        let (traffic_class, service_level, pkey_index) = match self.path.connect {
+            Connect::Direct => {
+                let traffic_class = attrs.global.map(|_| attrs.traffic_class.unwrap_or(0));
+                (traffic_class, Some(attrs.service_level), Some(attrs.pkey_index))
+            }
+            Connect::Cm if self.near().port.iwarp => {
+                return Granted { traffic_class: attrs.traffic_class, ..Granted::default() };
+            }
+            Connect::Cm => (negotiated.traffic_class, negotiated.service_level, negotiated.pkey_index),
+        };
+        Granted {
+            ack_timeout: Some(attrs.ack_timeout.duration()),
+            retry_count: Some(RETRY_COUNT),
+            traffic_class,
+            service_level,
+            pkey: pkey_index.and_then(|index| self.pkeys.key(index)),
+            negotiated,
+            ..Granted::default()
+        }
     }
 
     /// This end's queue pairs for `row`, with `buffer` registered. They are not yet connected.
@@ -139,7 +232,8 @@ impl Transport for RcTransport {
 
     fn guarantees(&self) -> Guarantees {
         let ports = [&self.path.client.port, &self.path.server.port];
-        let narrowest = ports.into_iter().min_by_key(|port| port.max_message);
+        // A driver that does not fill the limit in leaves it 0.
+        let narrowest = ports.into_iter().filter(|port| port.max_message > 0).min_by_key(|port| port.max_message);
         let iwarp = self.near().port.iwarp;
         Guarantees {
             name: if iwarp { "iWARP" } else { "RC" },
@@ -162,15 +256,22 @@ impl Transport for RcTransport {
         peer: &dyn Peer<RcAddress>,
     ) -> Result<Connected<RcQueues>> {
         let mut connection = self.create_queue_pairs(row, buffer)?;
-        let own = RcAddress { queues: connection.ids(), keys: connection.payload.remote.clone(), rendezvous: None };
-        let mut peer_keys = None;
-        let negotiated = self.connect_queue_pairs(&mut connection, &self.attrs, &|| peer.check(), |rendezvous| {
+        let relaxed_ordering = connection.payload.relaxed_ordering;
+        let own = RcAddress {
+            queues: connection.ids(),
+            keys: connection.payload.remote.clone(),
+            relaxed_ordering: Some(relaxed_ordering),
+            rendezvous: None,
+        };
+        let attrs = self.attrs_for(row);
+        let mut peer_memory = None;
+        let negotiated = self.connect_queue_pairs(&mut connection, &attrs, &|| peer.check(), |rendezvous| {
             peer.tell(RcAddress { rendezvous, ..own })?;
-            let RcAddress { queues, keys, rendezvous } = peer.hear()?;
-            peer_keys = Some(keys);
+            let RcAddress { queues, keys, relaxed_ordering, rendezvous } = peer.hear()?;
+            peer_memory = Some((keys, relaxed_ordering));
             Ok(RemoteQueuePairs { queues, ip: self.path.side(self.role.other()).address.ip, rendezvous })
         })?;
-        let keys = peer_keys.expect("every way of connecting exchanges addresses");
+        let (keys, peer_is_relaxed) = peer_memory.expect("every way of connecting exchanges addresses");
         let theirs = Layout::new(row, self.role.other());
         let area = |queue| RemoteArea { keys: keys.clone(), start: theirs.exposed_area(row.op, queue) };
         let remote = RemoteBuffers {
@@ -179,10 +280,9 @@ impl Transport for RcTransport {
         };
         let granted = Granted {
             inline: Some(connection.inline),
-            relaxed_ordering: Some(self.relaxed_ordering(row)),
+            relaxed_ordering: Some(relaxed_ordering && peer_is_relaxed != Some(false)),
             reads_in_flight: row.op.needs().responder_resource.then_some(self.attrs.reads_initiated.into()),
-            ack_timeout: (!self.near().port.iwarp).then(|| self.attrs.ack_timeout.duration()),
-            negotiated,
+            ..self.granted_path(&attrs, negotiated)
         };
         Ok(Connected { queues: RcQueues::new(connection, row, Layout::new(row, self.role), &remote)?, granted })
     }

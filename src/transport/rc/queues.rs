@@ -16,11 +16,11 @@ use crate::verbs::{
 const RECEIVE: u64 = 1 << 63;
 /// Receives are posted this many at a time.
 const RECEIVE_BATCH: u32 = 16;
-/// Receives kept posted, as a multiple of the depth.
-const RECEIVE_FACTOR: u32 = 4;
 /// With more, a write no longer fits the one cache line of a request, and the CPU's copy costs message rate.
 const BANDWIDTH_INLINE: u32 = 28;
-const LATENCY_INLINE: u32 = 236;
+/// With more, a request no longer fits the 256 bytes that mlx5 writes straight to the NIC. A write's header is longer.
+const SEND_LATENCY_INLINE: u32 = 236;
+const WRITE_LATENCY_INLINE: u32 = 220;
 
 /// A queue pair's slots in the peer's buffer.
 #[derive(Clone)]
@@ -83,15 +83,18 @@ pub fn config(row: &RowPlan, role: Role, is_host_memory: bool) -> QpConfig {
     let inline = match row.tuning.inline {
         _ if !row.op.needs().may_inline || !row.initiates(role) || !is_host_memory => Inline::Exactly(0),
         Some(bytes) => Inline::Exactly(bytes),
-        None => Inline::UpTo(if row.test == Test::Bw { BANDWIDTH_INLINE } else { LATENCY_INLINE }),
+        None if row.test == Test::Bw => Inline::UpTo(BANDWIDTH_INLINE),
+        None if row.op.needs().addresses_peer => Inline::UpTo(WRITE_LATENCY_INLINE),
+        None => Inline::UpTo(SEND_LATENCY_INLINE),
     };
-    let receive_depth = if row.receives(role) { receive_depth(row.depth()) } else { 0 };
-    QpConfig { qps: row.qps, threads: row.threads, depth: row.depth(), receive_depth, inline }
+    let receive_depth = if row.receives(role) { receive_depth(row) } else { 0 };
+    let receives_payload = row.receives(role) && row.op.needs().consumes_receive;
+    QpConfig { qps: row.qps, threads: row.threads, depth: row.depth(), receive_depth, receives_payload, inline }
 }
 
 /// Receives are replaced only once a batch is missing, so what is left then must still cover the sender's depth.
-fn receive_depth(depth: u32) -> u32 {
-    (depth * RECEIVE_FACTOR).max(2 * RECEIVE_BATCH)
+fn receive_depth(row: &RowPlan) -> u32 {
+    row.receive_depth().max(2 * RECEIVE_BATCH)
 }
 
 impl Cursor {
@@ -424,8 +427,10 @@ mod tests {
     #[test]
     fn the_receives_left_before_a_refill_cover_all_that_the_sender_may_have_in_flight() {
         for depth in 1..=256 {
-            let posted = receive_depth(depth) / RECEIVE_BATCH * RECEIVE_BATCH;
-            assert!(receive_depth(depth) - RECEIVE_BATCH >= depth && posted > RECEIVE_BATCH, "depth {depth}");
+            let mut row = RowPlan::example(Op::Send, Test::Bw, 8);
+            row.tuning.depth = Some(depth);
+            let posted = receive_depth(&row) / RECEIVE_BATCH * RECEIVE_BATCH;
+            assert!(receive_depth(&row) - RECEIVE_BATCH >= depth && posted > RECEIVE_BATCH, "depth {depth}");
         }
     }
 }

@@ -1,0 +1,198 @@
+//! From a polling thread's looks at its queues to a timeline of the link's progress.
+//!
+//! A thread that looks late finds a backlog, which comes out of the completion queue faster than it went in. The
+//! backlog is therefore recorded as a whole, spread over the time in which it built up. If the queues ran empty
+//! meanwhile, that time says nothing about the link, and is marked as starved.
+
+use std::time::Duration;
+
+use super::clock::Clock;
+use super::intervals::Timeline;
+
+/// A look that comes this long after the last one may find a backlog. It is 1% of the usual interval.
+const LATE: Duration = Duration::from_micros(100);
+
+/// Times are ticks since the threads started.
+pub struct Progress {
+    pub timeline: Timeline,
+    late: u64,
+    /// The ticks that a message is expected to take, or 0.
+    expected_pace: f64,
+    round_trip: u64,
+    last_look: u64,
+    last_completion: u64,
+    total: u64,
+    backlog: Option<Backlog>,
+}
+
+#[derive(Clone, Copy)]
+struct Backlog {
+    /// The last look before it.
+    since: u64,
+    /// It is certainly out once the total reaches this.
+    out_at: u64,
+    in_flight: u64,
+}
+
+impl Progress {
+    pub fn new(clock: Clock, grid: Duration, expected_pace: f64, round_trip: u64) -> Self {
+        Self::in_ticks(clock.ticks(grid), clock.ticks(LATE), expected_pace, round_trip)
+    }
+
+    fn in_ticks(grid: u64, late: u64, expected_pace: f64, round_trip: u64) -> Self {
+        Self {
+            timeline: Timeline::new(grid),
+            late,
+            expected_pace,
+            round_trip,
+            last_look: 0,
+            last_completion: 0,
+            total: 0,
+            backlog: None,
+        }
+    }
+
+    /// By `now`, `total` messages have completed and `in_flight` more are posted.
+    #[inline]
+    pub fn look(&mut self, now: u64, total: u64, in_flight: u64) {
+        let now = now.max(self.last_look);
+        let polled = total - self.total;
+        if polled > 0 {
+            (self.last_completion, self.total) = (now, total);
+        }
+        if self.backlog.is_some() || now - self.last_look > self.late {
+            self.catch_up(now, polled, in_flight);
+        } else if polled > 0 {
+            self.timeline.advance(now, total);
+        }
+        self.last_look = now;
+    }
+
+    pub fn last_look(&self) -> u64 {
+        self.last_look
+    }
+
+    pub fn last_completion(&self) -> u64 {
+        self.last_completion
+    }
+
+    /// There may be completions that the timeline does not have yet.
+    pub fn is_behind(&self) -> bool {
+        self.backlog.is_some()
+    }
+
+    /// Brings the timeline up to the last look, although nothing completed then.
+    pub fn record_silence(&mut self) {
+        self.settle();
+        self.timeline.advance(self.last_look, self.total);
+    }
+
+    #[cold]
+    fn catch_up(&mut self, now: u64, polled: u64, in_flight: u64) {
+        let gap = now - self.last_look;
+        let out_at = self.total + in_flight;
+        // Posting to a socket or a software NIC takes time too, in proportion to what is posted.
+        let was_away = gap as f64 > self.late as f64 + 2.0 * polled as f64 * self.pace();
+        match &mut self.backlog {
+            Some(_) if polled == 0 => self.settle(),
+            Some(backlog) if was_away => backlog.out_at = out_at,
+            Some(backlog) if self.total >= backlog.out_at => self.settle(),
+            _ => {}
+        }
+        // The thread may have been held up after it polled, so even a late look that found nothing starts a backlog.
+        if gap > self.late && self.backlog.is_none() {
+            let since = self.last_look.max(self.timeline.end());
+            self.backlog = Some(Backlog { since, out_at, in_flight });
+        }
+    }
+
+    /// Records the backlog, if there is one.
+    pub fn settle(&mut self) {
+        let Some(Backlog { since, in_flight, .. }) = self.backlog.take() else { return };
+        let messages = self.total - self.timeline.total();
+        if messages == 0 {
+            return;
+        }
+        let span = self.last_completion - since;
+        let idle = span.saturating_sub((messages as f64 * self.pace()) as u64);
+        self.timeline.advance(self.last_completion, self.total);
+        // On a long link up to half of what is in flight is on the wire, and the gap in it arrives a round trip later.
+        if 2 * messages >= in_flight && idle > self.late.max(span / 10) {
+            self.timeline.starve(since..self.last_completion + self.round_trip, idle);
+        }
+    }
+
+    /// The ticks that a message has taken so far, once there have been enough of them to tell.
+    fn pace(&self) -> f64 {
+        let timeline = &self.timeline;
+        let busy = timeline.end().saturating_sub(timeline.starved() + self.round_trip);
+        match timeline.total() {
+            total if total >= 16 && busy > self.round_trip => busy as f64 / total as f64,
+            _ => self.expected_pace,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+    use std::ops::Range;
+
+    use super::*;
+    use crate::measure::intervals::extremes;
+
+    const PACE: u64 = 20;
+    const DEPTH: usize = 512;
+
+    /// A thread that keeps a link's queue full for 500,000 ticks and takes 16 completions a poll. The queue lasts for
+    /// 10,240 ticks. Gives the worst and the best interval over the link's rate, and the starved ticks.
+    fn run(is_away: impl Fn(u64) -> bool, stall: Range<u64>) -> (f64, f64, u64) {
+        let mut progress = Progress::in_ticks(10_000, 100, PACE as f64, 0);
+        let mut due = VecDeque::new();
+        let mut free_at = 0;
+        let mut total = 0;
+        for now in (0..500_000).step_by(5).filter(|now| !is_away(*now)) {
+            let polled = due.iter().take(16).take_while(|at| **at <= now).count();
+            due.drain(..polled);
+            total += polled as u64;
+            while due.len() < DEPTH {
+                free_at = now.max(free_at) + PACE;
+                free_at = if stall.contains(&free_at) { stall.end } else { free_at };
+                due.push_back(free_at);
+            }
+            progress.look(now, total, DEPTH as u64);
+        }
+        progress.settle();
+        let found = extremes(&[&progress.timeline], 20, 0).unwrap();
+        (found.worst * PACE as f64, found.best * PACE as f64, progress.timeline.starved())
+    }
+
+    #[test]
+    fn a_backlog_is_neither_a_dip_nor_a_peak() {
+        let (worst, best, starved) = run(|now| now % 37_000 > 29_000, 0..0);
+        assert!(worst > 0.99 && best < 1.01 && starved == 0, "{worst} {best} {starved}");
+    }
+
+    #[test]
+    fn queues_that_ran_empty_are_left_out_and_counted() {
+        let (worst, best, starved) = run(|now| (103_000..163_000).contains(&now), 0..0);
+        assert!(worst > 0.99 && best < 1.01, "{worst} {best}");
+        assert!((49_000..51_000).contains(&starved), "{starved}");
+    }
+
+    #[test]
+    fn a_second_pause_inside_a_backlog_makes_no_peak() {
+        for back in (103_010..103_200).step_by(10) {
+            let (worst, best, _) = run(|now| (60_000..103_000).contains(&now) || (back..139_990).contains(&now), 0..0);
+            assert!(worst > 0.98 && best < 1.02, "{back}: {worst} {best}");
+        }
+    }
+
+    #[test]
+    fn a_stall_of_the_link_shows_however_busy_the_cpu_is() {
+        for away in [0, 4_000, 15_000] {
+            let (worst, best, _) = run(|now| now % 40_000 >= 40_000 - away, 200_000..260_000);
+            assert!(worst < 0.05 && best < 1.02, "{away}: {worst} {best}");
+        }
+    }
+}

@@ -71,7 +71,9 @@ impl LimitFlags {
         let limits: Self = toml::from_str(&text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             let line = before.matches('\n').count() + 1;
-            failure!(Usage, "{}, line {line}: {}", path.display(), error.message())
+            // Quoted like this, a character that only looks like a space shows.
+            let written: String = text.lines().nth(line - 1).unwrap_or_default().chars().take(80).collect();
+            failure!(Usage, "{}, line {line}: {}; it reads {written:?}", path.display(), error.message())
         })?;
         if !limits.are_given() {
             fail!(Usage, "{} sets no limit; write one as in `expect-gbps = 400`", path.display());

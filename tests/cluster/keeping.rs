@@ -4,7 +4,7 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::model::{MEASURING, Model};
+use crate::model::{MEASURING, Model, of_process};
 use crate::support::{BINARY, Lab, Ran, Running, in_project, json_file, run};
 
 /// Its one host refuses at once, so the run ends with a result that is incomplete.
@@ -118,7 +118,7 @@ fn a_hang_up_ends_a_run_with_its_result() {
     let soak = format!("--hosts n[1-2] --soak 1h --out result.json {MEASURING}");
     let accept = model.command(&soak);
     // Like a terminal that has closed, this stdout takes nothing more.
-    let mut without_stdout = model.lab.program(None, "sh", "-c 'exec \"$@\" >/dev/full' sh env");
+    let mut without_stdout = model.lab.program(None, "sh", "-c 'exec \"$@\" >/dev/full' sh env --default-signal=HUP");
     let mut running = Running::start(without_stdout.args(accept.get_args()));
     running.wait_for("soak, round 1");
     running.signal(Signal::SIGHUP);
@@ -132,14 +132,22 @@ fn a_hang_up_ends_a_run_with_its_result() {
 #[test]
 fn a_hang_up_interrupts_a_loopback_unless_it_runs_under_nohup() {
     let lab = Lab::new();
-    for (wrapper, seconds, status) in [("env", 600, 130), ("nohup", 1, 0)] {
-        let arguments = format!("{BINARY} loopback --test bw --size 1M --duration {seconds}s --out {wrapper}.json");
-        let mut running = Running::start(&mut lab.program(Some("nap=2000"), wrapper, &arguments));
+    let start = |wrapper: &str| {
+        let arguments =
+            format!("--default-signal=HUP {wrapper} {BINARY} loopback --test bw --duration 1h --out run.json");
+        let mut running = Running::start(&mut lab.program(Some("nap=2000"), "env", &arguments));
         running.wait_for("path ");
-        running.signal(Signal::SIGHUP);
-        running.finish().exits(status);
-        assert_eq!(json_file(lab.path(&format!("{wrapper}.json")))["error"].is_null(), status == 0);
-    }
+        running
+    };
+    let running = start("");
+    running.signal(Signal::SIGHUP);
+    running.finish().exits(130);
+    assert_eq!(json_file(lab.path("run.json"))["error"]["code"], "interrupted");
+
+    let running = start("nohup");
+    let status = of_process(running.pid(), "status");
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:\t")).unwrap();
+    assert_eq!(u64::from_str_radix(ignored, 16).unwrap() & 1, 1, "the lowest bit is SIGHUP's");
 }
 
 #[test]
@@ -192,4 +200,6 @@ fn files_from_windows_read_as_clean_ones_do() {
     }
     fs::write(lab.path("file"), b"n1\nn\xe92\n").unwrap();
     lab.run_without_nic("accept --dry-run --hostfile file").exits(2).says("line 2");
+    fs::write(lab.path("file"), "expect-gbps =\u{a0}400\n").unwrap();
+    lab.run_without_nic("report accept.json --limits file").exits(2).says(r"=\u{a0}400");
 }

@@ -45,7 +45,8 @@ impl JournalFile {
         let file: File =
             OpenOptions::new().write(true).create_new(!self.is_stream).open(&self.path).map_err(unwritable)?;
         let journal = Journal::begin(file, &self.head, evidence, limits).map_err(unwritable);
-        journal.inspect(|_| say(format_args!("the journal is {path}"))).inspect_err(|_| self.remove())
+        let until = if self.is_named { "" } else { " until the result is saved as JSON" };
+        journal.inspect(|_| say(format_args!("the journal is {path}{until}"))).inspect_err(|_| self.remove())
     }
 
     /// For a run that measured nothing.

@@ -36,6 +36,11 @@ fn is_ignored(signal: libc::c_int) -> bool {
     }
 }
 
+/// For a process that is told of a signal which another has had.
+pub fn raise() {
+    RAISED.store(true, Ordering::Relaxed);
+}
+
 pub fn raised() -> bool {
     RAISED.load(Ordering::Relaxed)
 }

@@ -23,6 +23,11 @@ impl Timestamp {
         Self::from_unix(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
     }
 
+    /// For people to read.
+    pub fn to_the_second(self) -> impl fmt::Display {
+        humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_micros(self.0))
+    }
+
     /// Zero if `earlier` is not.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0))

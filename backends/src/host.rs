@@ -87,7 +87,9 @@ impl Mapping {
 fn refusal(request: &Request, length: usize, cause: &io::Error) -> Error {
     let message = if request.huge_pages {
         let pages = length / HUGE_PAGE;
-        format!("cannot get {pages} huge pages of 2 MiB: {cause}; reserve them with `sysctl vm.nr_hugepages`")
+        format!(
+            "cannot get {pages} huge pages of 2 MiB: {cause}; reserve them in /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages"
+        )
     } else {
         format!("cannot allocate {length} bytes of host memory: {cause}; ask for less")
     };

@@ -104,6 +104,8 @@ pub struct Device {
     /// Why a NIC cannot access its memory, if the runtime reports a reason. Use it to explain a failed registration,
     /// not to skip one: only trying to register shows whether RDMA works.
     pub rdma_obstacle: Option<String>,
+    /// Only one process at a time can allocate on it, as in CUDA's exclusive-process compute mode.
+    pub is_exclusive: bool,
 }
 
 /// A peer-to-peer link from one card to another.

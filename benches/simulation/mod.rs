@@ -15,6 +15,7 @@ use rdma_gpu_bench::cluster::forecast::SURVEY_SECONDS;
 use rdma_gpu_bench::cluster::journal::Journal;
 use rdma_gpu_bench::cluster::judge::judge;
 use rdma_gpu_bench::cluster::limits::ClusterLimits;
+use rdma_gpu_bench::cluster::resume::{Allowed, ResumeState};
 use rdma_gpu_bench::cluster::schedule::{Flow, Round};
 use rdma_gpu_bench::cluster::settings::Settings;
 use rdma_gpu_bench::cluster::verdict::Acceptance;
@@ -59,6 +60,9 @@ type Fabric = Box<dyn Fn(Place, Place, Stage) -> f64>;
 /// Changes a reading after the fact. It is told the number of the round.
 type Accident = Box<dyn Fn(Place, Place, Stage, usize, &mut Reading)>;
 
+/// Changes what a host says of itself.
+type SurveyChange = Box<dyn Fn(usize, &mut Survey)>;
+
 pub struct Simulation {
     pub hosts: usize,
     pub rails: usize,
@@ -71,6 +75,10 @@ pub struct Simulation {
     pub accident: Accident,
     /// A host, and the round in which it dies.
     pub death: Option<(usize, usize)>,
+    pub launcher_is_broken: bool,
+    pub survey: SurveyChange,
+    /// The hosts that have an agent, if not all do.
+    started: Option<Vec<usize>>,
     /// As the product's own forecast counts them.
     pub scheduled_seconds: f64,
     defects: Vec<Vec<Defect>>,
@@ -98,6 +106,9 @@ impl Simulation {
             fabric: Box::new(|_, _, _| 1.0),
             accident: Box::new(|_, _, _, _, _| {}),
             death: None,
+            launcher_is_broken: false,
+            survey: Box::new(|_, _| {}),
+            started: None,
             scheduled_seconds: SURVEY_SECONDS,
             defects: vec![Vec::new(); hosts * rails],
             rounds: 0,
@@ -115,6 +126,17 @@ impl Simulation {
     pub fn accept(&mut self) -> Acceptance {
         let names: Vec<String> = (0..self.hosts).map(host_name).collect();
         self.resume(Evidence::new(self.settings.clone(), &names), &HashSet::new())
+    }
+
+    pub fn retest(&mut self, earlier: &Acceptance, allowed: &Allowed) -> Acceptance {
+        let ResumeState { evidence, hosts, passed } =
+            ResumeState::after(earlier.evidence.clone(), earlier.limits, allowed);
+        self.started = Some(hosts);
+        self.resume(evidence, &passed)
+    }
+
+    fn is_started(&self, host: usize) -> bool {
+        self.started.as_ref().is_none_or(|started| started.contains(&host))
     }
 
     pub fn resume(&mut self, evidence: Evidence, passed: &HashSet<NicId>) -> Acceptance {
@@ -213,8 +235,13 @@ fn counters(defects: &[Defect], on_wire: bool) -> Vec<Counter> {
 
 impl Testbed for Simulation {
     fn survey(&mut self, journal: &mut Journal) -> Result<()> {
-        for host in 0..self.hosts {
-            let survey = Survey { ports: self.ports(host), ..Survey::default() };
+        for host in (0..self.hosts).filter(|host| self.is_started(*host)) {
+            if self.launcher_is_broken {
+                journal.update_host(host, |record| record.lost = Some("its agent did not start".into()));
+                continue;
+            }
+            let mut survey = Survey { ports: self.ports(host), ..Survey::default() };
+            (self.survey)(host, &mut survey);
             journal.update_host(host, |record| {
                 (record.survey, record.emulated) = (Some(survey), Some("simulated".into()))
             });
@@ -223,10 +250,12 @@ impl Testbed for Simulation {
     }
 
     fn reaches(&self, host: usize) -> bool {
-        self.death.is_none_or(|(dead, round)| host != dead || self.rounds < round)
+        self.is_started(host)
+            && !self.launcher_is_broken
+            && self.death.is_none_or(|(dead, round)| host != dead || self.rounds < round)
     }
 
-    fn run(&mut self, fleet: &Fleet, round: &Round, _: (usize, usize), journal: &mut Journal) -> Result<()> {
+    fn run(&mut self, fleet: &Fleet, round: &Round, _: &str, journal: &mut Journal) -> Result<()> {
         self.rounds += 1;
         let [started, ended] = [0.0, round.seconds]
             .map(|seconds| Timestamp::from_unix(Duration::from_secs_f64(self.scheduled_seconds + seconds)));
@@ -249,6 +278,10 @@ impl Testbed for Simulation {
 pub struct Random(u64);
 
 impl Random {
+    pub fn new(seed: u64) -> Self {
+        Self(seed)
+    }
+
     pub fn between(&mut self, low: f64, high: f64) -> f64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)]

@@ -25,6 +25,9 @@ pub struct Check {
     pub nics: Vec<String>,
     /// It bears on accelerator memory alone.
     pub accelerator_only: bool,
+    /// It saw a damaged payload.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub saw_damage: bool,
 }
 
 words! {
@@ -38,6 +41,8 @@ pub enum CheckId {
     Verbs,
     Driver,
     Port,
+    Fabric,
+    Bond,
     LinkErrors,
     PacketLoss,
     Gid,

@@ -7,7 +7,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use super::Health::{Fail, Unknown, Warn};
 use super::{Check, CheckId, Observation, Subject, found, ok};
 use crate::machine::Machine;
-use crate::machine::sysfs::{Folder, Sysfs};
+use crate::machine::sysfs::Folder;
 use crate::plan::units::show_size;
 
 const CAP_IPC_LOCK: u32 = 14;
@@ -27,6 +27,7 @@ pub fn settings(machine: &Machine) -> BTreeMap<String, String> {
         |folder: &Folder| folder.name().strip_prefix("node").is_some_and(|number| number.parse::<u32>().is_ok());
     let nodes = root.join("devices/system/node").children().filter(is_node).count();
     let settings = [
+        ("product", root.text("class/dmi/id/product_name")),
         ("bios", root.text("class/dmi/id/bios_version")),
         ("kernel", proc().text("sys/kernel/osrelease")),
         ("numa_nodes", (nodes > 0).then(|| nodes.to_string())),
@@ -34,17 +35,6 @@ pub fn settings(machine: &Machine) -> BTreeMap<String, String> {
         ("governor", root.text(GOVERNOR)),
     ];
     settings.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
-}
-
-pub fn is_virtual(sysfs: &Sysfs) -> bool {
-    let board = ["sys_vendor", "product_name"]
-        .map(|name| sysfs.root.join("class/dmi/id").text(name).unwrap_or_default())
-        .join(" ");
-    let by_board = ["QEMU", "KVM", "VMware", "Virtual", "Xen", "OpenStack", "Google Compute"]
-        .iter()
-        .any(|name| board.contains(name));
-    let by_cpu = || proc().text("cpuinfo").is_some_and(|text| text.split_whitespace().any(|flag| flag == "hypervisor"));
-    by_board || sysfs.root.text("hypervisor/type").is_some() || (sysfs.is_live() && by_cpu())
 }
 
 pub fn checks(machine: &Machine) -> Vec<Check> {

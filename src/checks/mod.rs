@@ -1,5 +1,6 @@
 //! What on this machine would spoil GPU RDMA, as far as reading its state can tell. Nothing here moves data.
 
+pub mod bond;
 mod check;
 pub mod host;
 pub mod network;
@@ -20,12 +21,14 @@ pub struct Scope<'a> {
     pub nics: Vec<&'a Nic>,
     pub gpus: Vec<&'a Gpu>,
     pub pairs: Vec<(&'a Gpu, &'a Nic)>,
+    /// The user named the NICs, so their ports are looked at even if they are not the fabric.
+    pub is_named: bool,
 }
 
-/// The checks of what lies between a NIC and memory.
-pub fn on_path(scope: &Scope) -> Vec<Check> {
+/// The checks of what lies between a NIC and memory. The `busy` GPUs are copying, so their links do not idle.
+pub fn on_path(scope: &Scope, busy: &[&Gpu]) -> Vec<Check> {
     [
-        pcie::links(scope),
+        pcie::links(scope, busy),
         pcie::errors(scope),
         pcie::settings(scope),
         peer_to_peer::acs(scope),
@@ -38,9 +41,15 @@ pub fn on_path(scope: &Scope) -> Vec<Check> {
 pub fn faults_on_path(machine: &Machine, nic: &str, gpu: Option<&str>) -> Vec<String> {
     let nic = machine.nic(nic);
     let gpu = gpu.and_then(|gpu| machine.gpu(gpu));
-    let scope =
-        Scope { machine, nics: Vec::from_iter(nic), gpus: Vec::from_iter(gpu), pairs: Vec::from_iter(gpu.zip(nic)) };
-    let mut faults = [on_path(&scope), network::arp(&scope), network::traffic_classes(&scope)].concat();
+    let scope = Scope {
+        machine,
+        nics: Vec::from_iter(nic),
+        gpus: Vec::from_iter(gpu),
+        pairs: Vec::from_iter(gpu.zip(nic)),
+        is_named: true,
+    };
+    let mut faults =
+        [on_path(&scope, &[]), bond::members(&scope), network::arp(&scope), network::traffic_classes(&scope)].concat();
     faults.retain(|check| check.status >= Health::Warn);
     faults.sort_by_key(|check| std::cmp::Reverse(check.status));
     faults.iter().map(|check| format!("{} {}: {}; {}", check.id, check.subject, check.evidence, check.action)).collect()

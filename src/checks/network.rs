@@ -1,6 +1,6 @@
 //! What RoCE needs of addresses, MTUs and the IP stack.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 
 use super::Health::{Fail, Unknown, Warn};
 use super::{Check, CheckId, Observation, Scope, found, ok};
@@ -8,7 +8,7 @@ use crate::machine::nic::Nic;
 use crate::machine::port::Port;
 use crate::machine::sysfs::Folder;
 use crate::net::interface_addresses;
-use crate::verbs::{Address, GidType, LinkLayer};
+use crate::verbs::{GidType, LinkLayer};
 
 const BEST_MTU: u32 = 4096;
 /// The largest RDMA MTU with the headers of RoCE v2 over IPv6.
@@ -22,31 +22,12 @@ fn is_roce(nic: &Nic, port: &Port) -> bool {
     port.link_layer == Some(LinkLayer::Ethernet) && port.may_be_up() && !iwarp
 }
 
-/// A RoCE port's GID table, from sysfs or else from libibverbs. `None` cannot be read.
-fn addresses(nic: &Nic, port: &Port) -> Option<Vec<Address>> {
-    let table = nic.port_folder(port.number).join("gids");
-    if !table.exists() {
-        return port.verbs.as_ref().map(|port| port.addresses.clone());
-    }
-    let entry = |file: Folder| {
-        let gid = table.text(&file.name())?.parse::<Ipv6Addr>().ok().filter(|gid| !gid.is_unspecified())?;
-        let version_two =
-            nic.port_folder(port.number).join("gid_attrs/types").text(&file.name()).map(|kind| kind.contains("v2"));
-        let kind = version_two.map(|two| if two { GidType::RoceV2 } else { GidType::RoceV1 });
-        Some((file.name().parse().ok()?, gid, kind))
-    };
-    let address = |(index, gid, kind): (u8, Ipv6Addr, Option<GidType>)| {
-        Some(Address { index, gid, kind: kind?, ip: Some(gid.to_canonical()), prefix: None })
-    };
-    table.children().filter_map(entry).map(address).collect()
-}
-
 pub fn gids(scope: &Scope) -> Vec<Check> {
     scope.of_ports(CheckId::Gid, |nic, port| {
         if port.link_layer == Some(LinkLayer::InfiniBand) {
             return Some(ok("InfiniBand goes by LID"));
         }
-        let Some(table) = is_roce(nic, port).then(|| addresses(nic, port))? else {
+        let Some(table) = is_roce(nic, port).then(|| nic.gid_table(port))? else {
             return Some(found(
                 Unknown,
                 "its GID table cannot be read",
@@ -66,7 +47,7 @@ pub fn gids(scope: &Scope) -> Vec<Check> {
                 "it has only RoCE v1 GIDs, which no router carries",
                 "enable RoCE v2 in its driver or firmware",
             ),
-            None => found(Fail, "its RoCE v2 GIDs are all link-local", give),
+            None => found(Warn, "its RoCE v2 GIDs are all link-local, so it reaches only its own segment", give),
         })
     })
 }
@@ -125,7 +106,7 @@ struct Attachment {
 pub fn arp(scope: &Scope) -> Vec<Check> {
     let interfaces = interface_addresses();
     let attach = |nic: &Nic, port: &Port| {
-        let ip = addresses(nic, port)?.iter().find_map(|address| address.gid.to_ipv4_mapped())?;
+        let ip = nic.gid_table(port)?.iter().find_map(|address| address.gid.to_ipv4_mapped())?;
         let prefix = interfaces.iter().find(|known| known.ip == IpAddr::V4(ip)).and_then(|known| known.prefix);
         Some(Attachment {
             port: format!("{}:{}", nic.name, port.number),
@@ -134,7 +115,7 @@ pub fn arp(scope: &Scope) -> Vec<Check> {
             prefix,
         })
     };
-    let ports = scope.machine.nics.iter().flat_map(|nic| nic.ports.iter().map(move |port| (nic, port)));
+    let ports = scope.machine.ports();
     let all: Vec<Attachment> =
         ports.filter(|(nic, port)| is_roce(nic, port)).filter_map(|(nic, port)| attach(nic, port)).collect();
     scope.of_ports(CheckId::Arp, |nic, port| {

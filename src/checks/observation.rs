@@ -18,7 +18,7 @@ pub fn found(status: Health, evidence: impl Into<String>, action: impl Into<Stri
 impl Observation {
     pub fn about(self, id: CheckId, subject: Subject) -> Check {
         let Observation(status, evidence, action) = self;
-        Check { id, subject, status, evidence, action, nics: Vec::new(), accelerator_only: false }
+        Check { id, subject, status, evidence, action, nics: Vec::new(), accelerator_only: false, saw_damage: false }
     }
 }
 

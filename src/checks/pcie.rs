@@ -2,26 +2,43 @@
 
 use super::Health::{Fail, Unknown, Warn};
 use super::{Check, CheckId, Observation, Scope, Subject, found, merged, ok};
+use crate::machine::Gpu;
 use crate::machine::config_space::{ConfigSpace, DeviceControl};
 use crate::machine::counters::aer_total;
 use crate::machine::nic::Nic;
 use crate::machine::pci::{Function, Hop};
 
-pub const NEEDS_ROOT: &str = "run as root: without it only 64 bytes of PCI configuration space can be read";
 /// A healthy link corrects a few errors while it trains.
 const MOST_CORRECTED: u64 = 100;
 
+/// What it takes to read more than 64 bytes of a function's configuration space.
+pub fn to_read_config() -> &'static str {
+    match nix::unistd::geteuid().is_root() {
+        true => "look on the host itself, or give the container CAP_SYS_ADMIN",
+        false => "run as root: other users can read only 64 bytes of PCI configuration space",
+    }
+}
+
 impl Scope<'_> {
+    pub(super) fn is_reached_over_pcie(&self, gpu: &Gpu) -> bool {
+        !gpu.is_coherent() || self.nics.iter().any(|nic| nic.direct_path_to(gpu).is_some())
+    }
+
     /// `look` at each NIC's function and each GPU's, which is given as no NIC.
     pub(super) fn of_functions(&self, look: impl Fn(&Function, Option<&Nic>) -> Vec<Check>) -> Vec<Check> {
-        let nics = self.nics.iter().filter_map(|nic| Some((look(nic.function.as_ref()?, Some(nic)), nic)));
-        let gpus = self.gpus.iter().filter_map(|gpu| Some((look(gpu.function.as_ref()?, None), gpu)));
+        let of_nic = |nic: &Nic| {
+            let functions = nic.function.iter().map(Function::physical).chain(&nic.data_direct);
+            functions.flat_map(|function| look(function, Some(nic))).collect::<Vec<_>>()
+        };
+        let nics = self.nics.iter().map(|nic| (of_nic(nic), nic));
+        let gpus = self.gpus.iter().filter(|gpu| self.is_reached_over_pcie(gpu));
+        let gpus = gpus.filter_map(|gpu| Some((look(gpu.function.as_ref()?, None), gpu)));
         let nics = nics.flat_map(|(checks, nic)| checks.into_iter().map(|check| check.for_nic(nic)));
         merged(nics.chain(gpus.flat_map(|(checks, gpu)| checks.into_iter().map(|check| check.for_gpu(gpu, self)))))
     }
 }
 
-pub fn links(scope: &Scope) -> Vec<Check> {
+pub fn links(scope: &Scope, busy: &[&Gpu]) -> Vec<Check> {
     let unseen = scope.nics.iter().filter(|nic| nic.function.is_none());
     let unseen = unseen.map(|nic| {
         found(Unknown, "it has no PCI device", "a software NIC has none; else mount sysfs whole")
@@ -29,11 +46,12 @@ pub fn links(scope: &Scope) -> Vec<Check> {
             .for_nic(nic)
     });
     let checks = scope.of_functions(|function, nic| {
-        let hops = function.hops();
+        let hops = scope.machine.hops(function);
         let is_slow = |hop: &Hop| {
             hop.trained.zip(hop.best.or(hop.own_best)).is_some_and(|(trained, best)| trained.speed < best.speed)
         };
-        let idles = nic.is_none() && hops.first().is_some_and(is_slow);
+        let is_busy = busy.iter().any(|gpu| gpu.pci == function.address);
+        let idles = nic.is_none() && !is_busy && hops.first().is_some_and(is_slow);
         hops.iter()
             .map(|hop| {
                 link(scope, hop, function, nic, idles).about(CheckId::PcieLink, Subject::Function(hop.witness.clone()))
@@ -58,18 +76,23 @@ fn link(scope: &Scope, hop: &Hop, leaf: &Function, nic: Option<&Nic>, idles: boo
         let slot = slot.map_or(String::new(), |slot| format!(" in slot {}", slot.name()));
         format!("reseat the card{slot} and its riser, and check the BIOS's PCIe generation and bifurcation")
     };
-    // With one end unseen, the slot may simply be the lesser one.
-    let severity = if hop.best.is_some() || leaf.bridges.is_empty() { Fail } else { Warn };
     let port_rate = nic.and_then(|nic| nic.best_port()?.rate_gbps);
     match hop.own_best {
-        _ if trained.width < best.width => found(severity, low, reseat()),
+        // With one end unseen, the slot may simply be the lesser one, or the link a hypervisor's invention.
+        _ if trained != best && hop.best.is_none() && !idles => {
+            found(Warn, format!("{low}, and its other end cannot be seen"), "look at the link on the host itself")
+        }
+        _ if trained.width < best.width && idles => {
+            found(Warn, format!("{low}, while the GPU idles"), "look again while `rdma-gpu-bench copy` runs")
+        }
+        _ if trained.width < best.width => found(Fail, low, reseat()),
         _ if trained.speed < best.speed && idles => {
             found(Unknown, format!("{low}, as that of an idle GPU does"), "look again while `rdma-gpu-bench copy` runs")
         }
         _ if trained.speed < best.speed && nic.is_none() => {
             found(Warn, low, format!("if it stays so while `rdma-gpu-bench copy` runs, {}", reseat()))
         }
-        _ if trained.speed < best.speed => found(severity, low, reseat()),
+        _ if trained.speed < best.speed => found(Fail, low, reseat()),
         Some(own) if own.gbps() > best.gbps() && port_rate.is_some_and(|rate| rate > best.gbps()) => found(
             Warn,
             format!("{place} is held to {best} by its slot, under the port's rate; the card can do {own}"),
@@ -110,9 +133,12 @@ pub fn settings(scope: &Scope) -> Vec<Check> {
         (CheckId::RelaxedOrdering, relaxed_ordering),
     ];
     scope.of_functions(|function, nic| {
-        let Some(nic) = nic else { return Vec::new() };
+        let Some(nic) = nic.filter(|nic| nic.data_direct.as_ref().is_none_or(|it| it.address != function.address))
+        else {
+            return Vec::new();
+        };
         let control = ConfigSpace::read(&function.folder).device_control();
-        let unknown = || found(Unknown, "its PCIe capability cannot be read", NEEDS_ROOT);
+        let unknown = || found(Unknown, "its PCIe capability cannot be read", to_read_config());
         looks
             .clone()
             .map(|(id, look)| {

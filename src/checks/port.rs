@@ -2,21 +2,27 @@
 
 use super::Health::{Fail, Unknown, Warn};
 use super::{Check, CheckId, Observation, Scope, Subject, found, ok};
-use crate::machine::counters::{Class, Snapshot, class_of};
+use crate::machine::ceiling::best_of_like;
+use crate::machine::counters::{CARRIER, Class, Snapshot, class_of, counts_flaps};
+use crate::machine::left_out::LeftOut;
 use crate::machine::nic::Nic;
 use crate::machine::port::Port;
 use crate::machine::probe::Probe;
 use crate::machine::sysfs::Folder;
-use crate::verbs::{LinkLayer, PortState};
+use crate::verbs::PortState;
 
 /// A link goes down once or twice with each restart of its switch.
 const MOST_FLAPS: u64 = 4;
+/// The top bit of a partition key.
+const FULL_MEMBER: u64 = 0x8000;
+const SPEED_ADVICE: &str = "check its cable, and the speeds that the switch port allows";
 
 impl Scope<'_> {
     /// A check of each port for which `look` has a finding.
     pub(super) fn of_ports(&self, id: CheckId, look: impl Fn(&Nic, &Port) -> Option<Observation>) -> Vec<Check> {
         let ports = self.nics.iter().flat_map(|nic| nic.ports.iter().map(move |port| (*nic, port)));
         ports
+            .filter(|(_, port)| self.is_named || port.left_out.is_none())
             .filter_map(|(nic, port)| {
                 Some(look(nic, port)?.about(id.clone(), Subject::Port(nic.name.clone(), port.number)).for_nic(nic))
             })
@@ -50,14 +56,17 @@ pub fn drivers(scope: &Scope, probe: &Probe) -> Vec<Check> {
         Some(0x0200) => folder.number("vendor") == Some(0x15b3),
         _ => false,
     };
-    let has_device = |address: String| {
-        scope.machine.nics.iter().any(|nic| nic.function.as_ref().is_some_and(|it| it.address == address))
+    // A virtual function may be a guest's or a pod's, and a bond has one device for all its members.
+    let needs_none = |folder: &Folder| {
+        let mut members = scope.machine.ports().flat_map(|(_, port)| &port.bond).flat_map(|bond| &bond.members);
+        folder.join("physfn").exists() || members.any(|member| member.pci == Some(folder.name()))
     };
+    let has_device = |address: String| scope.machine.nics.iter().any(|nic| nic.pci() == Some(&address));
     let idle = sysfs
         .root
         .join("bus/pci/devices")
         .children()
-        .filter(|folder| can_do_rdma(folder) && !has_device(folder.name()))
+        .filter(|folder| can_do_rdma(folder) && !has_device(folder.name()) && !needs_none(folder))
         .map(|folder| {
             let action =
                 "load its RDMA driver (such as mlx5_ib), enable RDMA in its firmware, and see the kernel's log";
@@ -70,6 +79,25 @@ pub fn drivers(scope: &Scope, probe: &Probe) -> Vec<Check> {
             .about(CheckId::Port, Subject::Host)
     });
     scope.nics.iter().map(access).chain(idle).chain(none).collect()
+}
+
+/// A note for each port that is not the fabric. One that may be a fault in disguise warns.
+pub fn left_out(scope: &Scope) -> Vec<Check> {
+    let note = |(nic, port): (&Nic, &Port)| {
+        let reason = port.left_out.filter(|_| !scope.is_named)?;
+        let evidence = format!("left out: {}", reason.words());
+        let (id, finding) = match (reason, faster_like(scope, nic, port)) {
+            (LeftOut::Uncabled, _) => {
+                (CheckId::Port, found(Warn, evidence, "if it should be in use, check its cable and switch port"))
+            }
+            (LeftOut::FrontEnd, Some(best)) => {
+                (CheckId::Port, found(Warn, format!("{evidence}, or it should run at {best} Gb/s"), SPEED_ADVICE))
+            }
+            _ => (CheckId::Fabric, ok(evidence)),
+        };
+        Some(finding.about(id, Subject::Port(nic.name.clone(), port.number)).for_nic(nic))
+    };
+    scope.machine.ports().filter_map(note).collect()
 }
 
 pub fn states(scope: &Scope) -> Vec<Check> {
@@ -92,10 +120,9 @@ pub fn states(scope: &Scope) -> Vec<Check> {
                 format!("the link is up and the port is {state}"),
                 "start a subnet manager, or check that it reaches this port",
             ),
-            // The second port of a card often has no cable, by design.
-            Some(state) if has_active_twin(scope, nic) => found(
+            Some(state) if port.left_out == Some(LeftOut::Uncabled) => found(
                 Warn,
-                format!("it is {state}{physical}, and another port of its card is active"),
+                format!("it is {state}{physical}, and seems to be unused"),
                 "if it should be in use, check its cable and switch port",
             ),
             Some(state) => found(
@@ -108,45 +135,34 @@ pub fn states(scope: &Scope) -> Vec<Check> {
     checks.into_iter().chain(portless).collect()
 }
 
-fn has_active_twin(scope: &Scope, nic: &Nic) -> bool {
-    let card = |nic: &Nic| {
-        nic.function
-            .as_ref()
-            .and_then(|it| it.address.rsplit_once('.'))
-            .map_or(nic.name.clone(), |(card, _)| card.into())
-    };
-    let mut twins = scope.machine.nics.iter().filter(|other| card(other) == card(nic));
-    twins.any(|twin| twin.ports.iter().any(Port::is_active))
-}
-
 fn active(scope: &Scope, nic: &Nic, port: &Port) -> Observation {
-    if port.link_layer == Some(LinkLayer::InfiniBand)
-        && nic.port_folder(port.number).number("pkeys/0").is_some_and(|key| key & 0x7fff == 0)
-    {
+    let table = nic.port_folder(port.number).join("pkeys");
+    let keys: Vec<u64> = table.children().filter_map(|entry| table.number(&entry.name())).collect();
+    let is_full_member = |key: &u64| key & FULL_MEMBER != 0 && *key != FULL_MEMBER;
+    if port.is_infiniband() && !keys.is_empty() && !keys.iter().any(is_full_member) {
         return found(
             Warn,
-            "its partition table has no key at index 0",
-            "have the subnet manager give it a partition, or use --pkey-index",
+            "it is a full member of no partition, and two limited members cannot talk",
+            "have the subnet manager make it a full member of the tenant's partition",
         );
     }
-    let Some(rate) = port.rate_gbps else { return ok("active, at an unknown rate") };
-    let model =
-        |nic: &Nic| (nic.folder.text("board_id"), nic.function.as_ref().and_then(|it| it.folder.number("device")));
-    let alike = scope.machine.nics.iter().filter(|other| model(other) == model(nic)).flat_map(|other| &other.ports);
-    let rates: Vec<f64> = alike
-        .filter(|other| other.may_be_up() && other.link_layer == port.link_layer)
-        .filter_map(|other| other.rate_gbps)
-        .collect();
-    // A port that trains low loses a speed step or its lanes; one that is slower still is on another network.
-    let faster: Vec<f64> = rates.iter().copied().filter(|other| *other > rate && *other <= 4.0 * rate).collect();
-    match faster.first().filter(|_| 2 * faster.len() >= rates.len()) {
-        Some(usual) => found(
-            Warn,
-            format!("it runs at {rate} Gb/s, and {} like it at {usual}", faster.len()),
-            "check its cable, and the speeds that the switch port allows",
-        ),
-        None => ok(format!("active at {rate} Gb/s")),
+    match (port.rate_gbps, faster_like(scope, nic, port)) {
+        (None, _) => ok("active, at an unknown rate"),
+        (Some(rate), Some(best)) => {
+            found(Warn, format!("it runs at {rate} Gb/s, and cards like it at {best}"), SPEED_ADVICE)
+        }
+        (Some(rate), None) => ok(format!("active at {rate} Gb/s")),
     }
+}
+
+/// The rate of like cards, if this port falls short of it.
+fn faster_like(scope: &Scope, nic: &Nic, port: &Port) -> Option<f64> {
+    let rate = port.rate_gbps?;
+    let is_like = |(other, its): &(&Nic, &Port)| other.card == nic.card && its.link_layer == port.link_layer;
+    let like = scope.machine.ports().filter(is_like).filter(|(_, its)| its.may_be_up());
+    // A port that trains low loses a speed step or its lanes. One that is slower still may be on another network.
+    best_of_like(like.filter_map(|(_, its)| its.rate_gbps))
+        .filter(|best| *best > rate && (nic.is_identified || *best <= 4.0 * rate))
 }
 
 /// Counters only tell of the time since the driver was loaded, so they warn and never fail.
@@ -158,8 +174,7 @@ pub fn history(scope: &Scope) -> Vec<Check> {
                 .into_iter()
                 .filter(|(name, _)| class_of(name).is_some_and(|class| classes.contains(&class)))
                 .collect();
-            let usual =
-                |name: &str| if name.contains("link_down") || name.contains("carrier") { 2 * MOST_FLAPS } else { 0 };
+            let usual = |name: &str| if counts_flaps(name) { 2 * MOST_FLAPS } else { 0 };
             let counted = |(name, value): &(String, Option<u64>)| {
                 value.filter(|value| *value > usual(name)).map(|value| format!("{name} {value}"))
             };
@@ -167,7 +182,7 @@ pub fn history(scope: &Scope) -> Vec<Check> {
             let unread: Vec<&str> =
                 counters.iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name.as_str()).collect();
             Some(match (&risen[..], &unread[..]) {
-                _ if counters.is_empty() => {
+                ([], _) if counters.iter().all(|(name, _)| name.starts_with(CARRIER)) => {
                     found(Unknown, "the port has no such counters", "use the vendor's tools, or `ethtool -S`")
                 }
                 ([], []) => ok("none counted"),

@@ -11,6 +11,7 @@ mod limit_flags;
 mod loopback;
 mod machine_flags;
 mod output_flags;
+mod path_flags;
 mod perftest;
 mod report;
 mod run_flags;

@@ -5,11 +5,12 @@ use std::time::Duration;
 use anyhow::Result;
 use backends::Kind;
 
+use super::path_flags::{PathFlags, TuningFlags};
 use crate::machine::cpus::parse_list;
-use crate::plan::units::{Sizes, parse_duration, parse_gbps, parse_size, parse_sizes};
+use crate::plan::units::{Sizes, parse_duration, parse_gbps, parse_sizes};
 use crate::plan::{
-    Connect, Length, Limits, Memory, NicChoice, Notify, Op, PathOptions, Placement, Plan, Register, Sweep, Test,
-    TransportKind, Tuning, Verify,
+    Length, Limits, Memory, NicChoice, Notify, Op, PathOptions, Placement, Plan, Register, Sweep, Test, TransportKind,
+    Tuning, Verify,
 };
 
 /// An alias, so that clap takes it for one value.
@@ -25,8 +26,14 @@ pub struct RunFlags {
     limits: RowLimitFlags,
     #[command(flatten)]
     tuning: TuningFlags,
+    /// How write latency sees a write arrive [default: poll between host buffers, else immediate]
+    #[arg(long, help_heading = "Queues")]
+    notify: Option<Notify>,
     #[command(flatten)]
     fabric: PathFlags,
+    /// End the run after this long without progress
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "10s", help_heading = "The path")]
+    timeout: Duration,
 }
 
 #[derive(clap::Args)]
@@ -130,65 +137,10 @@ struct RowLimitFlags {
     max_latency: Option<Duration>,
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Queues")]
-struct TuningFlags {
-    /// Queue pairs in all [default: 4 for bandwidth, 1 for latency]
-    #[arg(long, value_name = "COUNT")]
-    qps: Option<u32>,
-    /// Threads for bandwidth
-    #[arg(long, value_name = "COUNT", default_value = "1")]
-    threads: u32,
-    /// Requests in flight on each queue pair [default: up to 128, and more on a long link]
-    #[arg(long, value_name = "COUNT")]
-    depth: Option<u32>,
-    /// Requests in one post call [default: by size]
-    #[arg(long, value_name = "COUNT")]
-    batch: Option<u32>,
-    /// Requests to one completion [default: by size]
-    #[arg(long, value_name = "COUNT")]
-    signal_every: Option<u32>,
-    /// The largest message that is sent inline [default: 28 for bandwidth, what the NIC grants for latency]
-    #[arg(long, value_name = "BYTES")]
-    inline: Option<u32>,
-    /// The working set that messages rotate through [default: one message for each queue pair]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    span: Option<u64>,
-    /// How write latency sees a write arrive [default: poll between host buffers, else immediate]
-    #[arg(long)]
-    notify: Option<Notify>,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "The path")]
-struct PathFlags {
-    /// How queue pairs are connected; `cm` is rdma_cm [default: direct, and cm on iWARP]
-    #[arg(long)]
-    connect: Option<Connect>,
-    /// 256, 512, 1024, 2048 or 4096 [default: the smaller active MTU]
-    #[arg(long, value_name = "BYTES")]
-    mtu: Option<u32>,
-    /// The traffic class: DSCP times 4, plus the ECN bits [default: 0, or the system's with rdma_cm]
-    #[arg(long, value_name = "BYTE")]
-    tclass: Option<u8>,
-    /// The service level, 0 to 15
-    #[arg(long, value_name = "LEVEL")]
-    sl: Option<u8>,
-    /// Register without PCIe relaxed ordering, on both ends
-    #[arg(long)]
-    no_relaxed_ordering: bool,
-    /// How long a queue pair waits for an acknowledgement before it sends again; rounded up [default: 268ms to 1s, by what is queued]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    ack_timeout: Option<Duration>,
-    /// End the run after this long without progress
-    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "10s")]
-    timeout: Duration,
-}
-
 impl RunFlags {
     pub fn plan(self) -> Result<Plan> {
-        let Self { what, ends, limits, tuning, fabric } = self;
-        let TuningFlags { qps, threads, depth, batch, signal_every, inline, span, notify } = tuning;
+        let Self { what, ends, limits, tuning, notify, fabric, timeout } = self;
+        let TuningFlags { qps, threads, depth, batch, signal_every, inline, span } = tuning;
         let (local, peer) = ends.placements();
         let mut ops = Vec::new();
         for op in what.op {
@@ -207,7 +159,7 @@ impl RunFlags {
                 service_level: fabric.sl,
                 relaxed_ordering: !fabric.no_relaxed_ordering,
                 ack_timeout: fabric.ack_timeout,
-                timeout: fabric.timeout,
+                timeout,
             },
             sweeps: vec![Sweep {
                 ops,
@@ -215,7 +167,7 @@ impl RunFlags {
                 sizes: what.size.map(|sizes| sizes.0),
                 length: what.iters.map_or(Length::Time(what.duration), Length::Count),
                 qps,
-                threads,
+                threads: threads.unwrap_or(1),
                 bidir: what.bidir,
                 notify,
                 verify: what.verify,

@@ -1,6 +1,5 @@
 //! Everything that a run learns, and nothing that it concludes.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -11,11 +10,12 @@ use serde::{Deserialize, Serialize};
 use super::fleet::Fleet;
 use super::schedule::Flow;
 use super::settings::{Settings, kind_name};
+pub use super::survey::{Survey, SurveyedPort};
+use super::verdict::Finding;
 pub use crate::checks::Check;
 pub use crate::failure::{Code, Failure};
 pub use crate::machine::counters::Class;
 pub use crate::machine::port::Port;
-use crate::plan::NicChoice;
 use crate::time::Timestamp;
 pub use crate::verbs::{LinkLayer, PortState};
 use crate::words::words;
@@ -30,6 +30,9 @@ pub struct Evidence {
     /// After `--retest`, what earlier runs measured among the NICs that were not tested again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier_measurements: Vec<Measurement>,
+    /// After `--retest`, the failures that it set out to clear. Those that stand are among the findings.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub open_findings: Vec<OpenFinding>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -43,32 +46,14 @@ pub struct Host {
     pub survey: Option<Survey>,
 }
 
-/// What `devices` and `doctor` say of a host.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct Survey {
-    pub ports: Vec<SurveyedPort>,
-    /// Why libibverbs lists nothing.
-    pub verbs_absent: Option<String>,
-    /// How many of the run's kind its runtime lists. Null in a run on host memory.
-    pub accelerators: Option<usize>,
-    /// What should be the same on every host.
-    pub facts: BTreeMap<String, String>,
-    /// Those that warn or fail.
-    pub checks: Vec<Check>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct SurveyedPort {
-    /// The NIC's name, with `:PORT` if it has several.
-    pub nic: String,
-    pub pci: Option<String>,
-    pub place: Option<String>,
-    /// libibverbs lists it.
-    pub usable: bool,
-    #[serde(flatten)]
-    pub link: Port,
-    /// What should be the same all along its rail.
-    pub facts: BTreeMap<String, String>,
+/// A failure that an earlier run found.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct OpenFinding {
+    pub finding: Finding,
+    /// Those that failed by it.
+    pub nics: Vec<NicId>,
+    /// What must be repeated clean to clear it. None for what a survey showed.
+    pub shown_by: Vec<Measurement>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -98,6 +83,11 @@ pub struct Measurement {
     pub memory: Kind,
     pub from: Arc<NicId>,
     pub to: Arc<NicId>,
+    /// The PCI address of the GPU at `from`. Null on host memory.
+    pub gpu: Option<String>,
+    /// The same at `to`, where that is another NIC.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer_gpu: Option<String>,
     /// Absent where no test was timed, and in the results of release 0.1.0.
     #[serde(flatten)]
     pub times: Option<Times>,
@@ -119,7 +109,14 @@ pub struct Times {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Reading {
+    /// Without the time that `off_cpu_share` gives.
     pub gbps: Option<f64>,
+    /// The share of the test in which the queues stood empty because the sending thread had lost its CPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub off_cpu_share: Option<f64>,
+    /// An interruption ended it early. Its figures are those until then.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub cut_short: bool,
     pub worst_interval_gbps: Option<f64>,
     /// An RDMA read's round trip, at p50.
     pub latency_us: Option<f64>,
@@ -157,6 +154,10 @@ pub enum Side {
 
 impl Side {
     pub const BOTH: [Side; 2] = [Side::From, Side::To];
+
+    pub fn other(self) -> Self {
+        if self == Side::From { Side::To } else { Side::From }
+    }
 }
 
 impl Evidence {
@@ -170,17 +171,23 @@ impl Evidence {
     }
 }
 
-impl SurveyedPort {
-    /// The port as `--nic` would name it.
-    pub fn choice(&self) -> NicChoice {
-        self.nic.parse().unwrap_or_else(|_| NicChoice { name: self.nic.clone(), port: None })
-    }
-}
-
 impl Measurement {
     pub fn new(fleet: &Fleet, stage: Stage, flow: &Flow, times: Option<Times>, reading: Reading) -> Self {
         let [from, to] = [flow.from, flow.to].map(|nic| fleet.nics[nic].id.clone());
-        Self { stage, memory: flow.memory, from, to, times, reading }
+        let gpu_of = |nic: usize| Some(flow.gpu_at(fleet, nic)?.pci.clone());
+        let peer_gpu = gpu_of(flow.to).filter(|_| flow.from != flow.to);
+        Self { stage, memory: flow.memory, from, to, gpu: gpu_of(flow.from), peer_gpu, times, reading }
+    }
+
+    pub fn end(&self, side: Side) -> &NicId {
+        if side == Side::From { &self.from } else { &self.to }
+    }
+
+    /// The flow that would repeat it, if the fleet still has its ends.
+    pub fn flow(&self, fleet: &Fleet) -> Option<Flow> {
+        let (from, to) = fleet.find(&self.from).zip(fleet.find(&self.to))?;
+        let gpu = if from == to { fleet.nics[from].place_of_gpu(self.gpu.as_ref()) } else { 0 };
+        Some(Flow { from, to, memory: self.memory, gpu })
     }
 }
 

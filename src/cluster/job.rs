@@ -3,15 +3,18 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use backends::Kind;
 
 use super::fleet::Fleet;
 use super::schedule::{Flow, Round};
 use super::settings::{Settings, duration};
 use crate::failure::fail;
 use crate::plan::units::show_size;
-use crate::plan::{Length, Limits, Memory, Op, PathOptions, Placement, Plan, Role, Sweep, Test, Tuning};
+use crate::plan::{Accelerator, Length, Limits, Memory, Op, PathOptions, Placement, Plan, Role, Sweep, Test, Verify};
 
 const LATENCY_BYTES: u64 = 8;
+/// A bond hashes each queue pair to one member, and with this many for each it is all but sure to use them all.
+const QPS_OF_A_MEMBER: u32 = 8;
 /// The same as a server allows by default.
 const MAX_BUFFER_BYTES: u64 = 16 << 30;
 
@@ -35,6 +38,7 @@ pub struct PlacedFlow {
 pub struct FlowEnd {
     pub host: usize,
     pub placement: Placement,
+    bond_members: Option<u32>,
 }
 
 impl FlowTraffic {
@@ -42,19 +46,9 @@ impl FlowTraffic {
         let length = Length::Time(duration(round.seconds));
         let sweep = |test: &Test| match test {
             Test::Lat => Sweep::single(Op::Read, Test::Lat, LATENCY_BYTES, length),
-            Test::Bw | Test::Reg => Sweep {
-                qps: settings.qps,
-                tuning: Tuning { depth: settings.depth, ..Tuning::default() },
-                ..Sweep::single(Op::Write, *test, settings.size, length)
-            },
+            Test::Bw | Test::Reg => settings.bandwidth_sweep(length),
         };
-        let options = PathOptions {
-            traffic_class: settings.tclass,
-            service_level: settings.sl,
-            timeout,
-            ..PathOptions::default()
-        };
-        Self { options, sweeps: round.tests.iter().map(sweep).collect() }
+        Self { options: settings.path_options(timeout), sweeps: round.tests.iter().map(sweep).collect() }
     }
 
     fn between(&self, local: &Placement, peer: &Placement) -> Plan {
@@ -73,10 +67,13 @@ impl Job {
     /// Refuses what a run of `client` would refuse.
     pub fn new(settings: &Settings, round: &Round, fleet: &Fleet, timeout: Duration) -> Result<Self> {
         let end = |nic: usize, flow: &Flow| {
+            let accelerator = flow.gpu_at(fleet, nic).map(|gpu| Accelerator::Index(gpu.index));
             let nic = &fleet.nics[nic];
-            let choice = nic.port.as_ref().map(|port| port.choice());
-            let placement = Placement { nic: choice, memory: Some(Memory::any(flow.memory)), ..Placement::default() };
-            FlowEnd { host: nic.host, placement }
+            let placement = Placement {
+                nic: nic.port.as_ref().map(|port| port.choice()),
+                ..settings.placement(Memory { kind: flow.memory, accelerator })
+            };
+            FlowEnd { host: nic.host, placement, bond_members: nic.port.as_ref().and_then(|port| port.bond_members) }
         };
         let flows = round.flows.iter().map(|flow| PlacedFlow { from: end(flow.from, flow), to: end(flow.to, flow) });
         let job = Self { traffic: FlowTraffic::new(settings, round, timeout), flows: flows.collect() };
@@ -86,7 +83,14 @@ impl Job {
 
     /// The run that the sending end of a flow makes.
     pub fn plan(&self, flow: usize) -> Plan {
-        self.traffic.between(&self.flows[flow].from.placement, &self.flows[flow].to.placement)
+        let PlacedFlow { from, to } = &self.flows[flow];
+        let mut plan = self.traffic.between(&from.placement, &to.placement);
+        if let Some(members) = from.bond_members.max(to.bond_members) {
+            for sweep in plan.sweeps.iter_mut().filter(|sweep| sweep.tests == [Test::Bw]) {
+                sweep.qps = sweep.qps.or((members * QPS_OF_A_MEMBER).checked_next_multiple_of(sweep.threads));
+            }
+        }
+        plan
     }
 }
 
@@ -96,7 +100,12 @@ pub fn check(settings: &Settings, timeout: Duration) -> Result<()> {
     let soak = settings
         .soak_seconds
         .map(|seconds| FlowTraffic::new(settings, &Round::of_soak(seconds, 1, Vec::new()), timeout));
-    let end = Placement { memory: Some(Memory::any(settings.memory)), ..Placement::default() };
+    let end = settings.placement(Memory::any(settings.memory));
+    if settings.traffic.verify == Some(Verify::Every) && soak.is_some() {
+        fail!(Usage, "--soak judges the worst interval, and --verify every has no intervals");
+    }
+    let on_host = settings.placement(Memory::any(Kind::Host));
+    check_plan(&traffic.between(&on_host, &on_host))?;
     [traffic].iter().chain(&soak).try_for_each(|traffic| check_plan(&traffic.between(&end, &end)))
 }
 

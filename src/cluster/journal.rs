@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::evidence::{Code, Evidence, Failure, Host, Measurement};
+use super::evidence::{Code, Evidence, Failure, Host, Measurement, OpenFinding};
 use super::limits::ClusterLimits;
 use super::settings::Settings;
 use crate::failure::{fail, failure};
@@ -30,6 +30,7 @@ enum Entry<'a> {
     Host(Cow<'a, Host>),
     Measurement(Cow<'a, Measurement>),
     EarlierMeasurement(Cow<'a, Measurement>),
+    OpenFinding(Cow<'a, OpenFinding>),
     End {
         error: Option<Failure>,
     },
@@ -52,6 +53,7 @@ impl Journal {
         let plan = Entry::Plan { settings: Cow::Borrowed(&evidence.settings), limits, hosts };
         let known = evidence.hosts.iter().filter(|host| host.survey.is_some() || host.lost.is_some());
         let earlier = evidence.earlier_measurements.iter().map(Cow::Borrowed).map(Entry::EarlierMeasurement);
+        let earlier = earlier.chain(evidence.open_findings.iter().map(Cow::Borrowed).map(Entry::OpenFinding));
         write_line(&mut file, head)?;
         for entry in [plan].into_iter().chain(known.map(Cow::Borrowed).map(Entry::Host)).chain(earlier) {
             write_line(&mut file, &entry)?;
@@ -116,6 +118,7 @@ pub fn read(text: &str) -> Result<(Evidence, ClusterLimits)> {
             },
             Entry::Measurement(measurement) => evidence.measurements.push(measurement.into_owned()),
             Entry::EarlierMeasurement(measurement) => evidence.earlier_measurements.push(measurement.into_owned()),
+            Entry::OpenFinding(finding) => evidence.open_findings.push(finding.into_owned()),
             Entry::End { error } => evidence.error = error,
         }
     }

@@ -10,7 +10,7 @@ use crate::plan::Test;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ClusterLimits {
-    /// Null is the commonest port rate of each rail.
+    /// Null is what each rail's ports and PCIe links should carry.
     pub expect_gbps: Option<f64>,
     /// Of the expected rate; in loopback, of the rail's median.
     pub fail_percent: f64,

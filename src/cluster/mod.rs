@@ -21,4 +21,6 @@ mod retest;
 pub mod schedule;
 mod secret;
 pub mod settings;
+pub mod survey;
+mod uplinks;
 pub mod verdict;

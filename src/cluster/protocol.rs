@@ -52,6 +52,8 @@ pub enum Order {
     },
     /// Stop whatever is left of the job.
     End,
+    /// The user has ended the run: every flow gives what it has measured so far.
+    Interrupt,
     Alive,
 }
 

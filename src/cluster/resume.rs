@@ -2,18 +2,25 @@
 
 use std::collections::HashSet;
 
-use super::evidence::{Evidence, Host, NicId};
-use super::fleet::Fleet;
+use super::evidence::{Evidence, Host, Measurement, NicId, Side};
+use super::judge;
+use super::limits::ClusterLimits;
 use super::schedule::PARTNERS;
-use super::verdict::{Acceptance, Grade, NicVerdict, Part};
+use super::verdict::{Acceptance, Grade, NicVerdict};
 
 /// Where a run starts from.
 pub struct ResumeState {
     pub evidence: Evidence,
     /// The hosts to start an agent on.
     pub hosts: Vec<usize>,
-    /// The NICs that need no test.
+    /// The NICs that need no test, or that the user has left for later.
     pub passed: HashSet<NicId>,
+}
+
+/// What a retest may touch, by the names of hosts and of rails. The rest keeps its measurements, and so its verdict.
+pub struct Allowed<'a> {
+    pub host: &'a dyn Fn(&str) -> bool,
+    pub rail: &'a dyn Fn(&str) -> bool,
 }
 
 impl ResumeState {
@@ -21,25 +28,38 @@ impl ResumeState {
         Self { hosts: (0..evidence.hosts.len()).collect(), evidence, passed: HashSet::new() }
     }
 
-    /// Tests what did not pass on the hosts that are `allowed`. The rest keeps its measurements, and so its verdict.
-    pub fn after(earlier: Acceptance, allowed: &dyn Fn(&str) -> bool) -> Self {
-        let open = open_nics(&earlier, allowed);
-        let named = earlier.findings.iter().filter_map(|finding| finding.host.clone()).filter(|host| allowed(host));
-        let troubled: HashSet<String> = open.iter().map(|nic| nic.host.clone()).chain(named).collect();
-        let passed = earlier.nics.iter().map(id_of).filter(|nic| !open.contains(nic)).collect();
+    /// Tests what did not pass, and every other NIC of its host, since a repair can knock its neighbours.
+    pub fn after(evidence: Evidence, limits: ClusterLimits, allowed: &Allowed) -> Self {
+        let open_findings = judge::open_findings(&evidence, &limits);
+        let earlier = judge::judge(evidence, limits);
+        let mut troubled = troubled_hosts(&earlier, allowed);
+        let is_allowed = |nic: &&NicVerdict| (allowed.host)(&nic.host) && (allowed.rail)(&nic.rail);
+        let nics = || earlier.nics.iter().filter(is_allowed);
+        // A fault of the fabric between NICs that all pass can only be looked for all along their rail.
+        let loose: Vec<_> = earlier.findings_of_no_nic().filter(|found| found.host.is_none()).collect();
+        let is_in_doubt = |rail: &String| loose.iter().any(|found| found.nic.as_ref().is_none_or(|its| its == rail));
+        let is_open = |nic: &&NicVerdict| troubled.contains(&nic.host) || is_in_doubt(&nic.rail);
+        let mut open: HashSet<NicId> = nics().filter(is_open).map(id_of).collect();
 
-        let Evidence { settings, mut hosts, measurements, mut earlier_measurements, .. } = earlier.evidence;
-        earlier_measurements.extend(measurements);
-        earlier_measurements.retain(|kept| !open.contains(&*kept.from) && !open.contains(&*kept.to));
-        let started = with_partners(&hosts, &troubled, allowed);
+        // What a run that was cut short saw of a NIC is unconfirmed, and must not count as that of a whole run.
+        let untested = earlier.nics.iter().filter(|nic| nic.status == Grade::Untested).map(id_of);
+        let stale: HashSet<NicId> = untested.filter(|_| earlier.evidence.error.is_some()).chain(open.clone()).collect();
+        let is_kept = |kept: &&Measurement| !stale.contains(&*kept.from) && !stale.contains(&*kept.to);
+        let kept: Vec<Measurement> = earlier.evidence.all_measurements().filter(is_kept).cloned().collect();
+        open.extend(left_without_partners(&earlier, &kept).filter(is_allowed).map(id_of));
+
+        troubled.extend(open.iter().map(|nic| nic.host.clone()));
+        let shown = open_findings.iter().flat_map(|finding| &finding.shown_by);
+        let to_repeat = shown.filter(|shown| open.contains(&*shown.from) || open.contains(&*shown.to));
+        let partners: HashSet<&String> = to_repeat.flat_map(|shown| [&shown.from.host, &shown.to.host]).collect();
+        let passed = earlier.nics.iter().map(id_of).filter(|nic| !open.contains(nic)).collect();
+        let Evidence { settings, mut hosts, .. } = earlier.evidence;
+        let started = with_partners(&hosts, &troubled, &partners, allowed.host);
         for &host in &started {
             hosts[host].lost = None;
         }
-        Self {
-            evidence: Evidence { settings, hosts, earlier_measurements, ..Evidence::default() },
-            hosts: started,
-            passed,
-        }
+        let evidence = Evidence { settings, hosts, earlier_measurements: kept, open_findings, ..Evidence::default() };
+        Self { evidence, hosts: started, passed }
     }
 }
 
@@ -47,33 +67,38 @@ fn id_of(nic: &NicVerdict) -> NicId {
     NicId { host: nic.host.clone(), nic: nic.nic.clone() }
 }
 
-fn open_nics(earlier: &Acceptance, allowed: &dyn Fn(&str) -> bool) -> HashSet<NicId> {
-    // A fault of the fabric between NICs that all pass can only be looked for all along their rail.
-    let loose: Vec<_> = earlier.findings_of_no_nic().filter(|found| found.host.is_none()).collect();
-    // A NIC that comes back can change the names of the others on its host.
-    let fleet = Fleet::of(&earlier.evidence);
-    let short: HashSet<&String> = fleet.nics.iter().filter(|nic| nic.name_is_taken).map(|nic| &nic.id.host).collect();
-    // What shows only while a host's other NICs are busy would pass with those idle.
-    let may_need_load = |nic: &&NicVerdict| {
-        let part = earlier.finding_of(nic).filter(|finding| finding.host.is_some()).map(|finding| finding.part);
-        nic.status != Grade::Untested && matches!(part, Some(Part::Host | Part::Undetermined))
-    };
-    let loaded: HashSet<&String> = earlier.nics.iter().filter(may_need_load).map(|nic| &nic.host).collect();
-    let is_open = |nic: &&NicVerdict| {
-        nic.status != Grade::Pass
-            || short.contains(&nic.host)
-            || loaded.contains(&nic.host)
-            || loose.iter().any(|found| found.nic.as_ref().is_none_or(|rail| *rail == nic.rail))
-    };
-    earlier.nics.iter().filter(is_open).filter(|nic| allowed(&nic.host)).map(id_of).collect()
+/// Those that somebody may have worked on, or that were not tested.
+fn troubled_hosts(earlier: &Acceptance, allowed: &Allowed) -> HashSet<String> {
+    let by_nic = earlier.nics.iter().filter(|nic| nic.status != Grade::Pass && (allowed.rail)(&nic.rail));
+    let by_name =
+        earlier.findings.iter().filter(|finding| finding.nic.is_none()).filter_map(|found| found.host.as_ref());
+    by_nic.map(|nic| &nic.host).chain(by_name).filter(|host| (allowed.host)(host)).cloned().collect()
 }
 
-/// The troubled hosts, and as many sound ones from all over the list, or enough for three partners each.
-fn with_partners(hosts: &[Host], troubled: &HashSet<String>, allowed: &dyn Fn(&str) -> bool) -> Vec<usize> {
+/// The NICs that passed, and whose partners in one direction are all measured again.
+fn left_without_partners<'e>(earlier: &'e Acceptance, kept: &[Measurement]) -> impl Iterator<Item = &'e NicVerdict> {
+    let on_wire = || kept.iter().filter(|kept| kept.from != kept.to && kept.reading.error.is_none());
+    let proven = Side::BOTH.map(|side| on_wire().map(|kept| kept.end(side).clone()).collect::<HashSet<NicId>>());
+    earlier
+        .nics
+        .iter()
+        .filter(move |nic| nic.status == Grade::Pass && !proven.iter().all(|side| side.contains(&id_of(nic))))
+}
+
+/// The troubled hosts, the `partners` that they fell short with, and as many sound ones from all over the list, or
+/// enough for three partners each.
+fn with_partners(
+    hosts: &[Host],
+    troubled: &HashSet<String>,
+    partners: &HashSet<&String>,
+    allowed: &dyn Fn(&str) -> bool,
+) -> Vec<usize> {
     let usable = (0..hosts.len()).filter(|&host| allowed(&hosts[host].name));
     let (mut started, sound): (Vec<usize>, Vec<usize>) = usable.partition(|&host| troubled.contains(&hosts[host].name));
-    let partners = if started.is_empty() { 0 } else { started.len().max(PARTNERS).min(sound.len()) };
-    started.extend((0..partners).map(|index| sound[index * sound.len() / partners]));
+    let others = if started.is_empty() { 0 } else { started.len().max(PARTNERS).min(sound.len()) };
+    started.extend((0..others).map(|index| sound[index * sound.len() / others]));
+    started.extend(sound.iter().filter(|host| partners.contains(&hosts[**host].name)));
     started.sort_unstable();
+    started.dedup();
     started
 }

@@ -3,14 +3,15 @@
 use std::collections::{HashMap, HashSet};
 
 use super::evidence::{Kind, Side};
+use super::fleet::Rail;
 use super::judge::Analysis;
 use super::judge::fault::{Basis, Fault, Faults};
 use super::judge::graded::Graded;
 use super::judge::measurement::{GradedMeasurement, Symptom, partners};
 use super::judge::rules::unexplained;
 use super::judge::rules::wire::{Suspect, confirmed, suspect};
-use super::judge::thresholds::PARTNERS_TO_BLAME;
-use super::schedule::Flow;
+use super::judge::thresholds::{PARTNERS_TO_BLAME, is_most};
+use super::schedule::{self, Flow};
 use super::verdict::{Grade, Part};
 
 /// How far along its rail a suspect looks for a partner, each way.
@@ -35,10 +36,9 @@ pub fn loopbacks_alone(analysis: &Analysis) -> Vec<Flow> {
 
 /// A flaw that has its cause in the inventory, and a damaged payload, need no second look.
 fn doubtful_loopbacks(Analysis { graded, faults }: &Analysis, clears: fn(&GradedMeasurement) -> bool) -> Vec<Flow> {
-    let memories = graded.evidence.settings.memories();
-    let flows = graded.nics().flat_map(|nic| memories.iter().map(move |&memory| Flow { from: nic, to: nic, memory }));
+    let flows = graded.nics().flat_map(|nic| schedule::loopbacks(graded.fleet, nic, graded.memory()));
     let is_doubtful = |flow: &Flow| {
-        let mut loopbacks = graded.loopbacks(flow.from, flow.memory).peekable();
+        let mut loopbacks = graded.loopbacks_through(flow.from, flow.memory, flow.gpu).peekable();
         let works_elsewhere = graded.loopback_baseline(graded.rail_of(flow.from), flow.memory).is_measured();
         let is_settled = faults.of(flow.from).iter().any(|fault| fault.part == Part::Port || fault.is_damage());
         works_elsewhere && !is_settled && loopbacks.peek().is_some() && !loopbacks.any(clears)
@@ -48,9 +48,14 @@ fn doubtful_loopbacks(Analysis { graded, faults }: &Analysis, clears: fn(&Graded
 
 /// The flows to run alone next. There are none once no further measurement would change the verdict.
 pub fn plan(Analysis { graded, faults }: &Analysis, is_available: &dyn Fn(usize) -> bool) -> Vec<Flow> {
-    let is_good = |nic: &usize| graded.is_reference[*nic] && faults.is_clear(*nic) && is_available(*nic);
-    let references =
-        graded.fleet.rails.iter().map(|rail| rail.nics.iter().copied().filter(is_good).collect()).collect();
+    let references_of = |rail: &Rail| {
+        let unblamed = || rail.nics.iter().copied().filter(|nic| faults.is_clear(*nic) && is_available(*nic));
+        let proven: Vec<usize> = unblamed().filter(|nic| graded.is_reference[*nic]).collect();
+        // Where most are at fault, the few sound ones may have met only those, and have to prove each other.
+        let are_few = is_most(rail.nics.iter().filter(|nic| faults.has_failed(**nic)).count(), rail.nics.len());
+        if proven.is_empty() && are_few { unblamed().collect() } else { proven }
+    };
+    let references = graded.fleet.rails.iter().map(references_of).collect();
     let mut planner =
         Planner { graded, faults, is_available, references, flows_of_host: HashMap::new(), flows: Vec::new() };
     for nic in graded.nics() {
@@ -84,7 +89,11 @@ impl Planner<'_, '_> {
 
     fn add_with(&mut self, nic: usize, side: Side, partner: usize) {
         let (from, to) = if side == Side::From { (nic, partner) } else { (partner, nic) };
-        self.add(Flow { from, to, memory: self.graded.memory() });
+        self.add(Flow::new(from, to, self.graded.memory()));
+    }
+
+    fn can_vouch(&self, nic: usize) -> bool {
+        self.graded.is_reference[nic] || self.references[self.graded.rail_of(nic)].binary_search(&nic).is_ok()
     }
 
     fn load(&self, nic: usize) -> usize {
@@ -109,9 +118,8 @@ impl Planner<'_, '_> {
     /// A NIC that has failed by the inventory, by loopback or by its own counters needs no retest, unless it seems to
     /// have a second fault.
     fn is_open(&self, nic: usize) -> bool {
-        let faults = self.faults.of(nic);
-        let is_settled = faults.iter().any(|fault| fault.grade == Grade::Fail)
-            && faults.iter().all(|fault| fault.basis != Basis::Outward);
+        let is_settled =
+            self.faults.has_failed(nic) && self.faults.on_wire(nic).all(|fault| fault.basis != Basis::Outward);
         (self.is_available)(nic) && self.faults.moves_data(nic) && !is_settled
     }
 
@@ -138,7 +146,7 @@ impl Planner<'_, '_> {
         let graded = self.graded;
         let retests = graded
             .direction(nic, side)
-            .filter(|measured| measured.is_retest() && graded.is_reference[measured.partner(nic)]);
+            .filter(|measured| measured.is_retest() && self.can_vouch(measured.partner(nic)));
         let mut taken = partners(nic, retests);
         while taken.len() < PARTNERS_TO_BLAME
             && let Some(partner) = self.partner(nic, graded.rail_of(nic), &taken)
@@ -169,11 +177,11 @@ impl Planner<'_, '_> {
         let mut flawed =
             graded.with_references(nic, suspect.side).filter(|measured| measured.is_retest() && !measured.is_clean());
         if let Some(flawed) = flawed.next().filter(|_| self.needs_host_memory(nic, suspect)) {
-            self.add(Flow { from: flawed.from, to: flawed.to, memory: Kind::Host });
+            self.add(Flow::new(flawed.from, flawed.to, Kind::Host));
         }
         let is_undetermined = self.faults.of(nic).iter().any(|fault: &Fault| fault.part == Part::Undetermined);
         if is_undetermined && !graded.loopbacks(nic, graded.memory()).any(GradedMeasurement::is_retest) {
-            self.add(Flow { from: nic, to: nic, memory: graded.memory() });
+            self.add(Flow::new(nic, nic, graded.memory()));
         }
         let has_tried_other_rails =
             graded.of_nic(nic).any(|measured| measured.is_retest() && graded.crosses_rails(measured));

@@ -7,6 +7,7 @@ use backends::Kind;
 use super::evidence::Stage;
 use super::fleet::Fleet;
 use super::settings::Settings;
+use super::survey::GpuRoute;
 use crate::plan::Test;
 
 /// With three, a NIC that meets one bad partner still has two good ones.
@@ -20,6 +21,19 @@ pub struct Flow {
     pub from: usize,
     pub to: usize,
     pub memory: Kind,
+    /// Which of the NIC's own GPUs a loopback goes through. Between hosts each NIC uses its first.
+    pub gpu: usize,
+}
+
+impl Flow {
+    pub fn new(from: usize, to: usize, memory: Kind) -> Self {
+        Self { from, to, memory, gpu: 0 }
+    }
+
+    /// The GPU at one of its ends.
+    pub fn gpu_at<'f>(&self, fleet: &'f Fleet, nic: usize) -> Option<&'f GpuRoute> {
+        fleet.nics[nic].gpus().get(self.gpu).filter(|_| self.memory != Kind::Host)
+    }
 }
 
 /// Flows that run at the same time.
@@ -112,8 +126,8 @@ fn pack<T>(items: Vec<T>, needs: impl Fn(&T) -> [usize; 2]) -> Vec<Vec<T>> {
 
 /// The flows of two rounds: one for each direction, so that each is judged on its own.
 fn both_ways(pairs: Vec<(usize, usize)>, memory: Kind) -> [Vec<Flow>; 2] {
-    let forth = pairs.iter().map(|&(from, to)| Flow { from, to, memory }).collect();
-    [forth, pairs.iter().map(|&(to, from)| Flow { from, to, memory }).collect()]
+    let forth = pairs.iter().map(|&(from, to)| Flow::new(from, to, memory)).collect();
+    [forth, pairs.iter().map(|&(to, from)| Flow::new(from, to, memory)).collect()]
 }
 
 fn among(nics: &[usize], matching: &Matching) -> Matching {
@@ -158,6 +172,21 @@ pub fn cross_rail(fleet: &Fleet, rails: &[Vec<usize>], memory: Kind) -> Vec<Vec<
         rounds.extend(pack(pairs, |&(a, b)| [a, b]).into_iter().flat_map(|pairs| both_ways(pairs, memory)));
     }
     rounds
+}
+
+/// A NIC's loopbacks: through host memory, and in a run on accelerators through each of its GPUs.
+pub fn loopbacks(fleet: &Fleet, nic: usize, memory: Kind) -> impl Iterator<Item = Flow> + use<> {
+    let gpus = match &fleet.nics[nic].port {
+        Some(port) if memory != Kind::Host && !port.has_only_hidden_gpus() => port.gpus.len().max(1),
+        _ => 0,
+    };
+    let on_gpus = (0..gpus).map(move |gpu| Flow { gpu, ..Flow::new(nic, nic, memory) });
+    [Flow::new(nic, nic, Kind::Host)].into_iter().chain(on_gpus)
+}
+
+/// Rounds in which no NIC has two flows.
+pub fn together(flows: Vec<Flow>) -> Vec<Vec<Flow>> {
+    pack(flows, |flow| [flow.from, flow.to])
 }
 
 /// Rounds in which no host has two flows.

@@ -6,7 +6,7 @@ use backends::Kind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::plan::Test;
+use crate::plan::{Connect, Length, Memory, Op, PathOptions, Placement, Register, Sweep, Test, Tuning, Verify};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "ClusterSettings")]
@@ -14,7 +14,7 @@ pub struct Settings {
     #[serde(with = "kind_name")]
     #[schemars(with = "String")]
     pub memory: Kind,
-    /// `bw` is an RDMA write of `size` bytes, and `lat` an RDMA read of 8.
+    /// `bw` is an RDMA write, or `op`, of `size` bytes, and `lat` an RDMA read of 8.
     pub tests: Vec<Test>,
     /// Of each test of each measurement.
     pub seconds: f64,
@@ -24,12 +24,38 @@ pub struct Settings {
     pub qps: Option<u32>,
     pub tclass: Option<u8>,
     pub sl: Option<u8>,
+    #[serde(flatten)]
+    pub traffic: Traffic,
     /// The rails that were chosen, or none for all.
     pub nics: Vec<String>,
     pub excluded_nics: Vec<String>,
     pub all_pairs: bool,
     pub cross_rail: bool,
     pub soak_seconds: Option<f64>,
+}
+
+/// The further flags of a run, by their names there. Null is the default of `client`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Traffic {
+    pub op: Option<Op>,
+    pub bidir: bool,
+    pub verify: Option<Verify>,
+    pub min_dip_seconds: Option<f64>,
+    pub threads: Option<u32>,
+    pub batch: Option<u32>,
+    pub signal_every: Option<u32>,
+    pub inline: Option<u32>,
+    pub span: Option<u64>,
+    pub pool: Option<String>,
+    pub register: Option<Register>,
+    pub hugepages: bool,
+    pub gid_index: Option<u8>,
+    pub pkey_index: Option<u16>,
+    pub connect: Option<Connect>,
+    pub mtu: Option<u32>,
+    pub no_relaxed_ordering: bool,
+    pub ack_timeout_seconds: Option<f64>,
 }
 
 impl Default for Settings {
@@ -43,6 +69,7 @@ impl Default for Settings {
             qps: None,
             tclass: None,
             sl: None,
+            traffic: Traffic::default(),
             nics: Vec::new(),
             excluded_nics: Vec::new(),
             all_pairs: false,
@@ -59,6 +86,56 @@ impl Settings {
         kinds.dedup();
         kinds
     }
+
+    pub fn op(&self) -> Op {
+        self.traffic.op.unwrap_or(Op::Write)
+    }
+
+    pub fn bandwidth_sweep(&self, length: Length) -> Sweep {
+        let Traffic { bidir, verify, threads, batch, signal_every, inline, span, .. } = self.traffic;
+        let usual = Sweep::single(self.op(), Test::Bw, self.size, length);
+        Sweep {
+            qps: self.qps,
+            threads: threads.unwrap_or(usual.threads),
+            bidir,
+            verify: verify.unwrap_or(usual.verify),
+            min_dip: self.traffic.min_dip_seconds.and_then(exactly),
+            tuning: Tuning { depth: self.depth, batch, signal_every, inline, span },
+            ..usual
+        }
+    }
+
+    pub fn path_options(&self, timeout: Duration) -> PathOptions {
+        let Traffic { connect, mtu, no_relaxed_ordering, ack_timeout_seconds, .. } = self.traffic;
+        PathOptions {
+            connect,
+            mtu,
+            traffic_class: self.tclass,
+            service_level: self.sl,
+            relaxed_ordering: !no_relaxed_ordering,
+            ack_timeout: ack_timeout_seconds.and_then(exactly),
+            timeout,
+            ..PathOptions::default()
+        }
+    }
+
+    /// An end in `memory`. A run on accelerators also measures host memory, where their flags mean nothing.
+    pub fn placement(&self, memory: Memory) -> Placement {
+        let is_the_runs = memory.kind == self.memory;
+        Placement {
+            pool: self.traffic.pool.clone().filter(|_| is_the_runs),
+            register: self.traffic.register.filter(|_| is_the_runs),
+            huge_pages: self.traffic.hugepages && memory.kind == Kind::Host,
+            gid_index: self.traffic.gid_index,
+            pkey_index: self.traffic.pkey_index,
+            memory: Some(memory),
+            ..Placement::default()
+        }
+    }
+}
+
+fn exactly(seconds: f64) -> Option<Duration> {
+    Duration::try_from_secs_f64(seconds).ok()
 }
 
 /// To the millisecond. A saved result may hold any number.

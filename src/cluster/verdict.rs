@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::evidence::Evidence;
 use super::limits::ClusterLimits;
+use crate::time::Timestamp;
 use crate::words::words;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -18,6 +19,9 @@ pub struct Acceptance {
     pub differences: Vec<Remark>,
     /// What `doctor` warns of, and what was seen once and not again.
     pub notes: Vec<Remark>,
+    /// How many GPUs the hosts have that no measurement went through.
+    #[serde(default)]
+    pub untested_gpus: usize,
     pub limits: ClusterLimits,
     pub rails: Vec<RailSummary>,
     /// Every NIC that was expected.
@@ -78,6 +82,8 @@ pub struct Finding {
     /// Without a host, the rail.
     pub nic: Option<String>,
     pub pci: Option<String>,
+    /// The PCI address of the GPU whose path it concerns.
+    pub gpu: Option<String>,
     pub part: Part,
     /// Null in a result that release 0.1.0 judged.
     pub cause: Option<Cause>,
@@ -95,6 +101,9 @@ pub struct Remark {
 pub struct RailSummary {
     /// What most hosts call their NIC on it.
     pub name: String,
+    /// What its ports should run at.
+    pub port_gbps: Option<f64>,
+    /// Payload: the ports' rate less line coding and headers, or what sound PCIe links allow.
     pub expected_gbps: Option<f64>,
     pub median_gbps: Option<f64>,
     pub median_latency_us: Option<f64>,
@@ -114,7 +123,17 @@ pub struct NicVerdict {
     pub receive_gbps: Option<f64>,
     pub latency_us: Option<f64>,
     pub host_loopback_gbps: Option<f64>,
+    /// Through the slowest of its GPUs.
     pub gpu_loopback_gbps: Option<f64>,
+    /// The PCI addresses of the GPUs that were measured through it.
+    #[serde(default)]
+    pub gpus: Vec<String>,
+    /// Its figures come from an earlier run, wholly or in part.
+    #[serde(default)]
+    pub carried: bool,
+    /// When the oldest of its measurements started, in RFC 3339.
+    #[schemars(with = "Option<String>")]
+    pub measured: Option<Timestamp>,
 }
 
 impl Acceptance {

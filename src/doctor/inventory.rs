@@ -14,7 +14,7 @@ use crate::machine::{self, Gpu, host_name, nic, pci};
 #[serde(default)]
 pub struct Inventory {
     pub host: String,
-    /// `bios`, `kernel`, `numa_nodes`, `numa_balancing`, `governor`: those that could be read.
+    /// `product`, `bios`, `kernel`, `numa_nodes`, `numa_balancing`, `governor`: those that could be read.
     pub settings: BTreeMap<String, String>,
     pub nics: Vec<ListedNic>,
     /// Why libibverbs lists nothing.
@@ -37,6 +37,9 @@ pub struct ListedNic {
     pub numa_node: Option<u32>,
     pub firmware: Option<String>,
     pub board: Option<String>,
+    pub guid: Option<String>,
+    /// The PCI address of its Data Direct function.
+    pub data_direct: Option<String>,
     /// libibverbs lists it, so a run can use it.
     pub usable: bool,
     pub ports: Vec<Port>,
@@ -74,6 +77,9 @@ pub struct ListedRuntime {
     pub kind: String,
     /// Why it cannot be used.
     pub absent: Option<String>,
+    /// The user asked for this kind of memory.
+    #[serde(skip)]
+    pub is_wanted: bool,
     pub details: BTreeMap<String, String>,
 }
 
@@ -98,10 +104,12 @@ impl Inventory {
         let runtime = |(kind, runtime): &(backends::Kind, backends::Result<std::sync::Arc<dyn backends::Backend>>)| {
             ListedRuntime {
                 kind: kind.to_string(),
+                is_wanted: probe.wanted.is_some(),
                 absent: runtime.as_ref().err().map(ToString::to_string),
                 details: runtime.as_ref().map(|backend| named(backend.details())).unwrap_or_default(),
             }
         };
+        let is_elsewhere = |pair: &Pair| machine.nic(&pair.nic).is_some_and(|nic| nic.access == nic::Access::Withheld);
         Self {
             host: host_name(),
             settings: crate::checks::host::settings(machine),
@@ -109,7 +117,7 @@ impl Inventory {
             verbs_absent: probe.verbs_absent.as_ref().map(ToString::to_string),
             accelerators,
             runtimes: probe.runtimes.iter().map(runtime).collect(),
-            pairs: probe.pairs.clone(),
+            pairs: probe.pairs.iter().filter(|pair| !is_elsewhere(pair)).cloned().collect(),
             tree: tree(machine),
         }
     }
@@ -117,6 +125,11 @@ impl Inventory {
 
 fn named(details: Vec<(&str, String)>) -> BTreeMap<String, String> {
     details.into_iter().map(|(name, value)| (name.into(), value)).collect()
+}
+
+/// As sysfs does.
+fn spell(guid: u64) -> String {
+    [48, 32, 16, 0].map(|shift| format!("{:04x}", guid >> shift & 0xffff)).join(":")
 }
 
 impl ListedNic {
@@ -129,6 +142,11 @@ impl ListedNic {
             numa_node: nic.numa_node(),
             firmware: nic.folder.text("fw_ver").or(device.map(|device| device.firmware())),
             board: nic.folder.text("board_id"),
+            guid: nic
+                .folder
+                .text("node_guid")
+                .or(device.map(|device| device.guid()).filter(|guid| *guid != 0).map(spell)),
+            data_direct: nic.data_direct.as_ref().map(|function| function.address.clone()),
             usable: device.is_some(),
             ports: nic.ports.clone(),
         }
@@ -159,7 +177,7 @@ impl ListedAccelerator {
 }
 
 fn tree(machine: &machine::Machine) -> Vec<TreeNode> {
-    let nics = machine.nics.iter().filter_map(|nic| nic.function.as_ref());
+    let nics = machine.nics.iter().flat_map(|nic| nic.function.iter().chain(&nic.data_direct));
     let mut by_path = BTreeMap::new();
     for leaf in nics.chain(machine.gpus.iter().filter_map(|gpu| gpu.function.as_ref())) {
         for (folder, parent) in leaf.lineage().into_iter().zip([&leaf.bus].into_iter().chain(&leaf.bridges)) {

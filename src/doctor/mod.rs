@@ -1,12 +1,13 @@
 //! `devices` and `doctor`: what a machine holds, and every check of it, including those that move data.
 
 pub mod inventory;
+mod load;
 mod registration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::checks::{Check, Scope, Subject, host, network, on_path, peer_to_peer, port};
+use crate::checks::{Check, Scope, Subject, bond, host, network, on_path, peer_to_peer, port};
 use crate::machine::nic::Nic;
 use crate::machine::pairing::PairMap;
 use crate::machine::probe::Probe;
@@ -20,25 +21,33 @@ pub struct Diagnosis {
 /// Every check, on the `chosen` NICs or on all. It changes nothing.
 pub fn diagnose(probe: &Probe, chosen: &[NicChoice], map: &PairMap) -> Diagnosis {
     let machine = &probe.machine;
-    let is_chosen = |nic: &Nic| chosen.is_empty() || chosen.iter().any(|choice| choice.name == nic.name);
+    let is_named = !chosen.is_empty();
+    let is_chosen =
+        |nic: &Nic| if is_named { chosen.iter().any(|choice| choice.name == nic.name) } else { !nic.is_left_out() };
     let pairs = probe.pairs.iter().filter_map(|pair| machine.gpu(&pair.gpu).zip(machine.nic(&pair.nic)));
     let pairs: Vec<_> = pairs.filter(|(_, nic)| is_chosen(nic)).collect();
-    let gpus =
-        if chosen.is_empty() { machine.gpus.iter().collect() } else { pairs.iter().map(|pair| pair.0).collect() };
-    let scope = Scope { machine, nics: machine.nics.iter().filter(|nic| is_chosen(nic)).collect(), gpus, pairs };
+    let gpus = match is_named {
+        true => pairs.iter().map(|pair| pair.0).collect(),
+        false => machine.gpus.iter().filter(|gpu| !probe.is_of_another_container(gpu)).collect(),
+    };
+    let nics = machine.nics.iter().filter(|nic| is_chosen(nic)).collect();
+    let scope = Scope { machine, nics, gpus, pairs, is_named };
+    let registrations = registration::routes(&scope, probe, map);
     let mut checks = [
         port::drivers(&scope, probe),
         port::states(&scope),
+        port::left_out(&scope),
+        bond::members(&scope),
         port::history(&scope),
         network::gids(&scope),
         network::mtus(&scope),
         network::arp(&scope),
         network::traffic_classes(&scope),
-        on_path(&scope),
+        load::with_busy_gpus(probe, &scope.gpus, |busy| on_path(&scope, busy)),
         peer_to_peer::pairing(&scope),
-        peer_to_peer::bars(&scope, probe),
+        peer_to_peer::bars(&scope, probe, &registrations),
         registration::runtimes(&scope, probe),
-        registration::routes(&scope, probe, map),
+        registrations,
         host::checks(machine),
     ]
     .concat();

@@ -2,12 +2,16 @@
 
 use std::time::Duration;
 
+use backends::Kind;
+
 use crate::checks::Health::{Fail, Unknown, Warn};
 use crate::checks::{Check, CheckId, Observation, Scope, Subject, found, ok};
-use crate::failure::{Code, Failure};
+use crate::failure::Code;
 use crate::machine::Gpu;
 use crate::machine::pairing::PairMap;
 use crate::machine::probe::Probe;
+use crate::measure::result::RunResult;
+use crate::memory::advice;
 use crate::plan::{
     Accelerator, Length, Limits, Memory, NicChoice, Op, PathOptions, Placement, Plan, Register, Sweep, Test,
 };
@@ -55,6 +59,7 @@ pub fn runtimes(scope: &Scope, probe: &Probe) -> Vec<Check> {
 pub fn routes(scope: &Scope, probe: &Probe, map: &PairMap) -> Vec<Check> {
     let of_gpu = |gpu: &&Gpu| {
         let nic = scope.pairs.iter().find(|pair| pair.0.pci == gpu.pci).map(|pair| &pair.1.name);
+        let mut saw_damage = false;
         let finding = match (probe.card(gpu), nic.filter(|nic| probe.device(nic).is_some_and(Result::is_ok))) {
             (None, _) => found(
                 Unknown,
@@ -64,21 +69,26 @@ pub fn routes(scope: &Scope, probe: &Probe, map: &PairMap) -> Vec<Check> {
             (_, None) => found(Unknown, "it has no NIC that libibverbs can use", "see the `verbs` and `port` checks"),
             (Some(card), Some(nic)) => {
                 let memory = Memory { kind: gpu.kind, accelerator: Some(Accelerator::Index(card.index)) };
-                judge(
-                    nic,
-                    [Register::Dmabuf, Register::Peermem].map(|route| (route, attempt(&memory, nic, route, map))),
-                )
+                let outcomes =
+                    [Register::Dmabuf, Register::Peermem].map(|route| (route, attempt(&memory, nic, route, map)));
+                saw_damage =
+                    outcomes.iter().any(|(_, run)| run.error.as_ref().is_some_and(|it| it.code == Code::Mismatch));
+                let has_direct_path = probe.machine.nic(nic).is_some_and(|nic| nic.direct_path_to(gpu).is_some());
+                judge(nic, gpu.kind, has_direct_path, outcomes)
             }
         };
-        finding.about(CheckId::Registration, Subject::Function(gpu.pci.clone())).for_gpu(gpu, scope)
+        Check {
+            saw_damage,
+            ..finding.about(CheckId::Registration, Subject::Function(gpu.pci.clone())).for_gpu(gpu, scope)
+        }
     };
     scope.gpus.iter().map(of_gpu).collect()
 }
 
 /// Writes from the GPU's memory and reads into it, through one NIC.
-fn attempt(memory: &Memory, nic: &str, route: Register, map: &PairMap) -> Option<Failure> {
+fn attempt(memory: &Memory, nic: &str, route: Register, map: &PairMap) -> RunResult {
     let nic = Some(NicChoice { name: nic.into(), port: None });
-    let host = Placement { nic: nic.clone(), memory: Some(Memory::any(backends::Kind::Host)), ..Placement::default() };
+    let host = Placement { nic: nic.clone(), memory: Some(Memory::any(Kind::Host)), ..Placement::default() };
     let few_writes = Sweep::single(Op::Write, Test::Bw, 64 << 10, Length::Count(4));
     let plan = Plan {
         local: Placement { nic, memory: Some(memory.clone()), register: Some(route), ..Placement::default() },
@@ -87,24 +97,28 @@ fn attempt(memory: &Memory, nic: &str, route: Register, map: &PairMap) -> Option
         sweeps: vec![Sweep { ops: vec![Op::Write, Op::Read], qps: Some(1), ..few_writes }],
         limits: Limits::default(),
     };
-    loopback::run(&plan, map, &mut ()).error
+    loopback::run(&plan, map, &mut ())
 }
 
-fn judge(nic: &str, outcomes: [(Register, Option<Failure>); 2]) -> Observation {
-    let say = |(route, failure): &(Register, Option<Failure>)| {
-        failure
-            .as_ref()
-            .map_or(format!("{route} moves checked data through {nic}"), |failure| format!("{route}: {failure}"))
+fn judge(nic: &str, kind: Kind, has_direct_path: bool, outcomes: [(Register, RunResult); 2]) -> Observation {
+    let say = |(route, run): &(Register, RunResult)| match (&run.error, &run.local.data_direct) {
+        (Some(failure), _) => format!("{route}: {failure}"),
+        (None, Some(direct)) => format!("{route} moves checked data through {nic}, by Data Direct at {direct}"),
+        (None, None) => format!("{route} moves checked data through {nic}"),
     };
+    let with = |code| outcomes.iter().find(|(_, run)| run.error.as_ref().is_some_and(|failure| failure.code == code));
+    if let Some(damaged) = with(Code::Mismatch) {
+        return found(Fail, say(damaged), advice::after_damage(kind));
+    }
     let evidence = outcomes.iter().map(say).collect::<Vec<_>>().join(". ");
-    let any = |codes: &[Code]| {
-        outcomes.iter().any(|(_, failure)| failure.as_ref().is_some_and(|failure| codes.contains(&failure.code)))
-    };
-    let works = outcomes.iter().find(|(_, failure)| failure.is_none());
+    let any = |codes: &[Code]| codes.iter().any(|code| with(*code).is_some());
+    let works = outcomes.iter().find(|(_, run)| run.error.is_none());
     match works {
-        _ if any(&[Code::Mismatch]) => {
-            found(Fail, evidence, "do not use this GPU with this NIC; see the `acs` and `iommu` checks")
-        }
+        Some((_, run)) if has_direct_path && run.local.data_direct.is_none() => found(
+            Warn,
+            format!("Data Direct is refused, so the data goes through the CPU. {evidence}"),
+            "run `rdma_topo check`; Data Direct also needs CUDA 12.8 and the open kernel driver",
+        ),
         Some((route, _)) if any(&[Code::Completion, Code::Timeout]) => {
             found(Warn, evidence, format!("use --register {route}"))
         }

@@ -1,11 +1,23 @@
-//! The most that a path can carry.
+//! What rate to expect of a port and of a path. The runs, `doctor` and the judge all take it from here.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::pci::{Function, PcieLink};
+use super::netdev;
+use super::nic::Nic;
+use super::port::Port;
+use super::{Gpu, Machine};
 use crate::verbs::path::PathEnd;
 use crate::verbs::{GidType, LinkLayer};
+
+/// Packet headers and flow control take a tenth of a PCIe link or more, so a sound one carries this much payload.
+pub const PCIE_PAYLOAD_SHARE: f64 = 0.85;
+
+/// In bytes for each packet. On Ethernet, preamble, gap, header and CRC take 38, and the transport header and ICRC 16.
+const INFINIBAND_HEADERS: u32 = 26;
+const ROCE_V1_HEADERS: u32 = 54 + 40;
+const ROCE_V2_IPV4_HEADERS: u32 = 54 + 8 + 20;
+const ROCE_V2_IPV6_HEADERS: u32 = 54 + 8 + 40;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Ceiling {
@@ -20,33 +32,80 @@ impl Ceiling {
         ceilings.into_iter().min_by(|a, b| a.gbps.total_cmp(&b.gbps))
     }
 
-    /// A port's rate, less line coding and each packet's headers.
     pub fn of_port(side: &PathEnd, mtu: u32) -> Option<Self> {
         let rate = side.port.rate_gbps?;
-        let ipv6 = side.address.ip.is_some_and(|ip| ip.is_ipv6());
-        let (coding, headers) = match side.port.link_layer {
-            // Up to QDR the rate is that of 8b/10b symbols, and FDR's of 64b/66b.
-            LinkLayer::InfiniBand if rate <= 40.0 && rate != 25.0 => (0.8, 26.0),
-            LinkLayer::InfiniBand if rate == 56.0 => (64.0 / 66.0, 26.0),
-            LinkLayer::InfiniBand | LinkLayer::Unknown => (1.0, 26.0),
-            // Preamble, gap, Ethernet and its CRC take 38 bytes, and the transport header and ICRC 16.
-            LinkLayer::Ethernet if side.address.kind == GidType::RoceV1 => (1.0, 54.0 + 40.0),
-            LinkLayer::Ethernet => (1.0, 54.0 + 8.0 + if ipv6 { 40.0 } else { 20.0 }),
+        let headers = match side.address.kind {
+            GidType::RoceV1 => Some(ROCE_V1_HEADERS),
+            GidType::RoceV2 if side.address.ip.is_some_and(|ip| ip.is_ipv6()) => Some(ROCE_V2_IPV6_HEADERS),
+            GidType::RoceV2 | GidType::Ib => None,
         };
-        let gbps = rate * coding * f64::from(mtu) / (f64::from(mtu) + headers);
+        let gbps = payload(rate, side.port.link_layer, mtu, headers);
         Some(Self { gbps, limit: format!("the port's {rate} Gb/s at MTU {mtu}") })
     }
 
     /// The narrowest link between a NIC and its memory: the host's, or a GPU's.
-    pub fn of_pcie(nic: &Function, gpu: Option<&Function>) -> Option<Self> {
-        let shared = &nic.bridges[..gpu.map_or(0, |gpu| gpu.shared_bridges(nic))];
-        let sides = [(nic, false)].into_iter().chain(gpu.map(|gpu| (gpu, true)));
-        let hops = sides.flat_map(|(function, idles)| function.hops().into_iter().map(move |hop| (hop, idles)));
-        Self::lowest(hops.filter(|(hop, _)| !shared.contains(&hop.address)).filter_map(|(hop, idles)| {
-            let trained = hop.trained?;
-            // An idle GPU lowers its link's speed, and raises it again under load.
-            let link = if idles { PcieLink { speed: hop.best.or(hop.own_best)?.speed, ..trained } } else { trained };
-            Some(Self { gbps: link.gbps(), limit: format!("the PCIe link of {} at {link}", hop.address) })
+    pub fn of_pcie(machine: &Machine, nic: &Nic, gpu: Option<&Gpu>) -> Option<Self> {
+        Self::lowest(machine.crossings(nic, gpu)?.iter().filter_map(|crossing| {
+            let link = crossing.under_load()?;
+            Some(Self { gbps: link.gbps(), limit: format!("the PCIe link of {} at {link}", crossing.hop.address) })
         }))
+    }
+}
+
+/// A port's rate, less line coding and each packet's headers.
+pub fn payload_gbps(rate: f64, link_layer: LinkLayer, mtu: u32) -> f64 {
+    payload(rate, link_layer, mtu, None)
+}
+
+fn payload(rate: f64, link_layer: LinkLayer, mtu: u32, headers: Option<u32>) -> f64 {
+    let (coding, usual_headers) = match link_layer {
+        // FDR's rate, 14 for each lane, is that of 64b/66b symbols. Up to QDR it is that of 8b/10b symbols.
+        LinkLayer::InfiniBand if rate % 14.0 == 0.0 => (64.0 / 66.0, INFINIBAND_HEADERS),
+        LinkLayer::InfiniBand if rate % 25.0 != 0.0 => (0.8, INFINIBAND_HEADERS),
+        LinkLayer::InfiniBand | LinkLayer::Unknown => (1.0, INFINIBAND_HEADERS),
+        LinkLayer::Ethernet => (1.0, ROCE_V2_IPV4_HEADERS),
+    };
+    rate * coding * f64::from(mtu) / (f64::from(mtu) + f64::from(headers.unwrap_or(usual_headers)))
+}
+
+/// What like cards are held to: the best rate that two of them reach, or of two cards the better.
+pub fn best_of_like(rates: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let mut rates: Vec<f64> = rates.into_iter().collect();
+    rates.sort_by(|a, b| b.total_cmp(a));
+    rates.get(usize::from(rates.len() > 2)).copied()
+}
+
+/// Verbs gives one member of a bond, rounds the speeds of most Ethernet drivers, and before rdma-core 49 caps XDR.
+pub(super) fn port_gbps(machine: &Machine, nic: &Nic, port: &Port) -> Option<f64> {
+    let by_verbs = port.verbs.as_ref().and_then(|verbs| verbs.rate_gbps);
+    if port.is_infiniband() {
+        return by_verbs.into_iter().chain(port.rate_gbps).reduce(f64::max);
+    }
+    let speed = |interface: &str| netdev::gbps(&machine.sysfs, interface);
+    let by_interface = match &port.bond {
+        Some(bond) => speed(&bond.name),
+        // A member that has an RDMA device of its own sends only through itself, whatever bond has its address.
+        None => nic.own_interface(port.number).or(port.interface.clone()).and_then(|name| speed(&name)),
+    };
+    // A software NIC is no faster for the speed that a virtual interface claims.
+    by_interface.filter(|_| nic.function.is_some()).or(by_verbs).or(port.rate_gbps)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn payload_allows_for_each_generations_line_coding() {
+        let of = |rate| (payload_gbps(rate, LinkLayer::InfiniBand, 4096) * 10.0).round() / 10.0;
+        assert_eq!([10.0, 40.0, 56.0, 25.0, 100.0, 800.0].map(of), [7.9, 31.8, 54.0, 24.8, 99.4, 795.0]);
+        assert_eq!(payload_gbps(100.0, LinkLayer::Ethernet, 1024).round(), 93.0);
+    }
+
+    #[test]
+    fn one_fast_card_among_many_sets_no_standard_and_two_do() {
+        assert_eq!(best_of_like([200.0, 400.0, 200.0]), Some(200.0));
+        assert_eq!(best_of_like([200.0, 400.0, 200.0, 200.0, 400.0]), Some(400.0));
+        assert_eq!(best_of_like([200.0, 400.0]), Some(400.0));
     }
 }

@@ -73,9 +73,18 @@ impl ConfigSpace {
         Ok(self.extended_capability(ATS)?.map_or(Ok(0), |at| self.word(at + 6))? & 0x8000 != 0)
     }
 
+    /// Whether a request whose address is translated already goes straight to the peer, whatever ACS redirects.
+    pub fn acs_passes_translated(&self) -> Result<bool, Unreadable> {
+        Ok(self.acs_control()? & 0x40 != 0)
+    }
+
+    fn acs_control(&self) -> Result<u16, Unreadable> {
+        self.extended_capability(ACS)?.map_or(Ok(0), |at| self.word(at + 6))
+    }
+
     /// The ACS bits that send peer traffic up to the root. Source validation alone does not.
     pub fn acs_redirects(&self) -> Result<Vec<&'static str>, Unreadable> {
-        let control = self.extended_capability(ACS)?.map_or(Ok(0), |at| self.word(at + 6))?;
+        let control = self.acs_control()?;
         let bits = [(0x04, "request redirect"), (0x08, "completion redirect"), (0x20, "egress control")];
         Ok(bits.into_iter().filter(|(bit, _)| control & bit != 0).map(|(_, name)| name).collect())
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::netdev;
 use super::nic::Nic;
 use super::sysfs::{Folder, Sysfs};
 
@@ -41,13 +42,20 @@ pub enum Class {
 /// Names differ from one driver to the next, so a counter is known by a part of its name. The first match counts.
 const CLASSES: [(Class, &[&str]); 7] = [
     (Class::Receiver, &["rnr", "of_buf"]),
-    (Class::Error, &["icrc"]),
+    (Class::Error, &["icrc", "invalid_request"]),
     (Class::Link, &["symbol_err", "link_down", "link_error", "link_integrity", "port_rcv_errors", "carrier", "crc"]),
-    (Class::Pcie, &["aer_", "pci_err"]),
+    (Class::Pcie, &["aer_"]),
     (Class::Congestion, &["cnp", "ecn", "xmit_wait", "pause", "slow_restart"]),
-    (Class::Retransmit, &["seq", "retrans", "retx", "retry", "timeout", "dup", "oos", "nak"]),
+    (
+        Class::Retransmit,
+        &["seq", "retrans", "retx", "retry", "retries", "timeout", "dup", "oos", "nak", "missing_resp"],
+    ),
     (Class::Error, &["_err", "err_", "error", "drop", "discard"]),
 ];
+
+/// The one counter of the link that every interface has. It says nothing of bit errors.
+pub const CARRIER: &str = "carrier_changes";
+pub const CORRECTED_PCIE_ERRORS: &str = "aer_dev_correctable";
 
 pub fn class_of(name: &str) -> Option<Class> {
     let name = name.to_lowercase();
@@ -58,6 +66,11 @@ pub fn class_of(name: &str) -> Option<Class> {
 pub fn counts_damaged_packets(name: &str) -> bool {
     let name = name.to_lowercase();
     ["rcv_errors", "crc"].iter().any(|part| name.contains(part))
+}
+
+/// Whether a link counter counts the times that the link went down.
+pub fn counts_flaps(name: &str) -> bool {
+    ["link_down", CARRIER].iter().any(|part| name.contains(part))
 }
 
 /// InfiniBand's own counters are narrow, and stay at their maximum.
@@ -90,11 +103,21 @@ impl Snapshot {
                 values.insert(name, value);
             }
         }
-        let interface = nic.interface(port).map(|name| sysfs.root.join("class/net").join(&name));
-        if let Some(interface) = interface.filter(|folder| folder.join("carrier_changes").exists()) {
-            values.insert("carrier_changes".into(), interface.number("carrier_changes"));
+        // Most RoCE drivers count a cable's errors only on the interface, and a bond's on each member.
+        let bond = nic.port(port).and_then(|port| port.bond.as_ref());
+        let interfaces: Vec<(String, String)> = match bond {
+            Some(bond) => bond.members.iter().map(|it| (it.name.clone(), format!(" of {}", it.name))).collect(),
+            None => Vec::from_iter(nic.own_interface(port).or(nic.interface(port)).map(|name| (name, String::new()))),
+        };
+        for (interface, suffix) in interfaces {
+            let folder = netdev::folder(sysfs, &interface);
+            for (name, list) in [(CARRIER, folder.clone()), ("rx_crc_errors", folder.join("statistics"))] {
+                if list.join(name).exists() {
+                    values.insert(format!("{name}{suffix}"), list.number(name));
+                }
+            }
         }
-        for name in ["aer_dev_correctable", "aer_dev_nonfatal", "aer_dev_fatal"] {
+        for name in [CORRECTED_PCIE_ERRORS, "aer_dev_nonfatal", "aer_dev_fatal"] {
             if let Some(function) = nic.function.as_ref().filter(|function| function.folder.join(name).exists()) {
                 values.insert(name.into(), aer_total(&function.folder, name));
             }
@@ -127,6 +150,8 @@ mod tests {
         let named = [
             (Some(Class::Link), "symbol_error port_rcv_errors link_downed rx_crc_errors_phy"),
             (Some(Class::Retransmit), "packet_seq_err to_retransmits resp_rx_outouf_seq oos_drop_count"),
+            (Some(Class::Retransmit), "req_transport_retries_exceeded missing_resp"),
+            (Some(Class::Error), "res_tx_pci_err res_rx_pci_err req_remote_invalid_request"),
             (Some(Class::Receiver), "out_of_buffer rnr_nak_retry_err resp_rx_outof_buf"),
             (Some(Class::Congestion), "np_cnp_sent rx_rdma_ecn_pkts port_xmit_wait roce_slow_restart_cnps"),
             (Some(Class::Error), "rx_icrc_encapsulated req_cqe_error port_xmit_discards VL15_dropped"),

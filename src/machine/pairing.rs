@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Gpu;
+use super::left_out::LeftOut;
 use super::nic::Nic;
 use crate::failure::fail;
 use crate::plan::units::parse_pci;
@@ -67,7 +68,9 @@ impl Distance {
 
 /// The least is the nearest.
 pub(super) fn closeness(gpu: &Gpu, nic: &Nic) -> (Distance, Reverse<usize>) {
-    let (Some(gpu), Some(nic)) = (&gpu.function, &nic.function) else { return (Distance::Unknown, Reverse(0)) };
+    let (Some(gpu), Some(nic)) = (&gpu.function, nic.direct_path_to(gpu).or(nic.function.as_ref())) else {
+        return (Distance::Unknown, Reverse(0));
+    };
     let shared = gpu.shared_bridges(nic);
     // A virtual machine puts devices straight on a bus that says nothing of the real one.
     let under_ports = !gpu.bridges.is_empty() && !nic.bridges.is_empty();
@@ -81,17 +84,14 @@ pub(super) fn closeness(gpu: &Gpu, nic: &Nic) -> (Distance, Reverse<usize>) {
     (distance, Reverse(shared))
 }
 
-/// Those that may be up, less the front-end ones: under half the best rate, or slower and on another kind of network.
-fn fabric_nics(nics: &[Nic]) -> Vec<&Nic> {
-    let fastest = nics.iter().filter_map(Nic::best_port).max_by_key(|port| port.megabits());
-    let is_fabric = |nic: &&Nic| match nic.best_port().zip(fastest) {
-        None => nic.ports.is_empty(),
-        Some((port, fastest)) => port.megabits().zip(fastest.megabits()).is_none_or(|(rate, best)| {
-            let other_network = port.link_layer.as_ref().zip(fastest.link_layer.as_ref()).is_some_and(|(a, b)| a != b);
-            rate == best || (2 * rate >= best && !other_network)
-        }),
+/// Those with a port in the fabric that may be up. A GPU that is hidden may also belong to a NIC that is.
+fn candidates<'n>(gpu: &Gpu, nics: &'n [Nic]) -> Vec<&'n Nic> {
+    let serves = |nic: &&Nic| {
+        let is_in =
+            |left_out: Option<LeftOut>| left_out.is_none() || gpu.is_hidden && left_out == Some(LeftOut::NotPassedIn);
+        nic.ports.is_empty() || nic.ports.iter().any(|port| port.may_be_up() && is_in(port.left_out))
     };
-    let mut usable: Vec<&Nic> = nics.iter().filter(is_fabric).collect();
+    let mut usable: Vec<&Nic> = nics.iter().filter(serves).collect();
     usable.sort_by_key(|nic| nic.function.as_ref().map(|function| &function.address));
     usable
 }
@@ -103,11 +103,11 @@ pub(super) fn pair(gpus: &[Gpu], nics: &[Nic], map: &PairMap) -> Result<Vec<Pair
             fail!(Usage, "--pairs names {gpu}={nic}, and this machine lacks one of them; see `rdma-gpu-bench devices`");
         }
     }
-    let usable = fabric_nics(nics);
     let nearest = |gpu: &Gpu| -> Vec<&Nic> {
         if let Some((_, name)) = map.0.iter().find(|(pci, _)| *pci == gpu.pci) {
             return nics.iter().filter(|nic| nic.name == *name).collect();
         }
+        let usable = candidates(gpu, nics);
         let least = usable.iter().map(|nic| closeness(gpu, nic)).min();
         let tied = || usable.iter().copied().filter(|nic| Some(closeness(gpu, nic)) == least);
         let rate = |nic: &Nic| nic.best_port()?.megabits();
@@ -116,7 +116,7 @@ pub(super) fn pair(gpus: &[Gpu], nics: &[Nic], map: &PairMap) -> Result<Vec<Pair
     };
     // In a tree, two GPUs' choices are nested or apart, so serving the narrowest first spreads them evenly.
     let mut choices: Vec<(&Gpu, Vec<&Nic>)> = gpus.iter().map(|gpu| (gpu, nearest(gpu))).collect();
-    choices.sort_by_key(|(_, nics)| nics.len());
+    choices.sort_by_key(|(gpu, nics)| (gpu.is_hidden, nics.len()));
     let mut pairs: Vec<Pair> = Vec::new();
     for (gpu, nics) in choices {
         if let Some(nic) = nics.into_iter().min_by_key(|nic| pairs.iter().filter(|pair| pair.nic == nic.name).count()) {

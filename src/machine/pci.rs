@@ -1,6 +1,7 @@
 //! A PCI function, its place in the tree, and the links above it.
 
 use std::fmt;
+use std::io::Read;
 
 use backends::Kind;
 
@@ -10,6 +11,10 @@ use crate::plan::units::parse_pci;
 
 /// ATI's ES1000 and Rage XL, which servers carry for their consoles.
 const CONSOLE_CHIPS: [u64; 2] = [0x515e, 0x4752];
+/// Red Hat's and VMware's, whose bridges exist only in virtual machines.
+const EMULATED_VENDORS: [u64; 2] = [0x1b36, 0x15ad];
+/// A card's keywords come first in its VPD, and take less than this.
+const VPD_BYTES: u64 = 1024;
 
 #[derive(Clone, Debug)]
 pub struct Function {
@@ -20,6 +25,8 @@ pub struct Function {
     /// From the root port down to its own parent.
     pub bridges: Vec<String>,
     pub numa_node: Option<u32>,
+    /// For a virtual function, its physical one.
+    physfn: Option<Box<Function>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,9 +64,26 @@ pub fn accelerator_kind(folder: &Folder) -> Option<Kind> {
     }
 }
 
+/// A function's address without its number.
+pub fn slot_of(address: &str) -> &str {
+    address.rsplit_once('.').map_or(address, |(slot, _)| slot)
+}
+
+impl Hop {
+    /// It runs under what both its ends can do.
+    pub fn is_low(&self) -> bool {
+        self.trained.zip(self.best).is_some_and(|(trained, best)| trained.gbps() < best.gbps())
+    }
+}
+
 impl Function {
     /// The function that `folder` is, links to, or is a part of.
     pub fn read(folder: &Folder) -> Option<Self> {
+        let own = Self::read_alone(folder)?;
+        Some(Self { physfn: Self::read_alone(&own.folder.join("physfn")).map(Box::new), ..own })
+    }
+
+    fn read_alone(folder: &Folder) -> Option<Self> {
         let path = folder.0.canonicalize().ok()?;
         let is_function = |name: &str| parse_pci(name).is_ok_and(|address| address == name);
         let folder = Folder(path.ancestors().find(|at| is_function(&Folder(at.into()).name()))?.into());
@@ -68,7 +92,41 @@ impl Function {
         let bus = above.nth(bridges.len()).unwrap_or_default();
         bridges.reverse();
         let numa_node = folder.number("numa_node").and_then(|node| node.try_into().ok());
-        Some(Self { address: folder.name(), folder, bus, bridges, numa_node })
+        Some(Self { address: folder.name(), folder, bus, bridges, numa_node, physfn: None })
+    }
+
+    /// Itself, unless it is a virtual function.
+    pub fn physical(&self) -> &Function {
+        self.physfn.as_deref().unwrap_or(self)
+    }
+
+    /// The physical functions of its card that are of its own base class, itself among them.
+    pub fn siblings(&self) -> Vec<Folder> {
+        let base_class = |folder: &Folder| folder.number("class").map(|class| class >> 16);
+        let numbered = |number| Folder(self.folder.0.with_file_name(format!("{}.{number}", slot_of(&self.address))));
+        let is_sibling = |other: &Folder| {
+            other.exists() && !other.join("physfn").exists() && base_class(other) == base_class(&self.folder)
+        };
+        (0..8).map(numbered).filter(is_sibling).collect()
+    }
+
+    pub fn vpd_holds(&self, text: &[u8]) -> bool {
+        let mut vpd = Vec::new();
+        // What was read before an error still counts.
+        let _ =
+            std::fs::File::open(self.folder.0.join("vpd")).and_then(|file| file.take(VPD_BYTES).read_to_end(&mut vpd));
+        vpd.windows(text.len()).any(|window| window == text)
+    }
+
+    pub fn is_under_emulated_bridge(&self) -> bool {
+        let is_emulated = |bridge: &Folder| bridge.number("vendor").is_some_and(|id| EMULATED_VENDORS.contains(&id));
+        self.lineage()[..self.bridges.len()].iter().any(is_emulated)
+    }
+
+    /// Its link as it alone reports it.
+    pub fn own_hop(&self) -> Hop {
+        let [trained, own_best] = ["current", "max"].map(|which| PcieLink::read(&self.folder, which));
+        Hop { address: self.address.clone(), trained, witness: self.address.clone(), own_best, best: None }
     }
 
     /// The bridges above it and then itself.
@@ -111,10 +169,12 @@ impl Function {
         lineage.rchunks(2).filter(is_link).map(hop).collect()
     }
 
-    /// The same on machines that are built alike, whatever numbers their buses were given below the root.
+    /// The same on machines that are built alike, whatever numbers their buses were given below the root. A virtual
+    /// function has the place of its port.
     pub fn place(&self) -> String {
         let slot = |address: &String| format!("/{}", address.rsplit(':').next().unwrap_or_default());
-        self.bridges.iter().chain([&self.address]).map(slot).fold(self.bus.clone(), |place, slot| place + &slot)
+        let Self { bus, bridges, address, .. } = self.physical();
+        bridges.iter().chain([address]).map(slot).fold(bus.clone(), |place, slot| place + &slot)
     }
 }
 

@@ -1,8 +1,12 @@
 //! A NIC's port.
 
+use std::net::IpAddr;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::left_out::LeftOut;
+use super::netdev::Bond;
 use super::sysfs::Folder;
 use crate::verbs::{LinkLayer, PortAttributes, PortState};
 
@@ -18,6 +22,19 @@ pub struct Port {
     pub rate_gbps: Option<f64>,
     /// The active MTU in bytes.
     pub mtu: Option<u32>,
+    /// Why it is not taken for a part of the fabric.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub left_out: Option<LeftOut>,
+    /// On InfiniBand.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lid: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interface: Option<String>,
+    /// On Ethernet, the address at which other hosts reach it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
+    #[serde(skip)]
+    pub bond: Option<Bond>,
     /// All that libibverbs says of it, if that lists it. It is not saved.
     #[serde(skip)]
     pub verbs: Option<PortAttributes>,
@@ -36,12 +53,17 @@ impl Port {
             state: state.map(|name| name.parse().unwrap_or(PortState::Unknown)),
             link_layer: folder.text("link_layer").map(|name| name.parse().unwrap_or(LinkLayer::Unknown)),
             rate_gbps: folder.quantity("rate"),
+            lid: folder.number("lid").and_then(|lid| lid.try_into().ok()).filter(|lid| *lid != 0),
             ..Self::default()
         })
     }
 
     pub fn is_active(&self) -> bool {
         self.state == Some(PortState::Active)
+    }
+
+    pub fn is_infiniband(&self) -> bool {
+        self.link_layer == Some(LinkLayer::InfiniBand)
     }
 
     pub fn may_be_up(&self) -> bool {

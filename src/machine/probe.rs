@@ -1,14 +1,17 @@
 //! A machine as sysfs, libibverbs and the vendors' runtimes each see it. Any of the three may be broken.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 use backends::{Backend, Kind};
 
+use super::nic::Access;
 use super::pairing::{Pair, PairMap};
+use super::pci::Function;
 use super::{Gpu, Machine};
 use crate::failure::Failure;
-use crate::verbs::Device;
+use crate::verbs::{Device, Forbidden};
 
 /// Which NICs to open through libibverbs.
 #[derive(Clone, Copy)]
@@ -46,30 +49,58 @@ impl Probe {
             pairs: Vec::new(),
             addresses: Vec::new(),
         };
-        for name in probe.names_to_open(open) {
-            let device = probe.open_device(&name).map_err(|error| Failure::of(&error));
-            probe.devices.push((name, device));
-        }
         probe.learn_gpus();
+        if !matches!(open, Open::None) {
+            probe.learn_nics(open);
+        }
+        probe.machine.settle_ports();
         probe.pairs = probe.machine.pairs(map)?;
         Ok(probe)
     }
 
-    fn names_to_open(&mut self, open: Open) -> Vec<String> {
-        let named = match open {
-            Open::None => return Vec::new(),
-            Open::Named(name) => Some(name),
-            Open::All => None,
-        };
+    fn learn_nics(&mut self, open: Open) {
+        let named = if let Open::Named(name) = open { Some(name) } else { None };
         let listed = Device::names().inspect_err(|error| self.verbs_absent = Some(Failure::of(error)));
-        let is_needed = |name: &String| named.is_none_or(|named| named != name && self.machine.nic(name).is_none());
-        named.map(String::from).into_iter().chain(listed.into_iter().flatten().filter(is_needed)).collect()
+        let mut usable = listed.unwrap_or_default();
+        let is_needed = |name: &&String| named.is_none_or(|named| named != *name && self.machine.nic(name).is_none());
+        let needed: Vec<String> =
+            named.map(String::from).into_iter().chain(usable.iter().filter(is_needed).cloned()).collect();
+        let mut broken = Vec::new();
+        for name in needed {
+            let device = self.open_device(&name);
+            if let Err(error) = &device
+                && let Some(at) = usable.iter().position(|listed| *listed == name)
+            {
+                broken.extend(Some(usable.remove(at)).filter(|_| !error.is::<Forbidden>()));
+            }
+            self.devices.push((name, device.map_err(|error| Failure::of(&error))));
+        }
+        // A NIC whose device file is there, and which libibverbs does not list, lacks its provider.
+        let nodes = self.machine.sysfs.root.join("class/infiniband_verbs").children();
+        let nodes = nodes.filter(|node| Path::new("/dev/infiniband").join(node.name()).exists());
+        broken.extend(nodes.filter_map(|node| node.text("ibdev")).filter(|name| self.device(name).is_none()));
+        for nic in &mut self.machine.nics {
+            nic.access = match usable.contains(&nic.name) {
+                true => Access::Usable,
+                false if usable.is_empty() || broken.contains(&nic.name) => Access::Unproven,
+                false => Access::Withheld,
+            };
+        }
     }
 
     fn open_device(&mut self, name: &str) -> Result<Arc<Device>> {
         let device = Device::open(name)?;
         for port in device.ports()? {
             self.machine.learn_port(&port);
+        }
+        if self.machine.gpus.iter().any(|gpu| gpu.kind == Kind::Cuda) {
+            let direct =
+                device.data_direct_path().and_then(|path| Function::read(&self.machine.sysfs.root.join(&path)));
+            self.machine
+                .nics
+                .iter_mut()
+                .filter(|nic| nic.name == name)
+                .for_each(|nic| nic.data_direct = direct.clone());
         }
         Ok(device)
     }
@@ -82,6 +113,34 @@ impl Probe {
                 }
             }
         }
+        for gpu in &mut self.machine.gpus {
+            let runs = self.runtimes.iter().any(|(kind, runtime)| *kind == gpu.kind && runtime.is_ok());
+            gpu.is_hidden = runs && !self.addresses.iter().any(|(.., address)| *address == gpu.pci);
+        }
+    }
+
+    /// It is hidden, and so is the NIC that it belongs to.
+    pub fn is_of_another_container(&self, gpu: &Gpu) -> bool {
+        let nic = self.pairs.iter().find(|pair| pair.gpu == gpu.pci).and_then(|pair| self.machine.nic(&pair.nic));
+        gpu.is_hidden && nic.is_some_and(|nic| nic.access == Access::Withheld)
+    }
+
+    /// How far a runtime's card is from a NIC: 0 for a pair, and then by distance.
+    pub fn rank(&self, nic: &str, kind: Kind, index: usize) -> u8 {
+        let Some(gpu) = self.gpu_of(kind, index) else { return 0 };
+        let paired = self.pairs.iter().any(|pair| pair.gpu == gpu.pci && pair.nic == nic);
+        if paired { 0 } else { 1 + self.machine.distance(&gpu.pci, nic) as u8 }
+    }
+
+    /// The index of the runtime's card that is nearest to the NIC. NICs that tie take different ones.
+    pub fn nearest_card(&self, nic: &str, kind: Kind) -> Option<usize> {
+        let count = self.cards().filter(|card| card.0 == kind).count();
+        let turn = self.machine.nics.iter().position(|known| known.name == nic).unwrap_or(0);
+        let distance = |index| self.gpu_of(kind, index).map(|gpu| self.machine.distance(&gpu.pci, nic));
+        (0..count).min_by_key(|&index| match self.rank(nic, kind, index) {
+            0 => (0, distance(index), index),
+            rank => (rank, None, (index + count - turn % count) % count),
+        })
     }
 
     /// `None` when libibverbs does not list it.

@@ -62,6 +62,9 @@ pub struct End {
     /// Its host buffers came from the reserved huge pages.
     pub huge_pages: bool,
     pub registration: Option<Route>,
+    /// The PCI address of the Data Direct function that the data went through.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data_direct: Option<String>,
     /// From the accelerator to the NIC.
     pub distance: Option<Distance>,
     /// Where its threads ran.

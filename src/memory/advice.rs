@@ -1,4 +1,4 @@
-//! What to do when a NIC refuses to register memory.
+//! What to do when a NIC refuses to register memory, or damages what it moves there.
 
 use std::io;
 
@@ -23,4 +23,14 @@ pub fn after_refusal(kind: Kind, route: Route, error: &io::Error) -> String {
         }
         Route::Dmabuf => "check that the kernel has CONFIG_PCI_P2PDMA, and see its log".into(),
     })
+}
+
+pub fn after_damage(kind: Kind) -> &'static str {
+    match kind {
+        // The older peer client of the MLU370 folds every address into a window of 64 MiB.
+        Kind::Mlu => {
+            "try `--pool peerable`, or load cambricon-peermem; if the damage stays, do not use this card with this NIC"
+        }
+        _ => "do not use this GPU with this NIC; see the `acs` and `iommu` checks",
+    }
 }

@@ -21,6 +21,13 @@ impl Allocator {
         Ok(Self::new(backends::open(Kind::Host)?, Request::default()))
     }
 
+    /// The same, with dma-bufs that a peer reaches over PCIe and not over the CPU's coherent link.
+    pub fn with_pcie_mapping(&self) -> Self {
+        let mut mapped = self.clone();
+        mapped.request.pcie_mapping = true;
+        mapped
+    }
+
     pub fn kind(&self) -> Kind {
         self.backend.kind()
     }

@@ -1,6 +1,6 @@
 //! One end's buffers: allocating them, and registering them with a NIC.
 
-mod advice;
+pub mod advice;
 mod allocator;
 mod registrar;
 

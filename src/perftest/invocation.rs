@@ -233,6 +233,7 @@ fn placement(flags: &Flags) -> Placement {
         register: (flags.use_cuda_dmabuf || flags.use_rocm_dmabuf || flags.use_mlu_dmabuf).then_some(Register::Dmabuf),
         pcie_mapping: flags.use_cuda_pcie_mapping,
         data_direct: flags.use_data_direct,
+        registers_as_told: true,
         ..Placement::default()
     }
 }

@@ -23,6 +23,8 @@ pub struct Placement {
     /// Two ways of registering a CUDA dma-buf that only perftest's flags ask for, each at its own end.
     pub pcie_mapping: bool,
     pub data_direct: bool,
+    /// Data Direct is used only if `data_direct` says so, as perftest has it.
+    pub registers_as_told: bool,
 }
 
 /// What both ends must agree on.

@@ -107,7 +107,7 @@ mirror! {
         cpus: Vec<usize>,
         huge_pages: bool,
         register: Option<Register>,
-    } local { pcie_mapping, data_direct };
+    } local { pcie_mapping, data_direct, registers_as_told };
 
     #[serde(deny_unknown_fields)]
     RowPlan = plan::RowPlan {

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::{Cell, Report, Sheet, html, table};
-use crate::doctor::inventory::{Inventory, ListedAccelerator, ListedNic, TreeNode};
+use crate::doctor::inventory::{Inventory, ListedAccelerator, ListedNic, ListedRuntime, TreeNode};
 use crate::failure::Status;
+use crate::machine::left_out::LeftOut;
 use crate::machine::port::Port;
 use crate::plan::units::show_size;
 use crate::text::printable;
@@ -22,10 +23,11 @@ impl Report for Inventory {
     fn text(&self) -> String {
         let indented = |text: String| text.lines().map(|line| format!("  {line}\n")).collect::<String>();
         let sections = [
+            ("Pairs of GPU and NIC", pairs(self)),
             ("NICs", nics(self)),
+            ("Left out of the fabric", left_out(self)),
             ("Accelerators", accelerators(self)),
             ("PCI tree", tree(self)),
-            ("Pairs", pairs(self)),
         ];
         let shown = sections.into_iter().filter(|(_, text)| !text.is_empty());
         shown.map(|(title, text)| format!("{title}\n{}", indented(text))).collect::<Vec<_>>().join("\n")
@@ -33,7 +35,10 @@ impl Report for Inventory {
 
     fn sheet(&self) -> Sheet {
         let blank = |count| vec![Cell::Empty; count];
-        let nics = ports(self).map(|(nic, port)| [vec!["nic".into()], port_cells(nic, port), blank(3)].concat());
+        let nics = ports(self).map(|(nic, port)| {
+            let left_out = port.and_then(|port| port.left_out).map(Cell::text).into();
+            [vec!["nic".into()], port_cells(nic, port), blank(3), address_cells(nic, port), vec![left_out]].concat()
+        });
         let accelerators = self.accelerators.iter().map(|card| {
             let pair = self.pairs.iter().find(|pair| Some(&pair.gpu) == card.pci.as_ref());
             let head =
@@ -44,7 +49,7 @@ impl Report for Inventory {
                 pair.map(|pair| pair.nic.clone()).into(),
                 pair.map(|pair| pair.distance.words()).into(),
             ];
-            [head, place, blank(5), tail].concat()
+            [head, place, blank(5), tail, blank(5)].concat()
         });
         let columns = [
             "kind",
@@ -60,6 +65,11 @@ impl Report for Inventory {
             "memory_bytes",
             "nic",
             "distance",
+            "guid",
+            "lid",
+            "interface",
+            "address",
+            "left_out",
         ];
         Sheet::new(&columns, nics.chain(accelerators))
     }
@@ -88,18 +98,53 @@ fn port_cells(nic: &ListedNic, port: Option<&Port>) -> Vec<Cell> {
     [&[nic.name.clone().into()][..], &place, &link, &[nic.firmware.clone().into()]].concat()
 }
 
+fn address_cells(nic: &ListedNic, port: Option<&Port>) -> Vec<Cell> {
+    let Port { lid, interface, address, .. } = port.cloned().unwrap_or_default();
+    vec![nic.guid.clone().into(), lid.map(u64::from).into(), interface.into(), address.map(Cell::text).into()]
+}
+
 fn line(text: String) -> String {
     printable(&text) + "\n"
 }
 
 fn nics(inventory: &Inventory) -> String {
     let columns = ["name", "port", "PCI", "NUMA", "state", "link", "Gb/s", "MTU", "firmware"];
-    let sheet = Sheet::new(&columns, ports(inventory).map(|(nic, port)| port_cells(nic, port)));
-    let listed = if sheet.rows.is_empty() { String::new() } else { table::write(&sheet) };
-    let unusable: Vec<&str> = inventory.nics.iter().filter(|nic| !nic.usable).map(|nic| nic.name.as_str()).collect();
+    let in_fabric = || ports(inventory).filter(|(_, port)| port.is_none_or(|port| port.left_out.is_none()));
+    let links = Sheet::new(&columns, in_fabric().map(|(nic, port)| port_cells(nic, port)));
+    let addresses = in_fabric().map(|(nic, port)| [&port_cells(nic, port)[..2], &address_cells(nic, port)].concat());
+    let addresses = Sheet::new(&["name", "port", "GUID", "LID", "interface", "address"], addresses);
+    let listed =
+        if links.rows.is_empty() { String::new() } else { table::write(&links) + "\n" + &table::write(&addresses) };
+    let mut unusable: Vec<&str> =
+        in_fabric().filter(|(nic, _)| !nic.usable).map(|(nic, _)| nic.name.as_str()).collect();
+    unusable.dedup();
     let unusable = (!unusable.is_empty())
         .then(|| format!("libibverbs cannot use {}; `rdma-gpu-bench doctor` says why", unusable.join(", ")));
     listed + &inventory.verbs_absent.clone().or(unusable).map(line).unwrap_or_default()
+}
+
+fn left_out(inventory: &Inventory) -> String {
+    let mut reasons: BTreeMap<LeftOut, Vec<String>> = BTreeMap::new();
+    for (nic, port) in ports(inventory) {
+        if let Some((number, reason)) = port.and_then(|port| Some((port.number, port.left_out?))) {
+            reasons.entry(reason).or_default().push(format!("{}:{number}", nic.name));
+        }
+    }
+    reasons.into_iter().map(|(reason, ports)| line(format!("{}: {}", ports.join(", "), reason.words()))).collect()
+}
+
+/// One phrase for each kind of link, as in "xgmi to rocm:1,2,3".
+fn links(card: &ListedAccelerator, cards: usize) -> String {
+    let mut kinds: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for link in &card.links {
+        let count = link.count.map_or(String::new(), |count| format!(" x{count}"));
+        kinds.entry(format!("{}{count}", link.kind)).or_default().push(link.to.to_string());
+    }
+    let phrase = |(kind, peers): (String, Vec<String>)| match peers.len() > 1 && peers.len() + 1 == cards {
+        true => format!("{kind} link to every other card"),
+        false => format!("{kind} to {}:{}", card.kind, peers.join(",")),
+    };
+    kinds.into_iter().map(phrase).collect::<Vec<_>>().join(", ")
 }
 
 fn label(card: &ListedAccelerator) -> String {
@@ -120,17 +165,20 @@ fn accelerators(inventory: &Inventory) -> String {
             (!card.pools.is_empty()).then(|| format!("pools {}", card.pools.join(", "))),
         ];
         text += &line(format!("{}  {}", label(card), facts.into_iter().flatten().collect::<Vec<_>>().join("  ")));
-        let count = |count: Option<u32>| count.map_or(String::new(), |count| format!(" x{count}"));
-        let links =
-            card.links.iter().map(|link| format!("{}{} to {}:{}", link.kind, count(link.count), card.kind, link.to));
-        let more = [details(&card.details), links.collect::<Vec<_>>().join(", ")];
+        let cards = inventory.accelerators.iter().filter(|other| other.kind == card.kind).count();
+        let more = [details(&card.details), links(card, cards)];
         text.extend(more.iter().filter(|facts| !facts.is_empty()).map(|facts| line(format!("    {facts}"))));
     }
-    let runtimes = inventory.runtimes.iter().map(|runtime| match &runtime.absent {
-        Some(reason) => line(format!("{}: none ({reason})", runtime.kind)),
+    // A vendor that has no card here needs no runtime.
+    let matters = |runtime: &&ListedRuntime| {
+        runtime.is_wanted || inventory.accelerators.iter().any(|card| card.kind == runtime.kind)
+    };
+    let runtimes = inventory.runtimes.iter().filter(matters).map(|runtime| match &runtime.absent {
+        Some(reason) => line(format!("{}: no runtime ({reason})", runtime.kind)),
         None => line(format!("{}: {}", runtime.kind, details(&runtime.details))),
     });
-    text + &runtimes.collect::<String>()
+    text.extend(runtimes);
+    if text.is_empty() { line("none".into()) } else { text }
 }
 
 fn tree(inventory: &Inventory) -> String {
@@ -154,6 +202,8 @@ fn branches(inventory: &Inventory, parent: &str, indent: &str) -> String {
             .map_or("unknown link".into(), |(speed, width)| format!("{speed} GT/s x{width}"));
         let here = |pci: &Option<String>| pci.as_ref() == Some(&function.pci);
         let nics = inventory.nics.iter().filter(|nic| here(&nic.pci)).map(|nic| (nic.name.clone(), nic.numa_node));
+        let direct = inventory.nics.iter().filter(|nic| here(&nic.data_direct));
+        let nics = nics.chain(direct.map(|nic| (format!("Data Direct of {}", nic.name), None)));
         let cards =
             inventory.accelerators.iter().filter(|card| here(&card.pci)).map(|card| (label(card), card.numa_node));
         let name = |(name, node): (String, Option<u32>)| {

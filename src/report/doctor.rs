@@ -1,7 +1,7 @@
 //! The result of `doctor`.
 
 use super::{Cell, Report, Sheet};
-use crate::checks::{Check, Health};
+use crate::checks::{Check, CheckId, Health};
 use crate::doctor::Diagnosis;
 use crate::failure::Status;
 use crate::text::printable;
@@ -16,38 +16,30 @@ impl Report for Diagnosis {
         if self.checks.iter().any(|check| check.status == Health::Fail) { Status::Failed } else { Status::Passed }
     }
 
-    /// Findings first, each in full; then what is unknown, with its like; then the names of what passed.
+    /// The findings first, each in full; then what passed, what was left out, and what is unknown.
     fn text(&self) -> String {
         let of = |status| self.checks.iter().filter(move |check| check.status == status);
-        let entry = |check: &Check, subjects: &str, label: &str| {
-            let [id, subjects, evidence, action] =
-                [&check.id.to_string(), subjects, &check.evidence, &check.action].map(printable);
-            format!("{:<8}{id} {subjects}: {evidence}\n        {label}: {action}\n", check.status)
-        };
-        let mut text: String = of(Health::Fail)
-            .chain(of(Health::Warn))
-            .map(|check| entry(check, &check.subject.to_string(), "fix"))
-            .collect();
-        let mut unknown: Vec<&Check> = of(Health::Unknown).collect();
-        unknown.sort_by_key(|check| (check.id.to_string(), &check.evidence));
-        for alike in unknown.chunk_by(|a, b| (&a.id, &a.evidence) == (&b.id, &b.evidence)) {
-            let named: Vec<String> = alike.iter().take(MOST_SUBJECTS).map(|check| check.subject.to_string()).collect();
-            let more = if alike.len() > named.len() {
-                format!(" and {} more", alike.len() - named.len())
-            } else {
-                String::new()
-            };
-            text += &entry(alike[0], &(named.join(", ") + &more), "to know");
+        let [fail, warn, unknown, ok] =
+            [Health::Fail, Health::Warn, Health::Unknown, Health::Ok].map(|status| of(status).count());
+        let findings = of(Health::Fail).chain(of(Health::Warn));
+        let mut text: String = findings.map(|check| entry(check, &check.subject.to_string(), "fix")).collect();
+        if text.is_empty() {
+            text += "Nothing is wrong that could be checked.\n";
         }
         let mut passed: Vec<String> = of(Health::Ok).map(|check| check.id.to_string()).collect();
         passed.sort_unstable();
         let passed: Vec<String> =
             passed.chunk_by(PartialEq::eq).map(|ids| format!("{} ({})", printable(&ids[0]), ids.len())).collect();
         if !passed.is_empty() {
-            text += &format!("{:<8}{}\n", Health::Ok, passed.join(", "));
+            text += &format!("\n{:<8}{}\n", Health::Ok, passed.join(", "));
         }
-        let [fail, warn, unknown, ok] =
-            [Health::Fail, Health::Warn, Health::Unknown, Health::Ok].map(|status| of(status).count());
+        for (check, subjects) in alike(of(Health::Ok).filter(|check| check.id == CheckId::Fabric)) {
+            text += &format!("{:<8}{}: {}\n", "note", printable(&subjects), printable(&check.evidence));
+        }
+        if unknown > 0 {
+            text += "\nThese could not be checked, which is no fault:\n";
+        }
+        text.extend(alike(of(Health::Unknown)).iter().map(|(check, subjects)| entry(check, subjects, "to know")));
         text + &format!("\nchecks: {fail} fail, {warn} warn, {unknown} unknown, {ok} ok\n")
     }
 
@@ -60,4 +52,23 @@ impl Report for Diagnosis {
         };
         Sheet::new(&["id", "subject", "status", "evidence", "action"], checks.into_iter().map(row))
     }
+}
+
+fn entry(check: &Check, subjects: &str, label: &str) -> String {
+    let [id, subjects, evidence, action] =
+        [&check.id.to_string(), subjects, &check.evidence, &check.action].map(printable);
+    format!("{:<8}{id} {subjects}: {evidence}\n        {label}: {action}\n", check.status)
+}
+
+/// One of each set of checks that say the same, with the subjects of all.
+fn alike<'c>(checks: impl Iterator<Item = &'c Check>) -> Vec<(&'c Check, String)> {
+    let mut checks: Vec<&Check> = checks.collect();
+    checks.sort_by_key(|check| (check.id.to_string(), &check.evidence));
+    let of_set = |set: &[&'c Check]| {
+        let named: Vec<String> = set.iter().take(MOST_SUBJECTS).map(|check| check.subject.to_string()).collect();
+        let more =
+            if set.len() > named.len() { format!(" and {} more", set.len() - named.len()) } else { String::new() };
+        (set[0], named.join(", ") + &more)
+    };
+    checks.chunk_by(|a, b| (&a.id, &a.evidence) == (&b.id, &b.evidence)).map(of_set).collect()
 }

@@ -6,7 +6,9 @@ use anyhow::Result;
 use backends::{Backend, Kind};
 
 use crate::failure::fail;
+use crate::machine::left_out::LeftOut;
 use crate::machine::pairing::PairMap;
+use crate::machine::port::Port;
 use crate::machine::probe::{Open, Probe};
 use crate::plan::{PathOptions, Placement, TransportKind};
 use crate::verbs::path::Offer;
@@ -52,7 +54,10 @@ impl Candidates {
     fn ports(&self) -> Result<Vec<PortAttributes>> {
         let is_wanted = |name: &str| self.placement.nic.as_ref().is_none_or(|nic| nic.name == name);
         let nics = self.probe.machine.nics.iter().filter(|nic| is_wanted(&nic.name));
-        let ports: Vec<_> = nics.flat_map(|nic| &nic.ports).filter_map(|port| port.verbs.clone()).collect();
+        let is_offered =
+            |port: &&Port| self.placement.nic.is_some() || !port.left_out.is_some_and(LeftOut::is_no_port_of_its_own);
+        let ports = nics.flat_map(|nic| &nic.ports).filter(is_offered);
+        let ports: Vec<_> = ports.filter_map(|port| port.verbs.clone()).collect();
         let mut devices = self.probe.devices.iter().filter(|(name, _)| is_wanted(name));
         let refusal = devices.find_map(|(_, device)| device.as_ref().err()).or(self.probe.verbs_absent.as_ref());
         match refusal.filter(|_| ports.is_empty()) {
@@ -79,13 +84,16 @@ impl Candidates {
         }
         ports.retain(PortAttributes::is_active);
         for port in &mut ports {
+            if self.placement.gid_index.is_none() {
+                port.drop_foreign_addresses();
+            }
             if port.addresses.iter().all(|address| address.kind == GidType::Ib)
                 && let Some(interface) = self.probe.machine.nic(&port.nic).and_then(|nic| nic.interface(port.number))
             {
                 port.reach_through(&interface);
             }
             port.addresses.retain(|address| self.placement.gid_index.is_none_or(|index| address.index == index));
-            port.rank = self.rank(&port.nic, self.accelerator_for(Some(&port.nic)));
+            port.rank = self.probe.rank(&port.nic, self.backend.kind(), self.accelerator_for(Some(&port.nic)));
         }
         if ports.iter().all(|port| port.addresses.is_empty()) {
             let which = self.placement.gid_index.map_or(String::new(), |index| format!(" at index {index}"));
@@ -103,23 +111,8 @@ impl Candidates {
         self.probe.gpu_of(self.backend.kind(), accelerator).map(|gpu| gpu.pci.as_str())
     }
 
-    /// 0 for a pair, and then by distance.
-    fn rank(&self, nic: &str, accelerator: usize) -> u8 {
-        let Some(gpu) = self.gpu(accelerator) else { return 0 };
-        let paired = self.probe.pairs.iter().any(|pair| pair.gpu == gpu && pair.nic == nic);
-        if paired { 0 } else { 1 + self.probe.machine.distance(gpu, nic) as u8 }
-    }
-
-    /// The one that was asked for, or else the nearest to the NIC. NICs that tie take different ones.
+    /// The one that was asked for, or else the nearest to the NIC.
     pub fn accelerator_for(&self, nic: Option<&str>) -> usize {
-        let nearest = |nic: &str| {
-            let count = self.backend.devices().len();
-            let turn = self.probe.machine.nics.iter().position(|known| known.name == nic).unwrap_or(0);
-            (0..count).min_by_key(|&index| match self.rank(nic, index) {
-                0 => (0, index),
-                rank => (rank, (index + count - turn % count) % count),
-            })
-        };
-        self.named.or_else(|| nearest(nic?)).unwrap_or(0)
+        self.named.or_else(|| self.probe.nearest_card(nic?, self.backend.kind())).unwrap_or(0)
     }
 }

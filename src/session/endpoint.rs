@@ -1,5 +1,7 @@
 //! One end of a run once its port is chosen: its memory and its CPUs.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use backends::{Kind, Request};
 
@@ -13,11 +15,11 @@ use crate::machine::pairing::Distance;
 use crate::machine::probe::Probe;
 use crate::measure::result::End;
 use crate::memory::{Allocator, Registrar, routes};
-use crate::plan::{PathOptions, Placement, Register, Role};
+use crate::plan::{PathOptions, Placement, Register, Role, Route};
 use crate::protocol::message::Settled;
 use crate::transport::rc::RcTransport;
-use crate::verbs::ProtectionDomain;
 use crate::verbs::path::Path;
+use crate::verbs::{Device, ProtectionDomain};
 
 pub struct Endpoint {
     pub role: Role,
@@ -115,22 +117,43 @@ impl Endpoint {
         let device = self.probe.device(&port.nic).and_then(|device| device.clone().ok()).filter(|_| is_offered);
         let device =
             device.ok_or_else(|| failure!(Protocol, "the peer chose {}, which was not offered", port.label()))?;
-        let domain = ProtectionDomain::new(device, self.placement.data_direct)?;
-        let routes = routes(self.allocator.kind(), self.placement.register.unwrap_or(Register::Auto));
-        let registrar = Registrar::new(&domain, &self.allocator, routes)?;
+        let registrar = self.register_with(device)?;
         let transport = RcTransport::new(registrar, path, self.role, self.options, self.placement.pkey_index)?;
         describe_port(&transport, &mut self.end);
         Ok(transport)
     }
 
+    /// Through Data Direct where the NIC has that path to the GPU, and else by the routes that were asked for.
+    fn register_with(&mut self, device: Arc<Device>) -> Result<Registrar> {
+        let choice = self.placement.register.unwrap_or(Register::Auto);
+        let gpu = self.gpu.as_ref().and_then(|gpu| self.probe.machine.gpu(gpu));
+        let direct = self.nic().zip(gpu).and_then(|(nic, gpu)| Some(nic.direct_path_to(gpu)?.address.clone()));
+        if direct.is_some() && choice != Register::Peermem && !self.placement.registers_as_told {
+            let allocator = self.allocator.with_pcie_mapping();
+            let domain = ProtectionDomain::new(device.clone(), true);
+            match domain.and_then(|domain| Registrar::new(&domain, &allocator, &[Route::Dmabuf])) {
+                Ok(registrar) => {
+                    self.allocator = allocator;
+                    self.end.data_direct = direct;
+                    return Ok(registrar);
+                }
+                Err(error) => self.warnings.push(format!(
+                    "Data Direct was refused, so the data goes through the CPU; run `rdma_topo check`. {error:#}"
+                )),
+            }
+        }
+        let domain = ProtectionDomain::new(device, self.placement.data_direct)?;
+        self.end.data_direct = direct.filter(|_| self.placement.data_direct);
+        Registrar::new(&domain, &self.allocator, routes(self.allocator.kind(), choice))
+    }
+
     /// The narrowest PCIe link between its NIC and its memory.
     pub fn pcie_ceiling(&self) -> Option<Ceiling> {
-        let gpu = match &self.gpu {
-            // A GPU that is not in the tree may be anywhere, so that no link is known to lie on the way.
-            Some(gpu) => Some(self.probe.machine.gpu(gpu)?.function.as_ref()?),
-            None => None,
-        };
-        Ceiling::of_pcie(self.nic()?.function.as_ref()?, gpu)
+        let machine = &self.probe.machine;
+        let gpu = self.gpu.as_ref().and_then(|gpu| machine.gpu(gpu));
+        let mut nic = self.nic()?.clone();
+        nic.data_direct.take_if(|_| self.end.data_direct.is_none());
+        Ceiling::of_pcie(machine, &nic, gpu)
     }
 
     pub(super) fn note_shared_cpu(&mut self, peer: &Settled) {

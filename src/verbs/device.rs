@@ -30,6 +30,16 @@ unsafe impl Send for Device {}
 // SAFETY: as for Send.
 unsafe impl Sync for Device {}
 
+/// Marks the error of a device whose file this process may not open.
+#[derive(Debug)]
+pub struct Forbidden(String);
+
+impl std::fmt::Display for Forbidden {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "cannot open {}", self.0)
+    }
+}
+
 struct DeviceList {
     entries: NonNull<*mut ibv_device>,
     count: usize,
@@ -98,7 +108,12 @@ impl Device {
             fail!(NoDevice, "there is no RDMA device {name}; choose among {}", Self::names()?.join(", "));
         };
         let refused = |error: io::Error| {
-            failure!(NoDevice, "cannot open {name}: {error}; check the permissions of /dev/infiniband/uverbs*")
+            let advice = "check the permissions of /dev/infiniband/uverbs*";
+            let is_forbidden = matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::NotFound);
+            match is_forbidden {
+                true => failure!(NoDevice, "{error}; {advice}").context(Forbidden(name.into())),
+                false => failure!(NoDevice, "cannot open {name}: {error}; see the kernel's log"),
+            }
         };
         // SAFETY: `device` lives as long as `list`, and the attributes are plain numbers.
         let mut opened = unsafe {
@@ -117,6 +132,10 @@ impl Device {
 
     pub fn firmware(&self) -> String {
         self.attributes.fw_ver.iter().take_while(|&&byte| byte != 0).map(|&byte| char::from(byte as u8)).collect()
+    }
+
+    pub fn guid(&self) -> u64 {
+        u64::from_be(self.attributes.node_guid)
     }
 
     pub fn is_software(&self) -> bool {

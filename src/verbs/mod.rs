@@ -20,7 +20,7 @@ use std::ptr::NonNull;
 pub use cm::{CmAttempt, Negotiated, Rendezvous};
 pub use completion_queue::Poller;
 pub use connection::{Connection, Inline, QpConfig};
-pub use device::Device;
+pub use device::{Device, Forbidden};
 pub use memory_region::{MemoryRegion, MrKeys, RemoteAddr};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 pub use port::{Address, GidType, LinkLayer, PortAttributes, PortState};

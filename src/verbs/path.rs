@@ -75,8 +75,8 @@ fn same_fabric(from: &Address, to: &Address) -> bool {
 pub fn choose(client: &Offer, server: &Offer, options: &PathOptions) -> Result<Path> {
     let merit = |((a, from), (b, to)): &(Candidate, Candidate)| {
         let megabits = |port: &PortAttributes| port.rate_gbps.map_or(0, |gbps| (gbps * 1e3) as u64);
-        let hinted =
-            u8::from(from.ip.is_some() && from.ip == client.hint) + u8::from(to.ip.is_some() && to.ip == server.hint);
+        // One end's control address says nothing of the rail, unless the other end's is on the same path.
+        let hinted = from.ip.is_some() && (from.ip, to.ip) == (client.hint, server.hint);
         let routes = from.kind == GidType::Ib || from.is_routable();
         let ports = (Reverse(u16::from(a.rank) + u16::from(b.rank)), from.kind != GidType::RoceV1, routes);
         let reach = (megabits(a).min(megabits(b)), from.shares_subnet(to) || same_fabric(from, to));
@@ -201,6 +201,29 @@ mod tests {
     fn a_faster_port_that_no_router_reaches_loses() {
         let end = |ip| vec![port("bare", 400.0, &[(1, GidType::RoceV2, "fe80::1")]), roce("addressed", 200.0, ip)];
         assert_eq!(between(end("10.0.0.1"), end("10.0.0.2")).unwrap().client.port.nic, "addressed");
+    }
+
+    #[test]
+    fn the_rail_outranks_a_hint_of_one_end_and_not_of_both() {
+        let server = vec![roce("nic0", 400.0, "10.0.1.1"), roce("nic2", 400.0, "10.2.1.1")];
+        let server = Offer { ports: server, hint: "10.0.1.1".parse().ok(), ..Offer::default() };
+        let chosen = |hint: &str| {
+            let client =
+                Offer { ports: vec![roce("nic2", 400.0, "10.2.0.1")], hint: hint.parse().ok(), ..Offer::default() };
+            choose(&client, &server, &PathOptions::default()).unwrap().server.port.nic
+        };
+        assert_eq!([chosen("10.0.0.1"), chosen("10.2.0.1")], ["nic2", "nic0"]);
+    }
+
+    #[test]
+    fn another_namespaces_addresses_are_dropped_unless_none_is_this_ones() {
+        let mut own =
+            port("a", 100.0, &[(3, GidType::RoceV2, "::ffff:10.9.0.102"), (5, GidType::RoceV2, "::ffff:10.9.0.2")]);
+        for _ in ["one is foreign", "all are"] {
+            own.addresses[0].prefix = None;
+            own.drop_foreign_addresses();
+            assert_eq!(own.addresses.iter().map(|address| address.index).collect::<Vec<_>>(), [5]);
+        }
     }
 
     #[test]

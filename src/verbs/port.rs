@@ -113,6 +113,13 @@ impl PortAttributes {
         format!("{}:{}", self.nic, self.number)
     }
 
+    /// The kernel lists the GIDs of every network namespace. Those that have a prefix are this one's.
+    pub fn drop_foreign_addresses(&mut self) {
+        if self.addresses.iter().any(|address| address.prefix.is_some()) {
+            self.addresses.retain(|address| address.prefix.is_some());
+        }
+    }
+
     /// For a port whose GIDs are not IP addresses: offers its first GID once for each address of `interface`.
     pub fn reach_through(&mut self, interface: &str) {
         let Some(first) = self.addresses.first().cloned() else { return };

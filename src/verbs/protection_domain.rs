@@ -12,7 +12,7 @@ use super::{Device, created, library};
 pub struct ProtectionDomain {
     raw: NonNull<ibv_pd>,
     pub device: Arc<Device>,
-    pub(super) data_direct: Option<DataDirect>,
+    pub(super) data_direct: Option<&'static DataDirect>,
 }
 
 // SAFETY: libibverbs allows calls on one domain from any thread.

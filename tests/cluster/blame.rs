@@ -2,13 +2,15 @@
 
 use rdma_gpu_bench::cluster::evidence::{Class, Code, Counter, Reading, Side, Stage, UnreadCounter};
 use rdma_gpu_bench::cluster::judge::judge;
-use rdma_gpu_bench::cluster::resume::ResumeState;
+use rdma_gpu_bench::cluster::resume::{Allowed, ResumeState};
 use rdma_gpu_bench::cluster::verdict::{Acceptance, Cause, Grade, Verdict};
 
 use crate::simulation::{Defect, Place, Simulation, host_name};
 
+pub const EVERYTHING: Allowed = Allowed { host: &|_| true, rail: &|_| true };
+
 /// Each finding as "STATUS HOST NIC PART", with hosts by their index.
-fn findings(result: &Acceptance) -> Vec<String> {
+pub fn findings(result: &Acceptance) -> Vec<String> {
     let index = |host: &String| result.evidence.hosts.iter().position(|known| known.name == *host).unwrap().to_string();
     let lines = result.findings.iter().map(|finding| {
         let (host, nic) = (finding.host.as_ref().map_or("-".into(), index), finding.nic.as_deref().unwrap_or("-"));
@@ -19,7 +21,7 @@ fn findings(result: &Acceptance) -> Vec<String> {
 
 /// Whatever the noise, a cluster that is prepared so gives exactly these findings. Returns the last result.
 #[track_caller]
-fn always(hosts: usize, rails: usize, prepare: impl Fn(&mut Simulation), expected: &[&str]) -> Acceptance {
+pub fn always(hosts: usize, rails: usize, prepare: impl Fn(&mut Simulation), expected: &[&str]) -> Acceptance {
     let results = (0..20).map(|seed| {
         let mut cluster = Simulation::new(hosts, rails, seed);
         cluster.noise = 0.01;
@@ -31,7 +33,7 @@ fn always(hosts: usize, rails: usize, prepare: impl Fn(&mut Simulation), expecte
     results.collect::<Vec<_>>().pop().unwrap()
 }
 
-fn with(defects: &[(Place, Defect)]) -> impl Fn(&mut Simulation) {
+pub fn with(defects: &[(Place, Defect)]) -> impl Fn(&mut Simulation) {
     move |cluster| defects.iter().for_each(|(place, defect)| cluster.plant(*place, *defect))
 }
 
@@ -289,8 +291,8 @@ fn a_retest_measures_what_did_not_pass_and_answers_for_all() {
         with(&[((9, 1), Defect::Cable(0.5)), ((20, 3), Defect::Down)]),
         &["fail 9 mlx5_1 cable", "fail 20 mlx5_3 port"],
     );
-    let ResumeState { evidence, hosts, passed } = ResumeState::after(first, &|_| true);
-    assert_eq!((hosts.len(), passed.len()), (5, 126));
+    let ResumeState { evidence, hosts, passed } = ResumeState::after(first.evidence, first.limits, &EVERYTHING);
+    assert_eq!((hosts.len(), passed.len()), (7, 120));
 
     let mut cluster = Simulation::new(32, 4, 1);
     cluster.plant((9, 1), Defect::Cable(0.5));
@@ -304,7 +306,7 @@ fn a_retest_measures_what_did_not_pass_and_answers_for_all() {
 #[test]
 fn a_retest_keeps_the_other_nics_busy_where_the_fault_needs_them() {
     let first = always(8, 4, with(&[((2, 0), Defect::Uplink(0.6))]), &["fail 2 mlx5_0 host"]);
-    let passed = ResumeState::after(first, &|_| true).passed;
+    let passed = ResumeState::after(first.evidence, first.limits, &EVERYTHING).passed;
     assert!(passed.len() == 28 && passed.iter().all(|nic| nic.host != host_name(2)));
 }
 
@@ -321,15 +323,13 @@ fn nics_are_missed_though_most_hosts_lack_one() {
 }
 
 #[test]
-fn most_ports_at_half_rate_show_and_fail_the_expected_rate() {
+fn most_ports_at_half_rate_fail_the_expected_rate() {
     let halved = |hosts: usize, expect_gbps| {
         let mut cluster = Simulation::new(8, 1, 0);
         (cluster.noise, cluster.limits.expect_gbps) = (0.0, expect_gbps);
         (0..hosts).for_each(|host| cluster.plant((host, 0), Defect::HalfRate));
         cluster.accept()
     };
-    let text = "3 of 8 have other rate on mlx5_0: 400 Gb/s where most have 200 Gb/s";
-    assert_eq!(halved(5, None).differences[0].text, text);
     let failed: Vec<_> =
         findings(&halved(5, Some(400.0))).into_iter().filter(|line| line.starts_with("fail")).collect();
     assert_eq!(failed, (0..5).map(|host| format!("fail {host} mlx5_0 port")).collect::<Vec<_>>());
@@ -400,5 +400,5 @@ fn unread_counters_and_untested_accelerators_are_noted() {
     evidence.hosts.iter_mut().for_each(|host| host.survey.as_mut().unwrap().accelerators = Some(8));
     let notes = judge(evidence, limits).notes;
     assert!(notes[0].text.contains("symbol_error on gpu00002 mlx5_0") && notes[0].hosts == [host_name(1)], "{notes:?}");
-    assert!(notes[1].text.starts_with("at least 6 of 8 accelerators went untested") && notes[1].hosts.len() == 4);
+    assert!(notes[1].text.starts_with("no measurement went through 24 GPUs") && notes[1].hosts.len() == 4);
 }

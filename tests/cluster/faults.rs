@@ -2,10 +2,11 @@
 
 use std::collections::HashSet;
 
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::model::{Model, assert_found, evidence};
-use crate::support::run;
+use crate::model::{MEASURING, Model, assert_found, evidence};
+use crate::support::{Running, eventually, run};
 
 const EIGHT_HOSTS: &str = "--hosts n[1-8] --mem mlu";
 /// The host, its model NICs' settings, and the finding.
@@ -99,7 +100,7 @@ fn a_front_end_nic_is_left_out() {
 fn the_optional_schedules_run_and_a_soak_finds_a_stall() {
     let model = Model::new(2);
     // Only a measurement of the soak lasts long enough to reach this request.
-    model.plant("n3", "1.stall=300000 1.stall_at=4500");
+    model.plant("n3", "1.stall=300000 1.stall_at=4500 1.stall_each_qp=1");
     let flags = "--hosts n[1-4] --all-pairs --cross-rail --soak 6s";
     let result = model.accept(flags).exits(1).json();
     assert_eq!(["pairs", "cross-rail", "soak"].map(|stage| measurements(&result, stage).len()), [24, 8, 24]);
@@ -124,4 +125,36 @@ fn a_late_nic_is_named() {
         run(&mut model.command("--hosts n[1-4] --test lat --duration 200ms --latency-factor 8")).exits(1).json();
     assert_found(&result, &["fail n2 model_0 slot"], 3);
     assert!(evidence(&result, 0).contains("read latency"));
+}
+
+#[test]
+fn the_flags_of_the_path_and_the_traffic_reach_every_flow() {
+    let model = Model::new(1);
+    model.on_login("all", "nic+=' nics=1 gbps=100 nap=2000 tenant=18'");
+    let flags = "--hosts n[1-2] --op read --bidir --mtu 1024 --ack-timeout 1s --min-dip 20ms --no-relaxed-ordering";
+    let result = model.accept(flags).exits(0).json();
+    assert_eq!((&result["settings"]["op"], &result["settings"]["mtu"]), (&"read".into(), &1024.into()));
+    model.accept("--hosts n[1-2] --pkey-index 1").exits(0);
+    // At index 0 both are limited members.
+    model.accept("--hosts n[1-2] --pkey-index 0").exits(1);
+    for refused in
+        ["--qps 5000", "--size 4G", "--mtu 1000", "--pool fine", "--threads 8 --qps 2", "--op read --inline 8"]
+    {
+        run(&mut model.command(&format!("--hosts n1 --dry-run {refused}"))).exits(2);
+    }
+}
+
+#[test]
+fn an_interrupted_soak_keeps_what_it_measured() {
+    let model = Model::new(1);
+    let running = Running::start(&mut model.command(&format!("--hosts n[1-2] --soak 1h {MEASURING}")));
+    eventually("the soak to start", || running.output().contains("soak, round 1").then_some(()));
+    // Nothing says when its flow has connected and begun.
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    running.signal(Signal::SIGINT);
+    let result = running.finish().exits(130).json();
+    let soak = measurements(&result, "soak");
+    assert!(soak.len() == 1 && soak[0]["cut_short"] == true && soak[0]["gbps"].as_f64() > Some(35.0), "{soak:?}");
+    assert_eq!(result["verdict"], "incomplete");
+    model.leaves_nothing_running();
 }

@@ -3,11 +3,14 @@
 mod bad_input;
 mod blame;
 mod faults;
+mod fleets;
 mod jobs;
 mod keeping;
 mod launching;
 mod model;
+mod properties;
 mod reports;
+mod retests;
 #[path = "../../benches/simulation/mod.rs"]
 mod simulation;
 mod snapshots;

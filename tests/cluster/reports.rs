@@ -21,6 +21,17 @@ fn read(lab: &Lab, name: &str) -> String {
     fs::read_to_string(lab.path(name)).unwrap()
 }
 
+/// Whether `new` has all that `old` has, with the same values.
+fn holds(new: &Value, old: &Value) -> bool {
+    match old {
+        Value::Object(fields) => fields.iter().all(|(name, value)| holds(&new[name], value)),
+        Value::Array(items) => new
+            .as_array()
+            .is_some_and(|new| new.len() == items.len() && new.iter().zip(items).all(|(new, old)| holds(new, old))),
+        _ => new == old,
+    }
+}
+
 #[test]
 fn a_result_and_its_journal_say_the_same() {
     let lab = lab();
@@ -28,9 +39,9 @@ fn a_result_and_its_journal_say_the_same() {
     for name in ["accept.json", "accept.jsonl"] {
         let result = lab.run_without_nic(&format!("report {name} --format json")).exits(1).json();
         assert_found(&result, &FOUND, 6);
-        assert!(
-            ["kind", "started", "limits", "nics", "measurements"].iter().all(|field| result[field] == saved[field])
-        );
+        for field in ["kind", "started", "limits", "nics", "measurements"] {
+            assert!(holds(&result[field], &saved[field]), "{field}");
+        }
     }
 }
 
@@ -155,17 +166,25 @@ fn doctor_and_the_fleet_diff_have_their_say() {
     fs::write(lab.path("edited.json"), result.to_string()).unwrap();
 
     let result = lab.run_without_nic("report edited.json --fail-percent 50 --format json").exits(1).json();
-    assert_found(&result, &[&["fail n1 model_1 gpu-path"], &FOUND[..]].concat(), 5);
-    assert!(evidence(&result, 2).contains("in loopback") && evidence(&result, 2).contains("doctor's acs check"));
+    assert_found(&result, &[&FOUND[..], &["warn n1 model_1 gpu-path"]].concat(), 5);
+    assert!(evidence(&result, 1).contains("in loopback") && evidence(&result, 1).contains("doctor's acs check"));
     assert_eq!(result["notes"][0]["hosts"], json!(["n1"]));
-    let text = "1 of 4 has other firmware on model_0: 0.9 where most have 1.0.0";
+    let text = "firmware on model_0 is 0.9 on 1 of 4 hosts, and 1.0.0 on most";
     assert_eq!(result["differences"], json!([{"text": text, "hosts": ["n4"]}]));
 }
 
 #[test]
 fn a_retest_cannot_claim_stages_or_settings_that_the_kept_measurements_lack() {
     let lab = lab();
-    for change in ["--soak 2h", "--all-pairs", "--cross-rail", "--tclass 106", "--duration 1m"] {
+    for change in [
+        "--soak 2h",
+        "--all-pairs",
+        "--cross-rail",
+        "--tclass 106",
+        "--duration 1m",
+        "--pkey-index 1",
+        "--ack-timeout 1s",
+    ] {
         let flag = change.split(' ').next().unwrap();
         lab.run_without_nic(&format!("accept --dry-run --retest accept.json {change}")).exits(2).says(flag);
     }

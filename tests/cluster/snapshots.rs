@@ -156,7 +156,7 @@ fn accidents() {
         ("a dip", |reading| reading.worst_interval_gbps = reading.gbps.map(|_| 1.0)),
         ("a long path", |reading| reading.latency_us = reading.latency_us.map(|latency| latency * 2.5)),
         ("damaged packets", |reading| count(reading, "port_rcv_errors", Class::Link)),
-        ("PCIe errors", |reading| count(reading, "aer_dev_correctable", Class::Pcie)),
+        ("PCIe errors", |reading| count(reading, "aer_dev_nonfatal", Class::Pcie)),
         ("loss", |reading| count(reading, "packet_seq_err", Class::Retransmit)),
     ];
     type IsHit = fn(Place, Place, usize) -> bool;

@@ -64,7 +64,7 @@ fn what_the_hardware_lacks_is_named_and_exits_3() {
         ("max_inline=32 trims_inline=1", "--inline 64", "unsupported", "it does grant 32"),
         ("max_depth=500", "--depth 600", "unsupported", "does not grant --depth 600; it does grant 500"),
         ("nics=2 0.tenant=17 1.tenant=18", "--nic model_0 --peer-nic model_1 --pkey-index 1", "no-path", "0x0011"),
-        ("", "--hugepages --size 8 --span 900G", "memory", "vm.nr_hugepages"),
+        ("", "--hugepages --size 8 --span 900G", "memory", "hugepages-2048kB/nr_hugepages"),
     ];
     let lab = Lab::new();
     for (nic, flags, code, message) in cases {

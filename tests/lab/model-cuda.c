@@ -2,6 +2,7 @@
 // cards fails without peer access, where the real driver would stage it. With OLD it cannot export a dma-buf.
 #define PREFIX "MODEL_CUDA_"
 #include "model-device.h"
+#include <fcntl.h>
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201,
        PEER_ACCESS_UNSUPPORTED = 217, ILLEGAL_ADDRESS = 700, PEER_ACCESS_ALREADY_ENABLED = 704, NOT_SUPPORTED = 801 };
@@ -44,6 +45,7 @@ int cuDeviceGetPCIBusId(char *text, int room, int gpu) {
 int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
     NEED_GPU(gpu);
     switch (attribute) {
+    case 20: return *value = getenv("MODEL_CUDA_EXCLUSIVE") ? 3 : 0, OK;
     case 75: return *value = 9, OK;
     case 76: return *value = 0, OK;
     case 116: return *value = SETTING("RDMA", 1), OK;
@@ -52,8 +54,17 @@ int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
     }
 }
 
+// In exclusive-process mode, the process that holds the lock on this file has the cards.
+static bool may_use_cards(void) {
+    static int fd = -1;
+    const char *path = getenv("MODEL_CUDA_EXCLUSIVE");
+    if (path && fd < 0) fd = open(path, O_CREAT | O_RDWR | O_CLOEXEC, 0600);
+    return !path || !lockf(fd, F_TLOCK, 0);
+}
+
 int cuDevicePrimaryCtxRetain(struct context **context, int gpu) {
     NEED_GPU(gpu);
+    if (!may_use_cards()) return 46;  // CUDA_ERROR_DEVICE_UNAVAILABLE
     *context = &contexts[gpu - HANDLE];
     return (*context)->card = gpu - HANDLE, OK;
 }
@@ -113,6 +124,6 @@ int cuMemcpyAsync(uint64_t to, uint64_t from, size_t n, struct stream *stream) {
 int cuMemGetHandleForAddressRange(int *fd, uint64_t address, size_t length, int type, uint64_t flags) {
     NEED_CURRENT;
     if (!SETTING("DMABUF", 1)) return NOT_SUPPORTED;
-    return type == HANDLE_DMA_BUF_FD && !flags && export(fd, address, length) ? OK : INVALID_VALUE;
+    return type == HANDLE_DMA_BUF_FD && flags <= SETTING("PCIE_MAPPING", 0) && export(fd, address, length) ? OK : INVALID_VALUE;
 }
 #endif

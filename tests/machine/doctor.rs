@@ -1,7 +1,7 @@
 //! Each planted fault gives its own finding, and no other.
 
 use crate::support::{BINARY, run};
-use crate::tree::{ACS_CONTROL, DEVICE_CONTROL, Tree, checks};
+use crate::tree::{ACS_CONTROL, DEVICE_CONTROL, NVIDIA, Tree, checks};
 
 type Plant = fn(&Tree);
 
@@ -49,7 +49,7 @@ fn each_fault_is_found_with_its_subject() {
         (|tree| tree.poke("86:00.0", DEVICE_CONTROL, 0x0050), "warn max-read-request 86:00.0"),
         (|tree| tree.poke("86:00.0", DEVICE_CONTROL, 0x5010), "warn max-payload 86:00.0"),
         (|tree| tree.poke("86:00.0", DEVICE_CONTROL, 0x5040), "warn relaxed-ordering 86:00.0"),
-        (|tree| tree.set("15:00.0", "resource", "0x00000000e0000000 0x00000000efffffff 0x14220c"), "fail bar 15:00.0"),
+        (|tree| tree.set("15:00.0", "resource", "0x00000000e0000000 0x00000000efffffff 0x14220c"), "warn bar 15:00.0"),
         (|tree| tree.write("devices/system/cpu/cpu0/cpufreq/scaling_governor", "powersave"), "warn governor host"),
     ];
     for (plant, finding) in faults {
@@ -73,7 +73,7 @@ fn a_port_that_is_not_active_fails_and_costs_its_gpu_its_nic() {
 #[test]
 fn roce_faults_are_found() {
     let faults: [(Plant, &str); 5] = [
-        (|tree| tree.port("model_1", "gids/3", "::"), "fail gid model_1:1"),
+        (|tree| tree.port("model_1", "gids/3", "::"), "warn gid model_1:1"),
         (
             |tree| {
                 ["1", "3"].iter().for_each(|at| tree.port("model_1", &format!("gid_attrs/types/{at}"), "IB/RoCE v1"))
@@ -171,4 +171,56 @@ fn registration_moves_data_by_each_route() {
         ran.says(evidence);
     }
     assert!(checks(&lab.run("", "doctor --mem cuda --format json")).contains(&"fail runtime host".into()));
+}
+
+#[test]
+fn acs_may_redirect_where_the_nics_translated_requests_pass() {
+    for (control, has_ats, findings) in [(0x5d, true, 0), (0x1d, true, 1), (0x5d, false, 1)] {
+        let tree = Tree::healthy();
+        tree.poke("12:01.0", ACS_CONTROL, control);
+        // The NIC's first extended capability becomes ATS.
+        tree.poke("16:00.0", 0x100, 0x0f);
+        tree.poke("16:00.0", 0x106, u16::from(has_ats) << 15);
+        assert_eq!(tree.findings(), vec!["fail acs 12:01.0"; findings]);
+    }
+}
+
+#[test]
+fn a_low_link_only_warns_where_its_other_end_cannot_be_seen() {
+    let flat = Tree::new();
+    flat.nic("05:00.0", 0, "model_0", 400);
+    flat.set("05:00.0", "current_link_speed", "16.0 GT/s PCIe");
+    assert_eq!(flat.findings(), ["warn pcie-link 05:00.0"]);
+
+    let emulated = Tree::healthy();
+    emulated.set("10:01.0", "vendor", "0x1b36");
+    emulated.set("11:00.0", "current_link_width", "1");
+    assert_eq!(emulated.findings(), [""; 0]);
+}
+
+#[test]
+fn a_gpus_narrow_link_fails_once_the_gpu_is_busy_and_a_small_bar_once_registration_does() {
+    let tree = Tree::new();
+    tree.function("17:01.0/18:00.0/19:00.0/1a:00.0", 0, NVIDIA);
+    tree.nic("17:01.0/18:00.0/19:01.0/1b:00.0", 0, "model_0", 400);
+    tree.set("1a:00.0", "current_link_speed", "2.5 GT/s PCIe");
+    tree.set("1a:00.0", "current_link_width", "8");
+    tree.set("1a:00.0", "resource", "0x00000000e0000000 0x00000000efffffff 0x14220c");
+    assert_eq!(tree.findings(), ["warn pcie-link 1a:00.0", "warn bar 1a:00.0"]);
+    let tree = Tree(tree.0.under("model-cuda").with("MODEL_CUDA_CARDS", "1"));
+    for (nic, bar) in [("", "warn bar 1a:00.0"), ("dmabuf=0 peermem=0", "fail bar 1a:00.0")] {
+        let checks = checks(&tree.0.run(nic, "doctor --format json"));
+        assert!(checks.contains(&"fail pcie-link 1a:00.0".into()) && checks.contains(&bar.into()), "{checks:?}");
+    }
+}
+
+#[test]
+fn an_mi300a_needs_no_bar_and_a_tenants_port_no_default_partition() {
+    let tree = Tree::healthy();
+    tree.set("15:00.0", "device", "0x74a0");
+    tree.set("15:00.0", "resource", "0x00000000e0000000 0x00000000e00fffff 0x14220c");
+    tree.port("model_0", "pkeys/0", "0x7fff");
+    assert_eq!(tree.findings(), ["warn port model_0:1"]);
+    tree.port("model_0", "pkeys/1", "0x8012");
+    assert_eq!(tree.findings(), [""; 0]);
 }

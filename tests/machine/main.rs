@@ -3,6 +3,7 @@
 mod context;
 mod damaged;
 mod doctor;
+mod fabric;
 mod pairing;
 #[path = "../support/mod.rs"]
 mod support;

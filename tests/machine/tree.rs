@@ -46,7 +46,7 @@ impl Tree {
         fs::write(path, format!("{text}\n")).unwrap();
     }
 
-    fn link(&self, path: &str, target: &Path) {
+    pub fn link(&self, path: &str, target: &Path) {
         let path = self.path(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         symlink(target, path).unwrap();

@@ -70,7 +70,7 @@ fn what_is_not_supported_is_refused_by_name() {
         ("ib_write_lat -b", 2, "-b concerns bandwidth"),
         ("ib_write_lat --use_cuda=0", 2, "add --write_with_imm"),
         ("ib_atomic_bw", 2, "name one of ib_write_bw"),
-        ("ib_write_bw --use_cuda=0 --use_cuda_dmabuf --use_data_direct", 3, "--use_data_direct needs"),
+        ("ib_write_bw --use_cuda=0 --use_cuda_dmabuf --use_data_direct", 3, "Data Direct needs"),
         // The stand-in driver refuses the flag, as some cards do, which shows that it is passed on.
         ("ib_write_bw --use_cuda=0 --use_cuda_dmabuf --use_cuda_pcie_mapping", 3, "cuMemGetHandleForAddressRange"),
     ];

@@ -65,6 +65,9 @@ impl Driver for Api {
             card_details,
             supports_dmabuf,
             rdma_obstacle,
+            is_exclusive: |api, card| {
+                api.attribute(card, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) == Some(CU_COMPUTEMODE_EXCLUSIVE_PROCESS)
+            },
             allocate,
             queue,
         }

@@ -64,6 +64,7 @@ impl Driver for Api {
             pools: |api| if api.cnMallocPeerAble.is_some() { &POOLS } else { &POOLS[..PEERABLE] },
             card_details: |_, _| Vec::new(),
             rdma_obstacle: |_, _| None,
+            is_exclusive: |_, _| false,
             details,
             supports_dmabuf,
             allocate,

@@ -80,6 +80,7 @@ pub fn describe(api: &Api, gpus: &[Gpu], index: usize) -> Device {
         ]),
         links: (0..gpus.len()).filter(|to| *to != index).filter_map(|to| link(api, gpu, &gpus[to], to)).collect(),
         rdma_obstacle: (large_bar == Some(false)).then(|| SMALL_BAR.into()),
+        is_exclusive: false,
     }
 }
 

@@ -6,25 +6,27 @@ use anyhow::Result;
 use backends::Kind;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
+use crate::cli::path_flags::{PathFlags, TuningFlags};
+use crate::cluster::fleet::is_among;
 use crate::cluster::hosts;
-use crate::cluster::settings::Settings;
+use crate::cluster::settings::{Settings, Traffic};
 use crate::failure::{fail, failure};
-use crate::plan::Test;
 use crate::plan::units::{parse_duration, parse_size};
+use crate::plan::{Op, Register, Test, Verify};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Measuring")]
 pub struct MeasuringFlags {
-    /// host, rocm, mlu or cuda; each NIC uses the accelerator nearest to it [default: host]
+    /// host, rocm, mlu or cuda; every accelerator is measured through the NIC nearest to it [default: host]
     #[arg(long, value_name = "KIND")]
     mem: Option<Kind>,
-    /// The rails to test, by what most hosts call their NICs, as in 'mlx5_[0-7]' [default: all]
+    /// The rails to test, by what most hosts call their NICs, as in 'mlx5_[0-7]' [default: all of the fabric]
     #[arg(long, value_name = "LIST")]
     nic: Vec<String>,
-    /// Rails to leave out, such as a front-end NIC's
+    /// Further rails to leave out
     #[arg(long, value_name = "LIST")]
     exclude_nic: Vec<String>,
-    /// Write bandwidth, read latency, or both [default: bw,lat]
+    /// Bandwidth, read latency, or both [default: bw,lat]
     #[arg(long, value_delimiter = ',', value_parser = tests())]
     test: Vec<Test>,
     /// Of each test of each measurement [default: 2s]
@@ -33,18 +35,27 @@ pub struct MeasuringFlags {
     /// Of a message in the bandwidth test [default: 1M]
     #[arg(long, value_parser = parse_size)]
     size: Option<u64>,
-    /// Requests in flight on each queue pair in the bandwidth test [default: 128]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
-    depth: Option<u32>,
-    /// Queue pairs in the bandwidth test [default: 4]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
-    qps: Option<u32>,
-    /// The traffic class that production uses
+    /// The operation of the bandwidth test [default: write]
     #[arg(long)]
-    tclass: Option<u8>,
-    /// The service level that production uses
-    #[arg(long, value_parser = clap::value_parser!(u8).range(..16))]
-    sl: Option<u8>,
+    op: Option<Op>,
+    /// Both directions of a pair at once; the slower one counts
+    #[arg(long)]
+    bidir: bool,
+    /// When the payload is checked [default: end]
+    #[arg(long)]
+    verify: Option<Verify>,
+    /// How long a dip must last to count [default: 10ms]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    min_dip: Option<Duration>,
+    /// The device's pool: coarse, fine or extended on ROCm; peerable on MLU
+    #[arg(long)]
+    pool: Option<String>,
+    /// How device memory is registered [default: auto]
+    #[arg(long, value_name = "ROUTE")]
+    register: Option<Register>,
+    /// Take host buffers from the reserved 2 MiB pages
+    #[arg(long)]
+    hugepages: bool,
     /// Pair each NIC with every other of its rail, not with three
     #[arg(long)]
     all_pairs: bool,
@@ -54,6 +65,16 @@ pub struct MeasuringFlags {
     /// Also keep all NICs busy for this long, and judge the worst interval and the counters
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     soak: Option<Duration>,
+    #[command(flatten)]
+    tuning: TuningFlags,
+    #[command(flatten)]
+    path: PathFlags,
+    /// The GID on every NIC [default: RoCE v2, routable, on the peer's subnet]
+    #[arg(long, value_name = "INDEX", help_heading = "The path")]
+    gid_index: Option<u8>,
+    /// The partition key on every NIC [default: the first that both ends are full members of]
+    #[arg(long, value_name = "INDEX", help_heading = "The path")]
+    pkey_index: Option<u16>,
 }
 
 fn tests() -> impl TypedValueParser<Value = Test> {
@@ -61,6 +82,19 @@ fn tests() -> impl TypedValueParser<Value = Test> {
 }
 
 impl MeasuringFlags {
+    /// For a retest, in which `--nic` and `--exclude-nic` say which rails to test again, and take none out of the result.
+    pub fn over_earlier(&self, earlier: Settings) -> Result<(Settings, impl Fn(&str) -> bool + use<>)> {
+        let asked = self.over(Settings { nics: Vec::new(), excluded_nics: Vec::new(), ..earlier.clone() })?;
+        let (named, excluded) = (asked.nics.clone(), asked.excluded_nics.clone());
+        let Settings { mut nics, mut excluded_nics, .. } = earlier;
+        if !nics.is_empty() {
+            nics.extend(named.iter().filter(|name| !nics.contains(name)).cloned().collect::<Vec<_>>());
+        }
+        excluded_nics.retain(|name| !named.contains(name));
+        let is_meant = move |rail: &str| (named.is_empty() || is_among(&named, rail)) && !is_among(&excluded, rail);
+        Ok((Settings { nics, excluded_nics, ..asked }, is_meant))
+    }
+
     pub fn over(&self, settings: Settings) -> Result<Settings> {
         let rails = |flag: &str, lists: &[String], usual: Vec<String>| match hosts::expand(&lists.join(",")) {
             _ if lists.is_empty() => Ok(usual),
@@ -76,10 +110,11 @@ impl MeasuringFlags {
             tests: if self.test.is_empty() { settings.tests } else { tests.collect() },
             seconds: self.duration.map_or(settings.seconds, |duration| duration.as_secs_f64()),
             size: self.size.unwrap_or(settings.size),
-            depth: self.depth.or(settings.depth),
-            qps: self.qps.or(settings.qps),
-            tclass: self.tclass.or(settings.tclass),
-            sl: self.sl.or(settings.sl),
+            depth: self.tuning.depth.or(settings.depth),
+            qps: self.tuning.qps.or(settings.qps),
+            tclass: self.path.tclass.or(settings.tclass),
+            sl: self.path.sl.or(settings.sl),
+            traffic: self.traffic(settings.traffic),
             nics: rails("--nic", &self.nic, settings.nics)?,
             excluded_nics: rails("--exclude-nic", &self.exclude_nic, settings.excluded_nics)?,
             all_pairs: self.all_pairs || settings.all_pairs,
@@ -87,22 +122,42 @@ impl MeasuringFlags {
             soak_seconds: self.soak.map(|soak| soak.as_secs_f64()).or(settings.soak_seconds),
         })
     }
+
+    fn traffic(&self, usual: Traffic) -> Traffic {
+        let Self { tuning, path, .. } = self;
+        let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
+        Traffic {
+            op: self.op.or(usual.op),
+            bidir: self.bidir || usual.bidir,
+            verify: self.verify.or(usual.verify),
+            min_dip_seconds: seconds(self.min_dip).or(usual.min_dip_seconds),
+            threads: tuning.threads.or(usual.threads),
+            batch: tuning.batch.or(usual.batch),
+            signal_every: tuning.signal_every.or(usual.signal_every),
+            inline: tuning.inline.or(usual.inline),
+            span: tuning.span.or(usual.span),
+            pool: self.pool.clone().or(usual.pool),
+            register: self.register.or(usual.register),
+            hugepages: self.hugepages || usual.hugepages,
+            gid_index: self.gid_index.or(usual.gid_index),
+            pkey_index: self.pkey_index.or(usual.pkey_index),
+            connect: path.connect.or(usual.connect),
+            mtu: path.mtu.or(usual.mtu),
+            no_relaxed_ordering: path.no_relaxed_ordering || usual.no_relaxed_ordering,
+            ack_timeout_seconds: seconds(path.ack_timeout).or(usual.ack_timeout_seconds),
+        }
+    }
 }
 
 /// A result names one set of stages and settings, which must be true of the measurements that a retest keeps.
-pub fn changed_flag(old: &Settings, new: &Settings) -> Option<&'static str> {
-    let changes = [
-        ("--mem", old.memory != new.memory),
-        ("--size", old.size != new.size),
-        ("--test", old.tests != new.tests),
-        ("--all-pairs", old.all_pairs != new.all_pairs),
-        ("--cross-rail", old.cross_rail != new.cross_rail),
-        ("--soak", old.soak_seconds != new.soak_seconds),
-        ("--duration", old.seconds != new.seconds),
-        ("--depth", old.depth != new.depth),
-        ("--qps", old.qps != new.qps),
-        ("--tclass", old.tclass != new.tclass),
-        ("--sl", old.sl != new.sl),
-    ];
-    changes.into_iter().find_map(|(flag, is_changed)| is_changed.then_some(flag))
+pub fn changed_flag(old: &Settings, new: &Settings) -> Option<String> {
+    let [old, new] = [old, new].map(|settings| serde_json::to_value(settings).unwrap_or_default());
+    let mut fields = old.as_object()?.iter().filter(|(field, _)| !field.ends_with("nics"));
+    let (field, _) = fields.find(|(field, value)| new[field] != **value)?;
+    Some(match field.as_str() {
+        "memory" => "mem".into(),
+        "tests" => "test".into(),
+        "seconds" => "duration".into(),
+        field => field.trim_end_matches("_seconds").replace('_', "-"),
+    })
 }

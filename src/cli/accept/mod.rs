@@ -16,7 +16,7 @@ use crate::cluster::coordinator::Coordinator;
 use crate::cluster::evidence::Evidence;
 use crate::cluster::forecast::Forecast;
 use crate::cluster::limits::ClusterLimits;
-use crate::cluster::resume::ResumeState;
+use crate::cluster::resume::{Allowed, ResumeState};
 use crate::cluster::settings::Settings;
 use crate::cluster::verdict::Acceptance;
 use crate::cluster::{campaign, job, judge};
@@ -113,13 +113,14 @@ impl Flags {
         };
         let (evidence, limits) = Saved::open(path)?.evidence()?;
         let limits = self.limits.apply(limits)?;
-        let settings = self.measuring.over(evidence.settings.clone())?;
+        let (settings, is_meant) = self.measuring.over_earlier(evidence.settings.clone())?;
         if let Some(flag) = changed_flag(&evidence.settings, &settings) {
             let path = path.display();
-            fail!(Usage, "a retest keeps what passed in {path}, so it keeps that run's {flag}; start a new run");
+            fail!(Usage, "a retest keeps what passed in {path}, so it keeps that run's --{flag}; start a new run");
         }
         let allowed = |host: &str| named.as_ref().is_none_or(|named| named.contains(host)) && !excluded.contains(host);
-        let resume_state = ResumeState::after(judge::judge(Evidence { settings, ..evidence }, limits), &allowed);
+        let allowed = Allowed { host: &allowed, rail: &is_meant };
+        let resume_state = ResumeState::after(Evidence { settings, ..evidence }, limits, &allowed);
         if resume_state.hosts.is_empty() {
             warn(format_args!("{} leaves nothing to retest on these hosts", path.display()));
         }

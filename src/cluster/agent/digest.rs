@@ -1,69 +1,28 @@
 //! The part of each result that the judge needs: a thousand hosts send it to one.
 
-use std::collections::BTreeMap;
-
-use anyhow::Result;
-
-use crate::checks::Health;
-use crate::cluster::evidence::{Counter, Kind, Port, Reading, Side, Survey, SurveyedPort, UnreadCounter};
-use crate::cluster::protocol::RELEASE;
-use crate::doctor::diagnose;
-use crate::doctor::inventory::{Inventory, ListedNic};
+use crate::cluster::evidence::{Code, Counter, Reading, Side, UnreadCounter};
 use crate::machine::counters::{Class, Counters, class_of};
-use crate::machine::pairing::PairMap;
-use crate::machine::probe::{Open, Probe};
 use crate::measure::result::RunResult;
-use crate::measure::row::Figures;
-
-/// What `devices` and `doctor` say of this host.
-pub fn survey(memory: Kind, pairs: &PairMap) -> Result<Survey> {
-    let probe = Probe::new(Some(memory), Open::All, pairs)?;
-    let inventory = Inventory::of(&probe);
-    let ports = inventory.nics.iter().flat_map(|nic| ports(nic, &inventory)).collect();
-    let mut facts = inventory.settings;
-    facts.insert("version of rdma-gpu-bench".into(), RELEASE.into());
-    facts.extend(probe.cards().map(|(_, card, _)| ("accelerators".into(), card.name.clone())));
-    Ok(Survey {
-        ports,
-        verbs_absent: inventory.verbs_absent,
-        accelerators: (memory != Kind::Host).then(|| probe.cards().count()),
-        facts,
-        checks: diagnose(&probe, &[], pairs).checks.into_iter().filter(|check| check.status >= Health::Warn).collect(),
-    })
-}
-
-fn ports(nic: &ListedNic, inventory: &Inventory) -> Vec<SurveyedPort> {
-    let function = inventory.tree.iter().find(|function| Some(&function.pci) == nic.pci.as_ref());
-    let link = function.and_then(|link| Some(format!("{} GT/s x{}", link.link_speed?, link.link_width?)));
-    let facts = |port: &Port| -> BTreeMap<String, String> {
-        let mtu = port.mtu.filter(|_| port.is_active()).map(|mtu| mtu.to_string());
-        let facts = [("firmware", &nic.firmware), ("board", &nic.board), ("PCIe link", &link), ("MTU", &mtu)];
-        facts.into_iter().filter_map(|(name, value)| Some((name.into(), value.clone()?))).collect()
-    };
-    let ports = nic.ports.iter().map(|port| SurveyedPort {
-        nic: if nic.ports.len() > 1 { format!("{}:{}", nic.name, port.number) } else { nic.name.clone() },
-        pci: nic.pci.clone(),
-        place: nic.place.clone(),
-        usable: nic.usable,
-        link: port.clone(),
-        facts: facts(port),
-    });
-    ports.collect()
-}
+use crate::measure::row::{Bandwidth, Figures};
 
 pub fn reading(result: &RunResult) -> Reading {
     let mut reading = Reading { error: result.error.clone().map(Box::new), ..Reading::default() };
     for row in &result.results {
         reading.verified = reading.verified.into_iter().chain(row.verified).min();
+        reading.cut_short |= row.cut_short;
         match &row.figures {
             Figures::Bw(figures) => {
-                reading.gbps = Some(figures.gbps);
-                reading.worst_interval_gbps = figures.worst_interval_gbps;
+                reading.off_cpu_share = figures.share_lost_off_cpu();
+                // With both directions at once, the worse one counts.
+                reading.gbps = figures.reverse_gbps.into_iter().chain([gbps_while_fed(figures)]).reduce(f64::min);
+                let worst = figures.worst_interval_gbps.into_iter().chain(figures.reverse_worst_interval_gbps);
+                reading.worst_interval_gbps = worst.reduce(f64::min);
             }
             Figures::Lat(figures) => reading.latency_us = Some(figures.latency_us.p50),
             Figures::Reg(_) => {}
         }
     }
+    reading.error.take_if(|error| reading.cut_short && matches!(error.code, Code::Interrupted | Code::PeerLost));
     for (at, end) in [(Side::From, &result.local), (Side::To, &result.remote)] {
         let Counters { rose, unknown } = end.counters.clone().unwrap_or_default();
         let matters = |name: &String| matches!(class_of(name), Some(Class::Link | Class::Pcie));
@@ -76,4 +35,12 @@ pub fn reading(result: &RunResult) -> Reading {
         }));
     }
     reading
+}
+
+/// A stall of our own thread is not the link's. The link gets no more credit than an interval has shown it to deserve.
+fn gbps_while_fed(figures: &Bandwidth) -> f64 {
+    match figures.share_lost_off_cpu().zip(figures.best_interval_gbps) {
+        Some((lost, best)) => (figures.gbps / (1.0 - lost)).min(best).max(figures.gbps),
+        None => figures.gbps,
+    }
 }

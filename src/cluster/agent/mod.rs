@@ -4,6 +4,7 @@ mod address;
 mod control;
 mod digest;
 mod pool;
+mod survey;
 pub mod worker;
 
 use std::io::{BufRead, BufReader, Read, Write};
@@ -113,6 +114,7 @@ impl Agent {
             Order::Connect { flow, plan, peer } => self.pool().map(|pool| pool.connect(flow, plan, peer)),
             Order::Start { at } => self.pool().map(|pool| pool.start(at)),
             Order::End => self.pool().map(Pool::end_job),
+            Order::Interrupt => self.pool().map(Pool::interrupt),
             Order::Alive => Ok(()),
         }
     }
@@ -131,5 +133,5 @@ fn read_orders(input: impl Read + Send + 'static, inputs: Sender<Input>) -> Resu
         }
         let _ = inputs.send(Input::End);
     });
-    reader.map(drop).context("cannot start a thread; raise `ulimit -u`")
+    reader.map(drop).map_err(crate::spawn::no_thread)
 }

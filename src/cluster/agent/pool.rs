@@ -20,7 +20,7 @@ use super::worker::{MAX_FRAME, Setup, Task, WorkerReport};
 use crate::cluster::evidence::{Code, Failure, Kind};
 use crate::cluster::launch::last_words::LastWords;
 use crate::cluster::protocol::{FlowId, Reply};
-use crate::plan::{NicChoice, Placement, Plan};
+use crate::plan::{Accelerator, NicChoice, Placement, Plan};
 use crate::process;
 use crate::protocol::frame;
 use crate::verbs::NO_SCATTER_TO_CQE;
@@ -37,6 +37,8 @@ pub struct WorkerEvent(usize, Result<WorkerReport, LastWords>);
 enum Duty {
     Survey,
     Flows(Option<NicChoice>, Kind),
+    /// All flows through a GPU that only one process can use, by its index.
+    ExclusiveGpu(usize),
 }
 
 struct WorkerProcess {
@@ -54,6 +56,8 @@ pub struct Pool {
     notify: Arc<dyn Fn(WorkerEvent) + Send + Sync>,
     workers: BTreeMap<usize, WorkerProcess>,
     started: usize,
+    /// By index, as the survey found them.
+    exclusive_gpus: HashSet<usize>,
     /// Since when the job has been ending.
     ending: Option<Instant>,
     replies: Vec<Reply>,
@@ -67,6 +71,7 @@ impl Pool {
             notify: Arc::new(notify),
             workers: BTreeMap::new(),
             started: 0,
+            exclusive_gpus: HashSet::new(),
             ending: None,
             replies: Vec::new(),
         }
@@ -89,6 +94,10 @@ impl Pool {
         self.tell_the_busy(&Task::Start(at));
     }
 
+    pub fn interrupt(&mut self) {
+        self.tell_the_busy(&Task::Interrupt);
+    }
+
     pub fn end_job(&mut self) {
         self.tell_the_busy(&Task::Cancel);
         self.ending = Some(Instant::now());
@@ -101,7 +110,11 @@ impl Pool {
     }
 
     fn assign(&mut self, flow: FlowId, placement: &Placement, task: &Task) {
-        match self.worker_for(Duty::Flows(placement.nic.clone(), placement.kind()), placement.kind()) {
+        let duty = match placement.memory.as_ref().and_then(|memory| memory.accelerator.as_ref()) {
+            Some(Accelerator::Index(index)) if self.exclusive_gpus.contains(index) => Duty::ExclusiveGpu(*index),
+            _ => Duty::Flows(placement.nic.clone(), placement.kind()),
+        };
+        match self.worker_for(duty, placement.kind()) {
             Ok(worker) => {
                 worker.flows.insert(flow);
                 worker.tell(task);
@@ -158,7 +171,9 @@ impl Pool {
         match event {
             Ok(WorkerReport::Reply(reply)) => {
                 // The survey opened every GPU, and must not keep them.
-                if worker.duty == Duty::Survey {
+                if let Reply::Surveyed(survey) = &reply {
+                    let gpus = survey.ports.iter().flat_map(|port| &port.gpus);
+                    self.exclusive_gpus = gpus.filter(|gpu| gpu.is_exclusive).map(|gpu| gpu.index).collect();
                     self.dismiss(number);
                 }
                 self.replies.push(reply);

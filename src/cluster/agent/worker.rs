@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::digest;
+use super::{digest, survey};
 use crate::cluster::evidence::{Code, Failure, Kind};
 use crate::cluster::protocol::{FlowId, FlowResult, Reply};
 use crate::cluster::secret::Secret;
@@ -49,6 +49,8 @@ pub(super) enum Task {
     Start(Duration),
     /// Stop waiting for peers and barriers.
     Cancel,
+    /// The same, and cut short what is running.
+    Interrupt,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,13 +78,17 @@ pub fn run(pairs: PairMap) -> Result<()> {
     let mut flows = Vec::new();
     while let Ok(task) = frame::read(&socket, MAX_FRAME) {
         match task {
-            Task::Survey(memory) => worker.reply(Reply::Surveyed(Box::new(digest::survey(memory, &worker.pairs)?))),
+            Task::Survey(memory) => worker.reply(Reply::Surveyed(Box::new(survey::survey(memory, &worker.pairs)?))),
             Task::Listen(flow) => flows.push(worker.spawn(flow, move |worker, starts| worker.serve(flow, starts))?),
             Task::Connect { flow, plan, peer } => {
                 flows.push(worker.spawn(flow, move |worker, starts| Ok(worker.send(flow, &plan, peer, starts)))?);
             }
             Task::Start(at) => flows.retain(|starts| starts.send(at).is_ok()),
             Task::Cancel => flows.clear(),
+            Task::Interrupt => {
+                crate::interrupt::raise();
+                flows.clear();
+            }
         }
     }
     Ok(())

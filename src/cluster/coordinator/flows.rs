@@ -93,6 +93,12 @@ impl<'a> Flows<'a> {
         }
     }
 
+    /// Asks the sending end of each flow for what it has so far.
+    pub fn interrupt(&mut self) {
+        let senders: BTreeSet<usize> = self.job.flows.iter().map(|flow| flow.from.host).collect();
+        self.orders = senders.into_iter().map(|host| (host, Order::Interrupt)).collect();
+    }
+
     /// Frees the barrier of the flows that it still waits for.
     pub fn give_up_on_the_busy(&mut self, failure: &Failure) {
         for index in self.busy.clone() {

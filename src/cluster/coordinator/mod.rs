@@ -21,6 +21,7 @@ use super::protocol::{self, AgentHello, FlowId, Order, Reply};
 use super::schedule::Round;
 use super::secret::Secret;
 use super::settings::duration;
+use crate::interrupt;
 use crate::text::count;
 use crate::time::monotonic;
 use clocks::Clocks;
@@ -30,6 +31,8 @@ use progress::Progress;
 
 /// Beyond its duration and its own timeouts, a row may need this long to start a GPU runtime and register memory.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long flows get to hand in what they have, once the user has ended the run.
+const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A barrier opens this long after the order is given, and longer for each host, so that all have heard of it.
 const START_LEAD: Duration = Duration::from_millis(10);
 const START_LEAD_PER_HOST: Duration = Duration::from_micros(100);
@@ -60,7 +63,6 @@ impl Coordinator {
 
     /// What has come, with `None` for a host that was lost meanwhile. That is on record.
     fn replies(&mut self, journal: &mut Journal) -> Result<Vec<(usize, Option<Reply>)>> {
-        crate::interrupt::check()?;
         let events = self.links.events()?;
         let now = monotonic();
         let mut replies = Vec::new();
@@ -90,6 +92,7 @@ impl Coordinator {
         awaited.retain(|host| self.links.is_open(*host));
         self.progress.expect(awaited.len());
         while !awaited.is_empty() {
+            interrupt::check()?;
             for (host, reply) in self.replies(journal)? {
                 if awaited.contains(&host) && reply.is_none_or(|reply| take(host, reply, journal)) {
                     awaited.remove(&host);
@@ -178,10 +181,10 @@ impl Testbed for Coordinator {
         self.surveyed.contains(&host) && self.links.is_open(host)
     }
 
-    fn run(&mut self, fleet: &Fleet, round: &Round, place: (usize, usize), journal: &mut Journal) -> Result<()> {
+    fn run(&mut self, fleet: &Fleet, round: &Round, title: &str, journal: &mut Journal) -> Result<()> {
         let job = Job::new(&journal.evidence().settings, round, fleet, self.timeout)?;
         let measurements = count(job.flows.len(), "measurement");
-        self.progress.begin(format_args!("{}, round {} of {}: {measurements}", round.stage, place.0, place.1));
+        self.progress.begin(format_args!("{title}: {measurements}"));
         self.progress.expect(job.flows.len());
         let mut flows = Flows::new(&job, self.next_flow);
         self.next_flow += job.flows.len();
@@ -189,7 +192,12 @@ impl Testbed for Coordinator {
         let row_timeout = duration(round.seconds) + 3 * self.timeout + START_TIMEOUT;
         let mut deadline = Instant::now() + row_timeout;
         let mut first_barrier = None;
+        let mut is_interrupted = false;
         while !flows.are_over() {
+            if interrupt::raised() && !std::mem::replace(&mut is_interrupted, true) {
+                flows.interrupt();
+                deadline = Instant::now() + INTERRUPT_TIMEOUT;
+            }
             for (host, order) in flows.orders.drain(..) {
                 self.links.send(host, &order);
             }
@@ -203,12 +211,16 @@ impl Testbed for Coordinator {
                 let reason = format!("it did not end within {} s", row_timeout.as_secs());
                 flows.give_up_on_the_busy(&Failure::new(Code::Other, reason));
             }
-            if let Some(hosts) = flows.pass_barrier() {
+            if let Some(hosts) = flows.pass_barrier().filter(|_| !is_interrupted) {
                 let at = self.open_barrier(&hosts);
                 first_barrier.get_or_insert(self.clocks.timestamp(at));
                 deadline = Instant::now() + row_timeout;
             }
             for (index, result) in flows.finished.drain(..) {
+                // What an interruption makes of a flow that has no figure yet says nothing of the hardware.
+                if is_interrupted && result.reading.gbps.or(result.reading.latency_us).is_none() {
+                    continue;
+                }
                 let host = job.flows[index].from.host;
                 if result.emulated.is_some() && journal.evidence().hosts[host].emulated.is_none() {
                     journal.update_host(host, |record| record.emulated = result.emulated);
@@ -222,6 +234,7 @@ impl Testbed for Coordinator {
                 self.progress.advance();
             }
         }
+        interrupt::check()?;
         self.end_job(&job, journal)
     }
 }

@@ -3,11 +3,13 @@
 use super::measurement::{Flaw, GradedMeasurement, Outcome, Symptom, losses, outcome_of_error};
 use super::statistics::{median, quantile};
 use super::thresholds::{
-    BEST_OF_A_RAIL, CLEARLY_BETTER, CLEARLY_LATER, LIKE_ITS_RAIL, LIKE_ITS_SLOW_RAIL, NEAR_THE_BEST, is_most,
+    BEST_OF_A_RAIL, CLEARLY_BETTER, CLEARLY_LATER, LIKE_ITS_RAIL, LIKE_ITS_SLOW_RAIL, LONG_PATHS_SHARE,
+    LONGEST_DETOUR_US, NEAR_THE_BEST, is_most,
 };
 use crate::cluster::evidence::Reading;
 use crate::cluster::limits::ClusterLimits;
 use crate::cluster::verdict::Grade;
+use crate::machine::ceiling::best_of_like;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Baseline {
@@ -39,15 +41,23 @@ impl Baseline {
         Self { loss_is_usual: true, ..Self::new(None, usual_gbps(nics), usual_latency(nics), &limits) }
     }
 
+    /// For a loopback that has no rail to be compared with: against the best that two like ones reach, as far as that
+    /// is needed to fill the port.
+    pub fn for_like_loopbacks(nics: &[Vec<&Reading>], expected_gbps: Option<f64>, limits: &ClusterLimits) -> Self {
+        let limits = ClusterLimits { max_latency_us: None, ..*limits };
+        let best = best_of_like(nics.iter().filter_map(|readings| median(readings.iter().filter_map(|it| it.gbps))));
+        let needed = best.map(|best| best.min(expected_gbps.unwrap_or(best)));
+        Self { loss_is_usual: true, ..Self::new(None, needed, usual_latency(nics), &limits) }
+    }
+
     /// `nics` holds each NIC's readings along the rail.
-    pub fn for_wire(nics: &[Vec<&Reading>], port_gbps: Option<f64>, limits: &ClusterLimits) -> Self {
-        let expected = limits.expect_gbps.or(port_gbps);
+    pub fn for_wire(nics: &[Vec<&Reading>], expected: Option<f64>, limits: &ClusterLimits) -> Self {
         let limit = expected.map_or(f64::INFINITY, |gbps| limits.least_of(gbps));
         let median = usual_gbps(nics).filter(|gbps| *gbps >= limit).or_else(|| unspoiled_gbps(nics));
         let measured = || nics.iter().filter(|readings| !readings.is_empty());
         let lossy = measured().filter(|readings| readings.iter().all(|reading| losses(reading).next().is_some()));
         let loss_is_usual = is_most(lossy.count(), measured().count());
-        Self { loss_is_usual, ..Self::new(expected, median, usual_latency(nics), limits) }
+        Self { loss_is_usual, ..Self::new(expected, median, unspoiled_latency(nics, limits), limits) }
     }
 
     fn new(
@@ -84,10 +94,11 @@ impl Baseline {
         Self { ceiling_us: Self::new(None, None, Some(far_us), limits).ceiling_us, ..self }
     }
 
-    /// For a path between two rails: the slower one's bandwidth, and any latency, since it has more hops.
+    /// For a path between two rails: the slower one's bandwidth, and a latency with room for more hops.
     pub fn across(&self, other: &Self) -> Self {
         let slower = if self.floor_gbps <= other.floor_gbps { self } else { other };
-        Self { limit_us: None, ceiling_us: None, loss_is_usual: self.loss_is_usual || other.loss_is_usual, ..*slower }
+        let ceiling_us = self.ceiling_us.zip(other.ceiling_us).map(|(own, other)| own.max(other) + LONGEST_DETOUR_US);
+        Self { limit_us: None, ceiling_us, loss_is_usual: self.loss_is_usual || other.loss_is_usual, ..*slower }
     }
 
     pub fn grade(&self, graded: &GradedMeasurement) -> Outcome {
@@ -146,6 +157,15 @@ fn usual_gbps(nics: &[Vec<&Reading>]) -> Option<f64> {
 fn usual_latency(nics: &[Vec<&Reading>]) -> Option<f64> {
     let of_nic = |readings: &Vec<&Reading>| median(readings.iter().filter_map(|reading| Some(-reading.latency_us?)));
     median(nics.iter().filter_map(of_nic)).map(|latency| -latency)
+}
+
+/// The usual latency, unless that is longer than the rail's short paths by more than any fabric explains.
+fn unspoiled_latency(nics: &[Vec<&Reading>], limits: &ClusterLimits) -> Option<f64> {
+    let all = || nics.iter().flatten().filter_map(|reading| reading.latency_us);
+    let longest = quantile(all(), LONG_PATHS_SHARE)? * limits.latency_factor + LONGEST_DETOUR_US;
+    usual_latency(nics)
+        .filter(|usual| *usual <= longest)
+        .or_else(|| median(all().filter(|latency| *latency <= longest)))
 }
 
 /// The median of the figures that are near the rail's best: what it carries where no bad part is in the way.

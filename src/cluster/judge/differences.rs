@@ -24,12 +24,6 @@ pub fn of(fleet: &Fleet, evidence: &Evidence) -> Vec<Remark> {
         for (name, value) in survey.facts.iter().map(|(name, value)| (name.clone(), value)).chain(of_ports) {
             facts.entry(name).or_default().push((&host.name, value.clone()));
         }
-        for (rail, rate) in ports()
-            .filter(|(_, port)| port.link.is_active())
-            .filter_map(|(rail, port)| Some((rail, port.link.rate_gbps?)))
-        {
-            facts.entry(format!("rate on {rail}")).or_default().push((&host.name, format!("{rate} Gb/s")));
-        }
     }
     let of_facts = facts.iter().flat_map(|(name, values)| exceptions(values, Some(name)));
     exceptions(&nics, None).into_iter().chain(of_facts).collect()

@@ -5,15 +5,18 @@ use std::collections::BTreeMap;
 use super::baseline::{Baseline, Miss};
 use super::measurement::Symptom;
 use crate::checks::{Check, CheckId};
-use crate::cluster::evidence::{Kind, Measurement, PortState, Side, Survey};
+use crate::cluster::evidence::{Kind, Measurement, OpenFinding, PortState, Side, Survey};
 use crate::cluster::fleet::Fleet;
 use crate::cluster::verdict::{Cause, Grade, Part};
+use crate::machine::counters::counts_flaps;
 
 #[derive(Clone, Debug)]
 pub struct Fault<'a> {
     pub place: Place,
     pub grade: Grade,
     pub part: Part,
+    /// For a fault of a GPU path, which of its NIC's GPUs that leads to.
+    pub gpu: usize,
     pub detail: Detail<'a>,
     pub basis: Basis,
     /// Checks of `doctor` that may be its cause.
@@ -63,6 +66,8 @@ pub enum Detail<'a> {
     },
     NicMissing(&'a Survey),
     NicWithoutVerbs,
+    HiddenGpus(&'a [String]),
+    RailDownEverywhere,
     PortNotActive(Option<PortState>),
     PortUnderLimit(Shortfall),
     PortUnderItsRail {
@@ -70,6 +75,8 @@ pub enum Detail<'a> {
         rail_gbps: f64,
     },
     FailedCheck(&'a Check),
+    /// It failed, and the path that it concerns measured clean.
+    OverruledCheck(&'a Check),
 
     /// `memory` is `None` where the kind of memory is not what matters.
     InLoopback {
@@ -80,6 +87,10 @@ pub enum Detail<'a> {
     InLoopbackUnderLoad {
         seen: Sighting<'a>,
         memory: Kind,
+    },
+    HoldsTheWireBack {
+        seen: Sighting<'a>,
+        memory: Option<Kind>,
     },
     LoopbackUnmeasured {
         memory: Kind,
@@ -100,8 +111,16 @@ pub enum Detail<'a> {
         seen: Sighting<'a>,
         side: Option<Side>,
         partners: usize,
-        retested: bool,
+        partners_alone: usize,
         clue: Clue,
+    },
+    AcrossRails {
+        seen: Sighting<'a>,
+        partners: usize,
+    },
+    AlwaysStalls {
+        seen: Sighting<'a>,
+        partners: usize,
     },
     ReachesOtherRail(usize),
     ComesAndGoes {
@@ -140,6 +159,21 @@ pub enum Detail<'a> {
         first: Box<Fault<'a>>,
         nics: usize,
     },
+    AlikeEverywhere(Box<Fault<'a>>),
+    /// The run ended before this could be confirmed or cleared.
+    Unconfirmed(Box<Fault<'a>>),
+    /// An earlier run found it.
+    Carried {
+        open: &'a OpenFinding,
+        why: Standing,
+    },
+}
+
+/// Why an earlier run's failure is not cleared.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Standing {
+    NotRepeated,
+    StillShort,
 }
 
 /// Why none of a host's NICs can have a verdict.
@@ -176,7 +210,13 @@ pub enum Clue {
 #[derive(Clone, Copy, Debug)]
 pub enum RailClue {
     PortsTooSlow(Shortfall),
-    FineAlone { gbps: f64 },
+    FineAlone {
+        gbps: f64,
+    },
+    /// The same, in virtual machines whose loopbacks on host memory fall short together too.
+    UnseenUplinks {
+        gbps: f64,
+    },
     OnlyTwoHosts,
     HostsAndOtherRailsAreFine,
     None,
@@ -203,9 +243,25 @@ impl Place {
     }
 }
 
+impl Detail<'_> {
+    /// No measurement is needed to show it.
+    pub fn is_of_the_survey(&self) -> bool {
+        use Detail::*;
+        matches!(
+            self,
+            FewerAccelerators { .. }
+                | NicMissing(_)
+                | PortNotActive(_)
+                | PortUnderLimit(_)
+                | PortUnderItsRail { .. }
+                | FailedCheck(_)
+        )
+    }
+}
+
 impl<'a> Fault<'a> {
     pub fn new(place: Place, grade: Grade, part: Part, detail: Detail<'a>) -> Self {
-        Self { place, grade, part, detail, basis: Basis::Own, checks: Vec::new() }
+        Self { place, grade, part, gpu: 0, detail, basis: Basis::Own, checks: Vec::new() }
     }
 
     pub fn of_nic(nic: usize, grade: Grade, part: Part, detail: Detail<'a>) -> Self {
@@ -216,25 +272,46 @@ impl<'a> Fault<'a> {
         Self { basis, ..self }
     }
 
+    /// Itself, or the first of the like faults that it stands for.
+    pub fn first(&self) -> &Self {
+        match &self.detail {
+            Detail::AlikeOnRail { first, .. } | Detail::AlikeOnHost { first, .. } | Detail::AlikeEverywhere(first) => {
+                first
+            }
+            _ => self,
+        }
+    }
+
+    pub fn is_of_the_fabric(&self) -> bool {
+        matches!(self.place, Place::Fabric { .. })
+    }
+
     pub fn cause(&self) -> Cause {
         match &self.detail {
             Detail::HostAbsent(_)
             | Detail::FewerAccelerators { .. }
             | Detail::NicMissing(_)
+            | Detail::Unconfirmed(_)
             | Detail::NotMeasured(_) => Cause::Missing,
-            Detail::NicWithoutVerbs | Detail::LoopbackWorksNowhere => Cause::Setting,
+            Detail::NicWithoutVerbs
+            | Detail::HiddenGpus(_)
+            | Detail::OverruledCheck(_)
+            | Detail::LoopbackWorksNowhere => Cause::Setting,
             Detail::LoopbackUnmeasured { .. } if self.grade == Grade::Fail => Cause::Dead,
             Detail::LoopbackUnmeasured { .. } => Cause::Setting,
-            Detail::PortNotActive(_) => Cause::Down,
+            Detail::PortNotActive(_) | Detail::RailDownEverywhere => Cause::Down,
+            Detail::Carried { open, .. } => open.finding.cause.unwrap_or(Cause::Setting),
             Detail::PortUnderLimit(_)
             | Detail::PortUnderItsRail { .. }
             | Detail::RailMissesLimit { clue: RailClue::PortsTooSlow(_), .. } => Cause::Degraded,
             Detail::FailedCheck(check) => match check.id {
-                CheckId::Port => Cause::Down,
+                _ if check.saw_damage => Cause::Corrupt,
+                CheckId::Port | CheckId::Bond => Cause::Down,
                 CheckId::PcieLink => Cause::Degraded,
                 CheckId::Registration => Cause::Dead,
                 _ => Cause::Setting,
             },
+            Detail::CountersRose { totals, .. } if totals.keys().any(|name| counts_flaps(name)) => Cause::Flapping,
             Detail::CountersRose { .. } | Detail::ReceiversCountDamage { .. } | Detail::RailLosesPackets => {
                 Cause::Lossy
             }
@@ -243,6 +320,9 @@ impl<'a> Fault<'a> {
                 Cause::Flapping
             }
             Detail::InLoopback { seen, .. }
+            | Detail::HoldsTheWireBack { seen, .. }
+            | Detail::AcrossRails { seen, .. }
+            | Detail::AlwaysStalls { seen, .. }
             | Detail::WithReferences { seen, .. }
             | Detail::ComesAndGoes { seen, .. }
             | Detail::SeenOnce(seen)
@@ -251,10 +331,14 @@ impl<'a> Fault<'a> {
             Detail::InLoopbackUnderLoad { .. }
             | Detail::SlowUnderLoad(_)
             | Detail::Congested { .. }
-            | Detail::RailMissesLimit { clue: RailClue::FineAlone { .. }, .. } => Cause::Congestion,
+            | Detail::RailMissesLimit { clue: RailClue::FineAlone { .. } | RailClue::UnseenUplinks { .. }, .. } => {
+                Cause::Congestion
+            }
             Detail::RailMissesLimit { miss: Miss::Slow { .. }, .. } => Cause::Slow,
             Detail::RailMissesLimit { miss: Miss::Late { .. }, .. } => Cause::Late,
-            Detail::AlikeOnRail { first, .. } | Detail::AlikeOnHost { first, .. } => first.cause(),
+            Detail::AlikeOnRail { .. } | Detail::AlikeOnHost { .. } | Detail::AlikeEverywhere(_) => {
+                self.first().cause()
+            }
         }
     }
 
@@ -275,7 +359,7 @@ impl<'a> Fault<'a> {
             Detail::CountersRose { .. } => self.part == other.part && self.cause() == other.cause(),
             _ if other.grade == Grade::Untested || other.part == Part::Undetermined => true,
             _ => {
-                self.part == other.part
+                self.part == other.part && self.gpu == other.gpu
                     || self.cause() == Cause::Degraded && matches!(other.cause(), Cause::Slow | Cause::Congestion)
             }
         }
@@ -316,20 +400,33 @@ impl<'a> Faults<'a> {
         }
     }
 
+    pub fn all(&self) -> impl Iterator<Item = &Fault<'a>> {
+        self.by_nic.iter().flatten().chain(&self.shared)
+    }
+
+    pub(super) fn into_all(self) -> impl Iterator<Item = Fault<'a>> {
+        self.by_nic.into_iter().flatten().chain(self.shared)
+    }
+
     pub fn of(&self, nic: usize) -> &[Fault<'a>] {
         &self.by_nic[nic]
     }
 
     pub fn is_clear(&self, nic: usize) -> bool {
-        self.of(nic).is_empty()
+        self.on_wire(nic).next().is_none()
+    }
+
+    /// The faults that bear on what the NIC does between hosts, which those of its further GPUs do not.
+    pub fn on_wire(&self, nic: usize) -> impl Iterator<Item = &Fault<'a>> {
+        self.of(nic).iter().filter(|fault| fault.gpu == 0)
     }
 
     pub fn has_failed(&self, nic: usize) -> bool {
-        self.of(nic).iter().any(|fault| fault.grade == Grade::Fail)
+        self.on_wire(nic).any(|fault| fault.grade == Grade::Fail)
     }
 
     /// Whether a test between hosts could tell anything about the NIC or its partner.
     pub fn moves_data(&self, nic: usize) -> bool {
-        !self.of(nic).iter().any(|fault| fault.basis == Basis::Unusable || fault.is_damage())
+        !self.on_wire(nic).any(|fault| fault.basis == Basis::Unusable || fault.is_damage())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::fault::{Fault, Faults, Place};
+use super::fault::{Detail, Fault, Faults, Place};
 use super::graded::Graded;
 use super::measurement::GradedMeasurement;
 use super::statistics::median;
@@ -11,7 +11,7 @@ use crate::cluster::evidence::{Kind, Reading, Side};
 use crate::cluster::verdict::{Finding, Grade, NicVerdict, Part, RailSummary, Verdict};
 
 pub fn list(graded: &Graded, faults: &Faults) -> (Vec<Finding>, Vec<NicVerdict>) {
-    let mut all: Vec<&Fault> = faults.by_nic.iter().flatten().chain(&faults.shared).collect();
+    let mut all: Vec<&Fault> = faults.all().collect();
     all.sort_by_key(|fault| (Reverse(fault.grade), host_of(graded, &fault.place)));
     let mut nics: Vec<NicVerdict> = graded.nics().map(|nic| figures(graded, faults, nic)).collect();
     for (index, fault) in all.iter().enumerate().rev() {
@@ -31,7 +31,7 @@ fn host_of(graded: &Graded, place: &Place) -> Option<usize> {
     }
 }
 
-fn finding(graded: &Graded, fault: &Fault) -> Finding {
+pub fn finding(graded: &Graded, fault: &Fault) -> Finding {
     let (nic, pci) = match fault.place {
         Place::Nic(nic) => (Some(graded.fleet.nics[nic].id.nic.clone()), graded.fleet.nics[nic].pci.clone()),
         Place::Host(_) => (None, None),
@@ -42,10 +42,22 @@ fn finding(graded: &Graded, fault: &Fault) -> Finding {
         host: host_of(graded, &fault.place).map(|host| graded.evidence.hosts[host].name.clone()),
         nic,
         pci,
+        gpu: gpu_of(graded, fault),
         part: fault.part,
         cause: Some(fault.cause()),
         evidence: wording::evidence(graded, fault),
-        action: wording::action(fault).into(),
+        action: wording::action(graded, fault),
+    }
+}
+
+fn gpu_of(graded: &Graded, fault: &Fault) -> Option<String> {
+    match (&fault.detail, &fault.place) {
+        (Detail::Carried { open, .. }, _) => open.finding.gpu.clone(),
+        (Detail::HiddenGpus(hidden), _) => hidden.first().cloned(),
+        (_, Place::Nic(nic)) if fault.part == Part::GpuPath => {
+            Some(graded.fleet.nics[*nic].gpus().get(fault.gpu)?.pci.clone())
+        }
+        _ => None,
     }
 }
 
@@ -78,8 +90,14 @@ fn figures(graded: &Graded, faults: &Faults, index: usize) -> NicVerdict {
         send_gbps: figure(Side::From, |reading| reading.gbps),
         receive_gbps: figure(Side::To, |reading| reading.gbps),
         latency_us: figure(Side::From, |reading| reading.latency_us),
-        host_loopback_gbps: graded.loopback_gbps(index, Kind::Host),
-        gpu_loopback_gbps: graded.loopback_gbps(index, graded.memory()).filter(|_| graded.memory() != Kind::Host),
+        host_loopback_gbps: graded.loopback_gbps(index, Kind::Host, 0),
+        gpu_loopback_gbps: graded
+            .gpus(index)
+            .filter_map(|gpu| graded.loopback_gbps(index, graded.memory(), gpu))
+            .reduce(f64::min),
+        gpus: graded.measured_gpus(index).cloned().collect(),
+        carried: graded.of_nic(index).any(|measured| measured.is_earlier),
+        measured: graded.of_nic(index).filter_map(|measured| Some(measured.measurement.times?.started)).min(),
     }
 }
 
@@ -95,8 +113,13 @@ pub fn verdict(graded: &Graded, findings: &[Finding]) -> Verdict {
 pub fn rails(graded: &Graded) -> Vec<RailSummary> {
     let summary = |rail: usize| RailSummary {
         name: graded.fleet.rails[rail].name.clone(),
+        port_gbps: graded.fleet.rails[rail].rate_gbps,
         expected_gbps: graded.wire[rail].expected_gbps,
-        median_gbps: graded.wire[rail].median_gbps,
+        // The baseline has none where every NIC is at fault.
+        median_gbps: graded.wire[rail].median_gbps.or_else(|| {
+            let sent = graded.fleet.rails[rail].nics.iter().flat_map(|nic| graded.direction(*nic, Side::From));
+            median(sent.filter_map(|measured| measured.reading().gbps))
+        }),
         median_latency_us: graded.wire[rail].median_us,
     };
     graded.rails().map(summary).collect()

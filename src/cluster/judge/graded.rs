@@ -1,21 +1,30 @@
 //! The evidence with each measurement graded, and the ways in which rules look it up.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use super::baseline::Baseline;
 use super::company;
+use super::expected::{self, Expected};
 use super::fault::{Faults, Sighting};
 use super::measurement::{Flaw, GradedMeasurement, Outcome, Symptom};
 use super::statistics::{distinct, median};
-use super::thresholds::{FEWEST_FOR_A_SHARE, LONG_PATHS_SHARE, reaches_share};
-use crate::cluster::evidence::{Class, Evidence, Kind, Measurement, Reading, Side, Stage};
+use super::thresholds::{
+    CORRECTED_ERRORS_A_SECOND, FEWEST_FOR_A_SHARE, LONG_PATHS_SHARE, LONGEST_DETOUR_US, reaches_share,
+};
+use crate::cluster::evidence::{Class, Counter, Evidence, Kind, Measurement, Reading, Side, Stage};
 use crate::cluster::fleet::{Fleet, Rail};
 use crate::cluster::limits::ClusterLimits;
+use crate::cluster::schedule::{self, Flow};
+use crate::machine::counters::CORRECTED_PCIE_ERRORS;
+use crate::machine::pairing::Distance;
 
 /// Measurements that can be gone through more than once.
 pub trait Measurements<'g, 'a: 'g>: Iterator<Item = &'g GradedMeasurement<'a>> + Clone {}
 impl<'g, 'a: 'g, I: Iterator<Item = &'g GradedMeasurement<'a>> + Clone> Measurements<'g, 'a> for I {}
+
+/// What makes loopbacks alike across rails: the card, its rate's bits, and how far its GPU is, if it goes through one.
+type LoopbackKind<'a> = (Option<&'a String>, Option<u64>, Option<Distance>);
 
 pub struct Graded<'a> {
     pub fleet: &'a Fleet,
@@ -24,10 +33,14 @@ pub struct Graded<'a> {
     pub measurements: Vec<GradedMeasurement<'a>>,
     /// By NIC, the measurements that it took part in.
     by_nic: Vec<Vec<u32>>,
+    /// By rail.
+    pub expected: Vec<Expected>,
     /// By rail, between hosts.
     pub wire: Vec<Baseline>,
     /// By rail, on host memory and on the run's memory.
     loopback: Vec<[Baseline; 2]>,
+    /// For a NIC that is alone on its rail, and for every GPU of a NIC but its first.
+    like_loopbacks: BTreeMap<LoopbackKind<'a>, Baseline>,
     /// By NIC: it has sent well and received well, so it can vouch for a partner.
     pub is_reference: Vec<bool>,
 }
@@ -35,10 +48,11 @@ pub struct Graded<'a> {
 impl<'a> Graded<'a> {
     /// Every measurement is void until it has been graded.
     pub fn new(fleet: &'a Fleet, evidence: &'a Evidence, limits: &'a ClusterLimits) -> Self {
-        let placed = |measurement: &'a Measurement| {
-            Some(GradedMeasurement::new(measurement, fleet.find(&measurement.from)?, fleet.find(&measurement.to)?))
+        let placed = |(index, measurement): (usize, &'a Measurement)| {
+            let is_earlier = index < evidence.earlier_measurements.len();
+            Some(GradedMeasurement::new(measurement, measurement.flow(fleet)?, is_earlier))
         };
-        let mut measurements: Vec<_> = evidence.all_measurements().filter_map(placed).collect();
+        let mut measurements: Vec<_> = evidence.all_measurements().enumerate().filter_map(placed).collect();
         company::note(fleet, &mut measurements);
         let mut by_nic = vec![Vec::new(); fleet.nics.len()];
         for (graded, index) in measurements.iter().zip(0..) {
@@ -50,25 +64,56 @@ impl<'a> Graded<'a> {
             fleet,
             evidence,
             limits,
+            expected: expected::of_rails(fleet, evidence, &measurements),
             measurements,
             by_nic,
             wire: Vec::new(),
             loopback: Vec::new(),
+            like_loopbacks: BTreeMap::new(),
             is_reference: Vec::new(),
         }
     }
 
     pub(super) fn grade_loopbacks(&mut self, faults: &Faults) {
-        let baseline = |rail: &Rail, memory| {
-            let scheduled = |&nic: &usize| self.loopbacks(nic, memory).filter(|graded| !graded.is_retest());
-            let sound = rail.nics.iter().filter(|nic| faults.is_clear(**nic));
-            let readings: Vec<Vec<&Reading>> =
-                sound.map(|nic| scheduled(nic).map(GradedMeasurement::reading).collect()).collect();
-            Baseline::for_loopback(&readings, self.limits)
+        let readings = |flow: &Flow| -> Vec<&Reading> {
+            let scheduled =
+                self.loopbacks_through(flow.from, flow.memory, flow.gpu).filter(|graded| !graded.is_retest());
+            scheduled.filter(|_| faults.is_clear(flow.from)).map(GradedMeasurement::reading).collect()
+        };
+        let mut kinds: BTreeMap<LoopbackKind, (usize, Vec<Vec<&Reading>>)> = BTreeMap::new();
+        for flow in self.nics().flat_map(|nic| schedule::loopbacks(self.fleet, nic, self.memory())) {
+            kinds.entry(self.kind_of(&flow)).or_insert((self.rail_of(flow.from), Vec::new())).1.push(readings(&flow));
+        }
+        let of_kind = |(kind, (rail, readings)): (_, (usize, Vec<_>))| {
+            (kind, Baseline::for_like_loopbacks(&readings, self.expected_gbps(rail), self.limits))
+        };
+        let like_loopbacks: BTreeMap<_, _> = kinds.into_iter().map(of_kind).collect();
+        let of_rail = |rail: &Rail, memory| {
+            let flows: Vec<Flow> = rail.nics.iter().map(|&nic| Flow::new(nic, nic, memory)).collect();
+            match &flows[..] {
+                [only] => like_loopbacks.get(&self.kind_of(only)).copied().unwrap_or_default(),
+                _ => Baseline::for_loopback(&flows.iter().map(readings).collect::<Vec<_>>(), self.limits),
+            }
         };
         self.loopback =
-            self.fleet.rails.iter().map(|rail| [Kind::Host, self.memory()].map(|kind| baseline(rail, kind))).collect();
+            self.fleet.rails.iter().map(|rail| [Kind::Host, self.memory()].map(|kind| of_rail(rail, kind))).collect();
+        self.like_loopbacks = like_loopbacks;
         self.grade(GradedMeasurement::is_loopback);
+    }
+
+    fn kind_of(&self, loopback: &Flow) -> LoopbackKind<'a> {
+        let nic = &self.fleet.nics[loopback.from];
+        let distance = loopback.gpu_at(self.fleet, loopback.from).map_or(Distance::Unknown, |gpu| gpu.distance);
+        let rate = self.fleet.rails[nic.rail].rate_gbps.map(f64::to_bits);
+        (
+            nic.port.as_ref().and_then(|port| port.model().0),
+            rate,
+            Some(distance).filter(|_| loopback.memory != Kind::Host),
+        )
+    }
+
+    fn expected_gbps(&self, rail: usize) -> Option<f64> {
+        self.limits.expect_gbps.or(self.expected[rail].gbps())
     }
 
     pub(super) fn grade_wire(&mut self, faults: &Faults) {
@@ -77,13 +122,13 @@ impl<'a> Graded<'a> {
             let sound = scheduled.filter(|graded| graded.ends().all(|end| faults.is_clear(end)));
             sound.map(GradedMeasurement::reading).filter(|reading| reading.error.is_none()).collect()
         };
-        let baseline = |rail: &Rail| {
+        let baseline = |(index, rail): (usize, &Rail)| {
             let readings: Vec<_> = rail.nics.iter().map(readings).collect();
-            let baseline = Baseline::for_wire(&readings, rail.rate_gbps, self.limits);
-            let far = baseline.median_us.and_then(|median| self.far_latency(rail, median * self.limits.latency_factor));
+            let baseline = Baseline::for_wire(&readings, self.expected_gbps(index), self.limits);
+            let far = baseline.median_us.and_then(|median| self.far_latency(rail, median));
             far.map_or(baseline, |far| baseline.for_long_paths(far, self.limits))
         };
-        self.wire = self.fleet.rails.iter().map(baseline).collect();
+        self.wire = self.fleet.rails.iter().enumerate().map(baseline).collect();
         self.grade(|graded| !graded.is_loopback());
     }
 
@@ -110,9 +155,10 @@ impl<'a> Graded<'a> {
         }
     }
 
-    /// The latency of the rail's long paths, as across a fabric's tiers: those over `ceiling`, if they are common
-    /// even without the NICs that are late with everyone.
-    fn far_latency(&self, rail: &Rail, ceiling: f64) -> Option<f64> {
+    /// The latency of the rail's long paths, as across a fabric's tiers: those that are late by no more than a tier
+    /// explains, if they are common even without the NICs that are late with everyone.
+    fn far_latency(&self, rail: &Rail, median_us: f64) -> Option<f64> {
+        let ceiling = median_us * self.limits.latency_factor;
         let scheduled = |nic, side| self.direction(nic, side).filter(|graded| !graded.is_retest());
         let latencies = |nic, side| scheduled(nic, side).filter_map(|graded| graded.reading().latency_us);
         let is_late =
@@ -120,8 +166,9 @@ impl<'a> Graded<'a> {
         let late: HashSet<usize> = rail.nics.iter().copied().filter(is_late).collect();
         let all = rail.nics.iter().flat_map(|nic| scheduled(*nic, Side::From));
         let rest = all.filter(|graded| !graded.ends().any(|nic| late.contains(&nic)));
+        let rest = rest.filter_map(|graded| graded.reading().latency_us);
         let (far, near): (Vec<f64>, Vec<f64>) =
-            rest.filter_map(|graded| graded.reading().latency_us).partition(|latency| *latency > ceiling);
+            rest.partition(|latency| *latency > ceiling && *latency <= median_us + LONGEST_DETOUR_US);
         let is_common =
             far.len() >= FEWEST_FOR_A_SHARE && reaches_share(far.len(), far.len() + near.len(), LONG_PATHS_SHARE);
         median(far).filter(|_| is_common)
@@ -129,6 +176,10 @@ impl<'a> Graded<'a> {
 
     /// What the measurement is held against.
     pub fn baseline(&self, graded: &GradedMeasurement) -> Baseline {
+        if graded.gpu > 0 {
+            let flow = Flow { gpu: graded.gpu, ..Flow::new(graded.from, graded.to, graded.measurement.memory) };
+            return self.like_loopbacks.get(&self.kind_of(&flow)).copied().unwrap_or_default();
+        }
         if graded.is_loopback() {
             return *self.loopback_baseline(self.rail_of(graded.from), graded.measurement.memory);
         }
@@ -182,12 +233,39 @@ impl<'a> Graded<'a> {
         self.by_nic[nic].iter().map(|&index| &self.measurements[index as usize])
     }
 
+    /// On host memory, or through the GPU that the NIC uses between hosts.
     pub fn loopbacks(&self, nic: usize, memory: Kind) -> impl Measurements<'_, 'a> {
-        self.of_nic(nic).filter(move |graded| graded.is_loopback() && graded.measurement.memory == memory)
+        self.loopbacks_through(nic, memory, 0)
     }
 
-    pub fn loopback_gbps(&self, nic: usize, memory: Kind) -> Option<f64> {
-        median(self.loopbacks(nic, memory).filter_map(|graded| graded.reading().gbps))
+    pub fn loopbacks_through(&self, nic: usize, memory: Kind, gpu: usize) -> impl Measurements<'_, 'a> {
+        self.of_nic(nic)
+            .filter(move |graded| graded.is_loopback() && (graded.measurement.memory, graded.gpu) == (memory, gpu))
+    }
+
+    /// The places of the GPUs that the NIC was to be measured through.
+    pub fn gpus(&self, nic: usize) -> impl Iterator<Item = usize> + use<> {
+        schedule::loopbacks(self.fleet, nic, self.memory())
+            .filter(|flow| flow.memory != Kind::Host)
+            .map(|flow| flow.gpu)
+    }
+
+    /// The addresses of those that a measurement went through.
+    pub fn measured_gpus(&self, nic: usize) -> impl Iterator<Item = &'a String> {
+        let was_measured = move |gpu: usize| {
+            self.of_nic(nic)
+                .any(|graded| graded.measurement.memory != Kind::Host && graded.gpu == gpu && !graded.is_void())
+        };
+        self.fleet.nics[nic]
+            .gpus()
+            .iter()
+            .enumerate()
+            .filter(move |(place, _)| was_measured(*place))
+            .map(|(_, gpu)| &gpu.pci)
+    }
+
+    pub fn loopback_gbps(&self, nic: usize, memory: Kind, gpu: usize) -> Option<f64> {
+        median(self.loopbacks_through(nic, memory, gpu).filter_map(|graded| graded.reading().gbps))
     }
 
     /// The measurements by which NICs are compared: along the rail, in the run's memory, and of the run's duration.
@@ -217,7 +295,20 @@ impl<'a> Graded<'a> {
 
     /// Those in which the NIC's own counters of `class` rose.
     pub fn with_rises(&self, nic: usize, class: Class) -> impl Measurements<'_, 'a> {
-        self.of_nic(nic).filter(move |graded| !graded.is_void() && graded.rises(nic, class).next().is_some())
+        self.of_nic(nic).filter(move |graded| self.has_rises(graded, nic, class))
+    }
+
+    /// A sound PCIe link corrects an error now and then, so those count only at a rate.
+    pub fn has_rises(&self, graded: &GradedMeasurement, nic: usize, class: Class) -> bool {
+        let settings = &self.evidence.settings;
+        let seconds = match graded.measurement.times {
+            Some(times) if graded.is_of_soak() => times.ended.since(times.started).as_secs_f64(),
+            _ => settings.seconds * settings.tests.len() as f64,
+        };
+        let counts = |rise: &Counter| {
+            rise.name != CORRECTED_PCIE_ERRORS || rise.by as f64 >= CORRECTED_ERRORS_A_SECOND * seconds.max(1.0)
+        };
+        !graded.is_void() && graded.rises(nic, class).any(counts)
     }
 
     /// The rail's scheduled measurements that no fault bears on.

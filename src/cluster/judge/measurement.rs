@@ -2,8 +2,9 @@
 
 use super::company::Company;
 use super::statistics::distinct;
-use super::thresholds::{CLEARLY_BETTER, CLEARLY_LATER};
+use super::thresholds::{CLEARLY_BETTER, CLEARLY_LATER, STALL_SHARE};
 use crate::cluster::evidence::{Class, Code, Counter, Measurement, Reading, Side, Stage};
+use crate::cluster::schedule::Flow;
 use crate::cluster::verdict::Grade;
 
 pub struct GradedMeasurement<'a> {
@@ -11,6 +12,10 @@ pub struct GradedMeasurement<'a> {
     /// NICs of the fleet.
     pub from: usize,
     pub to: usize,
+    /// Which of its NIC's GPUs a loopback went through.
+    pub gpu: usize,
+    /// A retest has carried it over from an earlier run.
+    pub is_earlier: bool,
     pub outcome: Outcome,
     pub(super) company: Company,
 }
@@ -52,8 +57,8 @@ impl Flaw {
 }
 
 impl<'a> GradedMeasurement<'a> {
-    pub fn new(measurement: &'a Measurement, from: usize, to: usize) -> Self {
-        Self { measurement, from, to, outcome: Outcome::Void, company: Company::default() }
+    pub fn new(measurement: &'a Measurement, Flow { from, to, gpu, .. }: Flow, is_earlier: bool) -> Self {
+        Self { measurement, from, to, gpu, is_earlier, outcome: Outcome::Void, company: Company::default() }
     }
 
     pub fn reading(&self) -> &'a Reading {
@@ -89,6 +94,12 @@ impl<'a> GradedMeasurement<'a> {
     /// Its process crashed, hung or could not start, whatever figure it gave before.
     pub fn broke_off(&self) -> bool {
         outcome_of_error(self.reading()) == Some(Outcome::Void)
+    }
+
+    /// It all but stopped for an interval.
+    pub fn stalls(&self) -> bool {
+        let Reading { gbps, worst_interval_gbps, .. } = *self.reading();
+        worst_interval_gbps.zip(gbps).is_some_and(|(worst, gbps)| worst < gbps * STALL_SHARE)
     }
 
     pub fn is_of_soak(&self) -> bool {

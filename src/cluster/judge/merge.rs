@@ -7,6 +7,7 @@ use crate::cluster::fleet::commonest;
 use crate::cluster::verdict::{Grade, Part};
 
 pub fn merge<'a>(graded: &Graded<'a>, faults: &mut Faults<'a>) {
+    merge_gpu_paths(graded, faults);
     for rail in graded.rails() {
         merge_rail(graded, faults, rail);
     }
@@ -16,7 +17,7 @@ pub fn merge<'a>(graded: &Graded<'a>, faults: &mut Faults<'a>) {
 }
 
 /// Takes one fault that `is_meant` from each of `nics`, and gives the first NIC's.
-fn take<'a>(faults: &mut Faults<'a>, nics: &[usize], is_meant: impl Fn(&Fault) -> bool) -> Option<Fault<'a>> {
+fn take<'a>(faults: &mut Faults<'a>, nics: &[usize], is_meant: impl Fn(&Fault<'a>) -> bool) -> Option<Fault<'a>> {
     let taken = nics.iter().rev().filter_map(|nic| {
         let own = &mut faults.by_nic[*nic];
         own.iter().position(&is_meant).map(|index| own.remove(index))
@@ -26,6 +27,24 @@ fn take<'a>(faults: &mut Faults<'a>, nics: &[usize], is_meant: impl Fn(&Fault) -
 
 fn could_be_the_switchs(fault: &Fault) -> bool {
     fault.basis == Basis::Outward || fault.basis == Basis::Load && fault.part != Part::Host
+}
+
+/// What every GPU path of several hosts has is a setting that they share.
+fn merge_gpu_paths<'a>(graded: &Graded<'a>, faults: &mut Faults<'a>) {
+    let is_meant =
+        |fault: &Fault| (fault.grade, fault.part, fault.gpu) == (Grade::Fail, Part::GpuPath, 0) && !fault.is_damage();
+    let (nics, others): (Vec<usize>, Vec<usize>) = graded.nics().partition(|nic| faults.of(*nic).iter().any(is_meant));
+    let is_on_several_hosts = nics.iter().any(|nic| graded.host_of(*nic) != graded.host_of(nics[0]));
+    let is_exempt = |nic: &usize| graded.loopbacks(*nic, graded.memory()).any(|loopback| loopback.is_clean());
+    if nics.len() >= NICS_OF_A_WHOLE
+        && is_on_several_hosts
+        && is_most(nics.len(), graded.fleet.nics.len())
+        && !others.iter().any(is_exempt)
+        && let Some(first) = take(faults, &nics, is_meant)
+    {
+        let place = Place::Fabric { rail: None, nics };
+        faults.add(Fault::new(place, Grade::Fail, Part::GpuPath, Detail::AlikeEverywhere(Box::new(first))));
+    }
 }
 
 /// The majority of a rail that is alike, wherever it stands in the list, and runs of neighbours that are alike.
@@ -64,7 +83,9 @@ fn merge_host<'a>(graded: &Graded<'a>, faults: &mut Faults<'a>, host: usize) {
     if nics.len() < 2 || nics.iter().any(|nic| graded.fleet.nics[*nic].port.is_none()) {
         return;
     }
-    let kind_of = |fault: &Fault| (fault.grade, fault.part, fault.basis, fault.is_damage());
+    // An untested NIC's reason must not be lost in that of the others.
+    let reason = |fault: &Fault<'a>| (fault.grade == Grade::Untested).then(|| std::mem::discriminant(&fault.detail));
+    let kind_of = |fault: &Fault<'a>| (fault.grade, fault.part, fault.basis, fault.is_damage(), reason(fault));
     let kinds: Vec<_> =
         faults.of(nics[0]).iter().filter(|fault| could_be_the_hosts(fault, nics.len())).map(kind_of).collect();
     for kind in kinds {

@@ -9,6 +9,7 @@
 pub(super) mod baseline;
 mod company;
 mod differences;
+mod expected;
 pub(super) mod fault;
 mod findings;
 pub(super) mod graded;
@@ -20,55 +21,69 @@ mod statistics;
 #[cfg(test)]
 pub(super) mod testing;
 pub(super) mod thresholds;
+mod unconfirmed;
 mod wording;
 
-use super::evidence::Evidence;
+use super::evidence::{Evidence, OpenFinding};
 use super::fleet::Fleet;
 use super::limits::ClusterLimits;
-use super::verdict::Acceptance;
-use fault::Faults;
+use super::verdict::{Acceptance, Grade};
+use fault::{Detail, Fault, Faults};
 use graded::Graded;
-use rules::{Rule, counters, doctor, inventory, loopback, paths, rail, unexplained, unproven, wire};
+use notes::Note;
+use rules::{
+    Rule, carried, counters, doctor, inventory, loopback, majority, paths, rail, stalls, unexplained, unproven, wire,
+};
 
 // Each rule sees the faults that those before it have found.
 const BEFORE_ANY_TRAFFIC: &[Rule] = &[inventory::ports];
 const ON_LOOPBACKS: &[Rule] = &[loopback::on_host_memory, loopback::on_device_memory, loopback::works_nowhere];
+const AGAINST_THE_EXPECTED_RATE: &[Rule] = &[majority::loopback_holds_the_wire_back, majority::short_across_rails];
 const ON_COUNTERS: &[Rule] = &[counters::link_errors, counters::damage_at_receivers, counters::pcie_errors];
 const WITH_REFERENCE_PEERS: &[Rule] = &[wire::flawed_with_references];
 /// These draw conclusions from what is left over, so they wait until the retests are done.
 const ON_WHAT_IS_LEFT: &[Rule] = &[
     unexplained::comes_and_goes,
+    stalls::every_time,
     unproven::without_a_clean_measurement,
     unexplained::seen_once,
     rail::slow_under_load,
     rail::misses_its_limit,
     paths::between_sound_nics,
 ];
-const AFTER_MERGING: &[Rule] = &[inventory::hosts, doctor::failed_checks];
+const AFTER_MERGING: &[Rule] = &[inventory::hosts, inventory::hidden_gpus, doctor::failed_checks, carried::not_cleared];
 
 pub fn judge(evidence: Evidence, limits: ClusterLimits) -> Acceptance {
     let fleet = Fleet::of(&evidence);
-    let mut analysis = Analysis::new(&fleet, &evidence, &limits);
-    analysis.apply(ON_WHAT_IS_LEFT);
-    let mut notes = notes::of_measurements(&analysis.graded, &analysis.faults);
-    merge::merge(&analysis.graded, &mut analysis.faults);
-    analysis.apply(AFTER_MERGING);
-    let Analysis { graded, mut faults } = analysis;
-    notes.extend(doctor::attach_checks(&graded, &mut faults));
-    notes.extend(notes::of_coverage(&graded));
-
+    let (Analysis { graded, faults }, notes) = Analysis::concluded(&fleet, &evidence, &limits);
     let notes = notes.iter().map(|note| wording::remark(&graded, note)).collect();
     let (findings, nics) = findings::list(&graded, &faults);
     Acceptance {
         verdict: findings::verdict(&graded, &findings),
         differences: differences::of(&fleet, &evidence),
         rails: findings::rails(&graded),
+        untested_gpus: notes::untested_gpus(&graded).iter().sum(),
         findings,
         notes,
         limits,
         nics,
         evidence,
     }
+}
+
+/// The failures in `evidence`, each with what a retest must repeat to clear it.
+pub fn open_findings(evidence: &Evidence, limits: &ClusterLimits) -> Vec<OpenFinding> {
+    let fleet = Fleet::of(evidence);
+    let (Analysis { graded, faults }, _) = Analysis::concluded(&fleet, evidence, limits);
+    let open = |fault: &Fault| match fault.detail {
+        Detail::Carried { open, .. } => open.clone(),
+        _ => OpenFinding {
+            finding: findings::finding(&graded, fault),
+            nics: fault.place.nics(&fleet).iter().map(|nic| (*fleet.nics[*nic].id).clone()).collect(),
+            shown_by: carried::shown_by(&graded, &faults, fault).into_iter().cloned().collect(),
+        },
+    };
+    faults.all().filter(|fault| fault.grade == Grade::Fail).map(open).collect()
 }
 
 /// The graded evidence, and the faults that have been found in it so far.
@@ -85,10 +100,28 @@ impl<'a> Analysis<'a> {
         analysis.graded.grade_loopbacks(&analysis.faults);
         analysis.apply(ON_LOOPBACKS);
         analysis.graded.grade_wire(&analysis.faults);
+        let known = analysis.faults.all().count();
+        analysis.apply(AGAINST_THE_EXPECTED_RATE);
+        if analysis.faults.all().count() > known {
+            analysis.graded.grade_wire(&analysis.faults);
+        }
         analysis.apply(ON_COUNTERS);
         analysis.graded.choose_references(&analysis.faults);
         analysis.apply(WITH_REFERENCE_PEERS);
         analysis
+    }
+
+    /// Finds every fault, once there is nothing more to measure.
+    fn concluded(fleet: &'a Fleet, evidence: &'a Evidence, limits: &'a ClusterLimits) -> (Self, Vec<Note<'a>>) {
+        let mut analysis = Self::new(fleet, evidence, limits);
+        analysis.apply(ON_WHAT_IS_LEFT);
+        unconfirmed::withdraw(&analysis.graded, &mut analysis.faults);
+        let mut notes = notes::of_measurements(&analysis.graded, &analysis.faults);
+        merge::merge(&analysis.graded, &mut analysis.faults);
+        analysis.apply(AFTER_MERGING);
+        notes.extend(doctor::attach_checks(&analysis.graded, &mut analysis.faults));
+        notes.extend(notes::of_coverage(&analysis.graded));
+        (analysis, notes)
     }
 
     fn apply(&mut self, rules: &[Rule]) {

@@ -1,13 +1,15 @@
 //! What a reader should know, though it is no fault.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use super::fault::Faults;
 use super::graded::Graded;
 use super::measurement::GradedMeasurement;
-use super::rules::inventory::absence;
 use super::rules::paths;
 use crate::checks::Check;
+use crate::cluster::evidence::Host;
+use crate::machine::left_out::LeftOut;
 
 pub enum Note<'a> {
     /// `passed` of them ran again alone, and were clean.
@@ -25,27 +27,49 @@ pub enum Note<'a> {
         measurements: usize,
         hosts: Vec<usize>,
     },
+    OffCpu {
+        measurements: usize,
+        hosts: Vec<usize>,
+    },
     Check {
         check: &'a Check,
         hosts: Vec<usize>,
     },
     /// By NIC, their names.
     UnreadCounters(BTreeMap<usize, BTreeSet<&'a str>>),
-    IdleAccelerators {
-        idle: usize,
-        all: usize,
+    UntestedGpus {
+        gpus: usize,
         hosts: Vec<usize>,
     },
+    LeftOut {
+        reason: LeftOut,
+        nics: BTreeSet<&'a str>,
+        hosts: Vec<usize>,
+    },
+    /// Sound PCIe links carry less than these rails' ports.
+    HeldByPcie(Vec<usize>),
 }
 
 /// Of the measurements between NICs that have no fault.
 pub fn of_measurements<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec<Note<'a>> {
-    [accidents(graded, faults), unmeasured(graded, faults), staggered(graded)].into_iter().flatten().collect()
+    [accidents(graded, faults), unmeasured(graded, faults), staggered(graded), off_cpu(graded)]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// Of what the run could not see.
 pub fn of_coverage<'a>(graded: &Graded<'a>) -> Vec<Note<'a>> {
-    unread_counters(graded).into_iter().chain(idle_accelerators(graded)).collect()
+    let gpus = untested_gpus(graded);
+    let hosts: Vec<usize> = (0..gpus.len()).filter(|host| gpus[*host] > 0).collect();
+    let untested = (!hosts.is_empty()).then(|| Note::UntestedGpus { gpus: gpus.iter().sum(), hosts });
+    let is_held = |rail: &usize| graded.expected[*rail].pcie_gbps.is_some() && graded.limits.expect_gbps.is_none();
+    let held = Some(graded.rails().filter(is_held).collect::<Vec<_>>()).filter(|rails| !rails.is_empty());
+    [unread_counters(graded), untested, held.map(Note::HeldByPcie)]
+        .into_iter()
+        .flatten()
+        .chain(left_out(graded))
+        .collect()
 }
 
 fn accidents<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Option<Note<'a>> {
@@ -70,6 +94,12 @@ fn staggered<'a>(graded: &Graded<'a>) -> Option<Note<'a>> {
         .then(|| Note::Staggered { measurements: staggered.len(), hosts: graded.hosts_of(&staggered) })
 }
 
+fn off_cpu<'a>(graded: &Graded<'a>) -> Option<Note<'a>> {
+    let starved = || graded.measurements.iter().filter(|measured| measured.reading().off_cpu_share.is_some());
+    let hosts: Vec<usize> = starved().map(|measured| graded.host_of(measured.from)).collect();
+    (!hosts.is_empty()).then_some(Note::OffCpu { measurements: hosts.len(), hosts })
+}
+
 /// A counter that cannot rise is not a clean one.
 fn unread_counters<'a>(graded: &Graded<'a>) -> Option<Note<'a>> {
     let mut unread: BTreeMap<usize, BTreeSet<&str>> = BTreeMap::new();
@@ -81,14 +111,32 @@ fn unread_counters<'a>(graded: &Graded<'a>) -> Option<Note<'a>> {
     (!unread.is_empty()).then_some(Note::UnreadCounters(unread))
 }
 
-/// Each NIC uses one accelerator, so a host with more of those has some that nothing touched.
-fn idle_accelerators<'a>(graded: &Graded<'a>) -> impl Iterator<Item = Note<'a>> {
-    let mut idle: BTreeMap<(usize, usize), Vec<usize>> = BTreeMap::new();
-    for (host, record) in graded.evidence.hosts.iter().enumerate().filter(|(_, host)| absence(host).is_none()) {
-        let up = graded.fleet.nics[graded.fleet.by_host[host].clone()].iter().filter(|nic| nic.is_up()).count();
-        if let Some(all) = record.survey.as_ref().and_then(|survey| survey.accelerators).filter(|all| *all > up) {
-            idle.entry((all - up, all)).or_default().push(host);
+/// By host, how many of its GPUs no measurement went through.
+pub fn untested_gpus(graded: &Graded) -> Vec<usize> {
+    let of_host = |(host, nics): (&Host, &Range<usize>)| {
+        let Some(survey) = &host.survey else { return 0 };
+        let measured: BTreeSet<&String> = nics.clone().flat_map(|nic| graded.measured_gpus(nic)).collect();
+        match survey.accelerators.filter(|_| survey.gpus.is_empty() && measured.is_empty()) {
+            // Release 0.1.0 named no GPU, and used one for each NIC.
+            Some(all) => all.saturating_sub(nics.clone().filter(|nic| graded.fleet.nics[*nic].is_up()).count()),
+            None => survey.gpus.iter().filter(|gpu| !measured.contains(&gpu.pci)).count(),
+        }
+    };
+    graded.evidence.hosts.iter().zip(&graded.fleet.by_host).map(of_host).collect()
+}
+
+/// The ports that were not tested because they are not the fabric.
+fn left_out<'a>(graded: &Graded<'a>) -> impl Iterator<Item = Note<'a>> {
+    let mut reasons: BTreeMap<LeftOut, (BTreeSet<&str>, Vec<usize>)> = BTreeMap::new();
+    for (host, record) in graded.evidence.hosts.iter().enumerate() {
+        let tested = &graded.fleet.nics[graded.fleet.by_host[host].clone()];
+        for port in record.survey.iter().flat_map(|survey| &survey.ports) {
+            if let Some(reason) = port.link.left_out.filter(|_| !tested.iter().any(|nic| nic.id.nic == port.nic)) {
+                let (nics, hosts) = reasons.entry(reason).or_default();
+                nics.insert(&port.nic);
+                hosts.push(host);
+            }
         }
     }
-    idle.into_iter().map(|((idle, all), hosts)| Note::IdleAccelerators { idle, all, hosts })
+    reasons.into_iter().map(|(reason, (nics, hosts))| Note::LeftOut { reason, nics, hosts })
 }

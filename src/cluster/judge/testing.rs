@@ -75,6 +75,7 @@ pub fn check(id: CheckId, subject: &str, status: Health, nics: &[&str]) -> Check
         action: "mend it".into(),
         nics,
         accelerator_only: false,
+        saw_damage: false,
     }
 }
 
@@ -122,7 +123,16 @@ impl Cluster {
         let [from, to] =
             [from, to].map(|(host, rail)| Arc::new(NicId { host: format!("host{host}"), nic: format!("nic{rail}") }));
         let memory = self.evidence.settings.memory;
-        self.evidence.measurements.push(Measurement { stage, memory, from, to, times: None, reading });
+        self.evidence.measurements.push(Measurement {
+            stage,
+            memory,
+            from,
+            to,
+            gpu: None,
+            peer_gpu: None,
+            times: None,
+            reading,
+        });
         self.evidence.measurements.last_mut().unwrap()
     }
 

@@ -20,6 +20,9 @@ pub const CONGESTED_SHARE: f64 = 0.1;
 pub const BADLY_CONGESTED_SHARE: f64 = 0.5;
 /// In a fabric of several tiers at least this share of the paths are long. Rarer ones are a fault.
 pub const LONG_PATHS_SHARE: f64 = 0.1;
+/// A further tier adds four switches and their cables to a read's round trip, which is a few microseconds. No path of
+/// one site is longer than the shortest by more than this many.
+pub const LONGEST_DETOUR_US: f64 = 20.0;
 /// On a small rail a tenth is one or two measurements, which chance can give.
 pub const FEWEST_FOR_A_SHARE: usize = 4;
 /// A NIC that is slow under load stands out only while less than this share of the other flows are slow too.
@@ -29,6 +32,10 @@ pub const OTHERS_SLOW_SHARE: f64 = 0.1;
 pub const PARTNERS_TO_BLAME: usize = 2;
 /// A link may count one error when it retrains. Errors in this many measurements are lasting.
 pub const MEASUREMENTS_WITH_ERRORS: usize = 2;
+/// PCIe allows one bad bit in 10^12, which at 512 Gb/s is one corrected error in two seconds. This is twenty times that.
+pub const CORRECTED_ERRORS_A_SECOND: f64 = 10.0;
+/// Sharing a path can halve an interval's rate, or quarter it. An interval under this share of the average is a stop.
+pub const STALL_SHARE: f64 = 0.05;
 /// If loopback fell by less than this share of what the wire fell by, the host is not what holds the wire back.
 pub const LOOPBACK_SHARE_OF_A_DROP: f64 = 0.5;
 /// One NIC without loopback is a bad slot. This many, with none that works, are a setting.

@@ -3,17 +3,19 @@
 use std::collections::BTreeMap;
 
 use super::baseline::{Baseline, Miss};
-use super::fault::{Absence, Basis, Clue, Detail, Fault, Gap, Place, RailClue, Shortfall, Sighting};
+use super::fault::{Absence, Basis, Clue, Detail, Fault, Gap, Place, RailClue, Shortfall, Sighting, Standing};
 use super::graded::Graded;
 use super::measurement::{Symptom, losses};
 use super::notes::Note;
 use super::statistics::distinct;
 use crate::checks::Check;
-use crate::cluster::evidence::{Kind, PortState, Side, Stage};
+use crate::cluster::evidence::{Failure, Kind, PortState, Side, Stage};
 use crate::cluster::hosts::compress;
 use crate::cluster::verdict::{Grade, Part, Remark};
+use crate::memory::advice;
+use crate::plan::Op;
 use crate::plan::units::show_number;
-use crate::text::count;
+use crate::text::{count, natural_key};
 
 const ONE_OF_TWO: &str = "it is one of these two or the path between them, and the evidence cannot tell which";
 
@@ -38,18 +40,32 @@ fn detail(graded: &Graded, fault: &Fault) -> String {
             format!("missing: the other hosts have this NIC, and this one has only {}", names.join(", "))
         }
         Detail::NicWithoutVerbs => {
-            "sysfs lists it and libibverbs does not: its provider or its device file is missing".into()
+            "sysfs lists it and libibverbs cannot use it: its provider is missing, or it was not passed in".into()
         }
+        Detail::HiddenGpus(gpus) => format!(
+            "its GPU at {} is on the bus, and the runtime does not list it: the launcher hides it, or its driver has failed",
+            gpus.join(" and ")
+        ),
+        Detail::RailDownEverywhere => "the port is down on every host, so its switch is off or it has no cable".into(),
         Detail::PortNotActive(Some(state)) => format!("the port is {state}"),
         Detail::PortNotActive(None) => "the port is in an unknown state".into(),
         Detail::PortUnderLimit(own) => format!("the port runs at {}", shortfall(own)),
         Detail::PortUnderItsRail { gbps, rail_gbps } => {
-            format!("the port runs at {gbps} Gb/s, and its rail at {rail_gbps}")
+            format!("the port runs at {gbps} Gb/s, and cards like it at {rail_gbps}")
         }
         Detail::FailedCheck(check) => of_check(check),
+        Detail::OverruledCheck(check) => format!("{}; yet the path measured at full rate", of_check(check)),
 
         Detail::InLoopback { seen, memory, also_alone } => {
-            format!("{} {}{}", sighting(seen), in_loopback(*memory), if *also_alone { ", also alone" } else { "" })
+            format!(
+                "{} {}{}",
+                sighting(seen),
+                in_loopback(*memory),
+                if *also_alone { ", even with the host otherwise idle" } else { "" }
+            )
+        }
+        Detail::HoldsTheWireBack { seen, memory } => {
+            format!("{} {}, and the same between hosts", sighting(seen), in_loopback(*memory))
         }
         Detail::InLoopbackUnderLoad { seen, memory } => {
             format!(
@@ -72,14 +88,20 @@ fn detail(graded: &Graded, fault: &Fault) -> String {
             format!("{} count damaged packets when it sends", count(*receivers, "partner"))
         }
 
-        Detail::WithReferences { seen, side, partners, retested, clue: why } => format!(
+        Detail::WithReferences { seen, side, partners, partners_alone, clue: why } => format!(
             "{} {}, with {}, {}; {}",
             sighting(seen),
-            direction(*side, seen.symptom),
+            direction(*side, seen.symptom == Symptom::Late || graded.evidence.settings.op() == Op::Read),
             count(*partners, "good partner"),
-            if *retested { "also alone" } else { "not retested" },
+            if *partners_alone > 0 { "even with both hosts otherwise idle" } else { "not retested" },
             clue(*why)
         ),
+        Detail::AcrossRails { seen, partners } => {
+            format!("{} with {}, on its own rail and on others", sighting(seen), count(*partners, "good partner"))
+        }
+        Detail::AlwaysStalls { seen, partners } => {
+            format!("{} in every measurement, with {}", sighting(seen), count(*partners, "partner"))
+        }
         Detail::ReachesOtherRail(rail) => format!("it reaches rail {} and not its own", graded.fleet.rails[*rail].name),
         Detail::ComesAndGoes { seen, partners } => {
             let more = match (seen.symptom, seen.measurement.stage) {
@@ -126,15 +148,51 @@ fn detail(graded: &Graded, fault: &Fault) -> String {
         Detail::AlikeOnHost { first, nics } => {
             format!("all {} alike. On the first: {}", count(*nics, "NIC"), detail(graded, first))
         }
+        Detail::AlikeEverywhere(first) => {
+            let nics = count(fault.place.nics(graded.fleet).len(), "NIC");
+            format!(
+                "the GPU paths of all {nics} are alike, so no one part is to blame. On the first: {}",
+                detail(graded, first)
+            )
+        }
+        Detail::Unconfirmed(seen) => format!("the run ended before this could be confirmed: {}", detail(graded, seen)),
+        Detail::Carried { open, why } => {
+            let why = match why {
+                Standing::NotRepeated => "the measurements that showed it were not repeated",
+                Standing::StillShort => "the measurements that showed it still fall short",
+            };
+            format!("found by an earlier run, and {why}: {}", open.finding.evidence)
+        }
     }
 }
 
-pub fn action<'a>(fault: &Fault<'a>) -> &'a str {
+pub fn action(graded: &Graded, fault: &Fault) -> String {
+    let is_of_device_memory = fault.part == Part::GpuPath && !matches!(fault.detail, Detail::Carried { .. });
+    match fault.is_damage() && is_of_device_memory {
+        true => advice::after_damage(graded.memory()).into(),
+        false => usual_action(fault).into(),
+    }
+}
+
+fn usual_action<'a>(fault: &Fault<'a>) -> &'a str {
     const SHARED_UPLINK: &str =
         "Check what its NICs share: the uplinks of its PCIe switches, its memory population and its NUMA settings.";
     const WATCH_IT: &str = "Read the switch port's counters, and run a long --soak on this host and a few others.";
     match (&fault.detail, fault.part) {
-        (Detail::FailedCheck(check), _) => &check.action,
+        (Detail::FailedCheck(check) | Detail::OverruledCheck(check), _) => &check.action,
+        (Detail::Carried { open, .. }, _) => &open.finding.action,
+        (Detail::RailDownEverywhere, _) => {
+            "Check the rail's switches. If the port is unused, leave it out with --exclude-nic."
+        }
+        (Detail::HiddenGpus(_), _) => {
+            "Give the job every GPU of the node, and unset the variables that hide devices; else see the kernel's log."
+        }
+        (Detail::AlikeEverywhere(_), _) => {
+            "Check what the hosts share: ACS, the IOMMU and the peer-memory module. Run `doctor` as root on one of them."
+        }
+        (Detail::RailMissesLimit { clue: RailClue::UnseenUplinks { .. }, .. }, _) => {
+            "Test the path that jobs use, with --mem cuda or --mem rocm."
+        }
         _ if fault.grade == Grade::Untested => "Remove the cause, then run `accept --retest` on this result.",
         (Detail::FewerAccelerators { .. }, _) => {
             "Find the missing one with `devices` and lspci, and reseat or replace it."
@@ -157,7 +215,9 @@ pub fn action<'a>(fault: &Fault<'a>) -> &'a str {
         (Detail::WithReferences { .. }, Part::Port) => {
             "Compare the port's state, address and routes with those of a host that passes."
         }
-        (Detail::ComesAndGoes { .. } | Detail::SeenOnce(_), Part::Undetermined) => WATCH_IT,
+        (Detail::ComesAndGoes { .. } | Detail::SeenOnce(_) | Detail::AlwaysStalls { .. }, Part::Undetermined) => {
+            WATCH_IT
+        }
         (Detail::SlowUnderLoad(_), _) => {
             "Check the PCIe uplink that it shares with other NICs, and the uplinks of its switch."
         }
@@ -220,6 +280,13 @@ pub fn remark(graded: &Graded, note: &Note) -> Remark {
             );
             remark(text, hosts)
         }
+        Note::OffCpu { measurements, hosts } => {
+            let text = format!(
+                "in {} the sending thread lost its CPU for a time, which is left out of the figure; free the hosts' CPUs",
+                count(*measurements, "measurement")
+            );
+            remark(text, hosts)
+        }
         Note::Check { check, hosts } => {
             remark(format!("on {}, {}; {}", name(&hosts[0]), of_check(check), check.action), hosts)
         }
@@ -234,13 +301,34 @@ pub fn remark(graded: &Graded, note: &Note) -> Remark {
             );
             remark(text, &unread.keys().map(|nic| graded.host_of(*nic)).collect::<Vec<_>>())
         }
-        Note::IdleAccelerators { idle, all, hosts } => {
-            let text = format!(
-                "at least {idle} of {} went untested, since each NIC uses only its nearest; test each with `loopback --mem {}:INDEX`",
-                count(*all, "accelerator"),
-                graded.memory()
-            );
-            remark(text, hosts)
+        Note::UntestedGpus { gpus, hosts } => {
+            let gpu = graded.evidence.hosts[hosts[0]].survey.iter().flat_map(|survey| &survey.gpus).next();
+            let why = match gpu.filter(|_| graded.memory() == Kind::Host) {
+                Some(gpu) => format!("the run was on host memory; add --mem {}", gpu.kind),
+                None => "they are hidden, or their NICs were not tested".into(),
+            };
+            remark(format!("no measurement went through {}: {why}", count(*gpus, "GPU")), hosts)
+        }
+        Note::LeftOut { reason, nics, hosts } => {
+            let mut nics = Vec::from_iter(nics.iter().copied());
+            nics.sort_by_key(|nic| natural_key(nic));
+            remark(format!("left out {}: {}", compress(nics), reason.words()), hosts)
+        }
+        Note::HeldByPcie(rails) => {
+            let names = compress(rails.iter().map(|rail| graded.fleet.rails[*rail].name.as_str()));
+            let gbps = show_number(graded.expected[rails[0]].gbps().unwrap_or_default());
+            let hint = if graded.memory() == Kind::Host {
+                "; a GPU may be nearer, so try --mem cuda or --mem rocm"
+            } else {
+                ""
+            };
+            let nics = rails.iter().flat_map(|rail| &graded.fleet.rails[*rail].nics);
+            remark(
+                format!(
+                    "on {names}, fully trained PCIe links carry less than the port, so {gbps} Gb/s is expected{hint}"
+                ),
+                &nics.map(|nic| graded.host_of(*nic)).collect::<Vec<_>>(),
+            )
         }
     }
 }
@@ -248,8 +336,10 @@ pub fn remark(graded: &Graded, note: &Note) -> Remark {
 /// `of` is what differs, or `None` for the count of NICs.
 pub fn difference(of: Option<&str>, hosts: usize, all: usize, value: &str, usual: &str) -> String {
     let have = if hosts == 1 { "has" } else { "have" };
-    let label = of.map_or(String::new(), |what| format!("other {what}: "));
-    format!("{hosts} of {all} {have} {label}{value} where most have {usual}")
+    match of {
+        Some(what) => format!("{what} is {value} on {hosts} of {all} hosts, and {usual} on most"),
+        None => format!("{hosts} of {all} {have} {value} where most have {usual}"),
+    }
 }
 
 fn host_list(graded: &Graded, hosts: impl Iterator<Item = usize>) -> String {
@@ -272,11 +362,11 @@ fn in_loopback(memory: Option<Kind>) -> String {
     }
 }
 
-fn direction(side: Option<Side>, symptom: Symptom) -> &'static str {
-    match (side, symptom) {
+fn direction(side: Option<Side>, reads: bool) -> &'static str {
+    match (side, reads) {
         (None, _) => "in both directions",
-        (Some(Side::From), Symptom::Late) => "when it reads",
-        (Some(Side::To), Symptom::Late) => "when it is read",
+        (Some(Side::From), true) => "when it reads",
+        (Some(Side::To), true) => "when it is read",
         (Some(Side::From), _) => "when it sends",
         (Some(Side::To), _) => "when it receives",
     }
@@ -301,6 +391,10 @@ fn rail_clue(clue: &RailClue) -> String {
         RailClue::PortsTooSlow(best) => format!("no port of the rail runs at more than {}", shortfall(best)),
         RailClue::FineAlone { gbps } => format!(
             "a pair alone reaches {}, so something shared is full: the switches' uplinks, or every host's PCIe",
+            show_number(*gbps)
+        ),
+        RailClue::UnseenUplinks { gbps } => format!(
+            "a pair alone reaches {}, and loopback is as slow, so the NICs share links to host memory that the hypervisor hides",
             show_number(*gbps)
         ),
         RailClue::OnlyTwoHosts => ONE_OF_TWO.into(),
@@ -335,10 +429,11 @@ fn miss(miss: &Miss, baseline: &Baseline) -> String {
 }
 
 fn rate(gbps: f64, baseline: &Baseline) -> String {
-    let share = |whole: f64| (100.0 * gbps / whole).floor();
     let shown = show_number(gbps);
+    // Of the figure as it is shown, and rounded down, so that a miss never reads as the limit itself.
+    let share = |whole: f64| (100.0 * shown.parse().unwrap_or(gbps) / whole + 1e-9).floor();
     match (baseline.expected_gbps.filter(|_| !baseline.allows(gbps)), baseline.median_gbps) {
-        (Some(expected), _) => format!("{shown} Gb/s, {}% of the expected {expected}", share(expected)),
+        (Some(expected), _) => format!("{shown} Gb/s, {}% of the expected {}", share(expected), show_number(expected)),
         (_, Some(median)) => {
             format!("{shown} Gb/s, {}% of the rail's median of {}", share(median), show_number(median))
         }
@@ -357,7 +452,9 @@ fn on_path(seen: &Sighting) -> String {
 /// The symptom, with its figures.
 fn sighting(Sighting { measurement, symptom, baseline }: &Sighting) -> String {
     let reading = &measurement.reading;
-    let error = reading.error.as_ref().map_or(String::new(), |error| format!(" ({error})"));
+    // What follows an error's first clause is advice, and a finding has its own.
+    let cause = |error: &Failure| format!(" ({})", error.message.split("; ").next().unwrap_or_default());
+    let error = reading.error.as_deref().map_or(String::new(), cause);
     match symptom {
         Symptom::Slow => rate(reading.gbps.unwrap_or_default(), baseline),
         Symptom::Dip => format!("dips to {}", rate(reading.worst_interval_gbps.unwrap_or_default(), baseline)),

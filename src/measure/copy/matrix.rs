@@ -47,8 +47,11 @@ pub fn measure(plan: CopyPlan) -> CopyResult {
     // A vendor's wait has no deadline, so a thread that is stuck in one is left behind.
     let (done, outcome) = mpsc::channel();
     let worker = matrix.clone();
-    std::thread::spawn(move || done.send(worker.walk()).is_ok());
-    let outcome = matrix.watch(&outcome).with_context(|| lock(&matrix.subject).clone());
+    let walker = std::thread::Builder::new().spawn(move || done.send(worker.walk()).is_ok());
+    let outcome = walker
+        .map_err(crate::spawn::no_thread)
+        .and_then(|_| matrix.watch(&outcome))
+        .with_context(|| lock(&matrix.subject).clone());
     let mut result = lock(&matrix.result).clone();
     if let Err(error) = outcome {
         result.error = Some(Failure::of(&error));

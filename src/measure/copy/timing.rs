@@ -164,7 +164,9 @@ pub fn both_ways(there: &mut Loaded, back: &mut Loaded, length: Length) -> Resul
     let running = AtomicUsize::new(0);
     let closed = AtomicUsize::new(0);
     std::thread::scope(|scope| {
-        let other = scope.spawn(|| back.bandwidth_beside(length, &running, &closed));
+        let other =
+            std::thread::Builder::new().spawn_scoped(scope, || back.bandwidth_beside(length, &running, &closed));
+        let other = other.map_err(crate::spawn::no_thread)?;
         let own = there.bandwidth_beside(length, &running, &closed);
         Ok([own?, other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?])
     })

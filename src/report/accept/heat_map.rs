@@ -6,7 +6,7 @@ use askama::Template;
 
 use super::Repair;
 use crate::cluster::evidence::Host;
-use crate::cluster::verdict::{Acceptance, Grade, NicVerdict, RailSummary};
+use crate::cluster::verdict::{Acceptance, Cause, Grade, NicVerdict, RailSummary};
 use crate::plan::units::show_number;
 
 const HOSTS_IN_A_TABLE: usize = 32;
@@ -44,12 +44,18 @@ impl<'a> HeatMap<'a> {
         let square = |host: &Host, rail: &RailSummary| {
             let nic = *nics.get(&(&host.name, &rail.name))?;
             let is_low = nic.gbps().zip(rail.median_gbps).is_some_and(|(gbps, median)| gbps < LOW_SHARE * median);
-            let part = result.finding_of(nic).map(|finding| finding.part.to_string());
-            let words: Vec<String> = nic.gbps().map(show_number).into_iter().chain(part).collect();
+            let finding = result.finding_of(nic);
+            let part = finding
+                .map(|found| found.cause.map_or(found.part.to_string(), |cause| format!("{}, {cause}", found.part)));
+            // A good rate beside a fault of another kind would only puzzle.
+            let is_telling =
+                finding.is_none_or(|found| matches!(found.cause, Some(Cause::Slow | Cause::Congestion)) && is_low);
+            let words: Vec<String> =
+                part.into_iter().chain(nic.gbps().filter(|_| is_telling).map(show_number)).collect();
             Some(Square {
                 nic,
                 class: if nic.status == Grade::Pass && is_low { "low" } else { nic.status.into() },
-                words: if words.is_empty() { nic.status.to_string() } else { words.join(" · ") },
+                words: if words.is_empty() { nic.status.to_string() } else { words.join(": ") },
                 repair: nic.finding.and_then(|index| numbers.get(&index).copied()),
             })
         };

@@ -12,6 +12,7 @@ use std::collections::HashMap;
 
 use super::{Export, Report, Sheet};
 use crate::cluster::hosts::{compress, node};
+use crate::cluster::schedule::PARTNERS;
 use crate::cluster::verdict::{Acceptance, Finding, Grade, NicVerdict, Remark, Verdict};
 use crate::failure::Status;
 use crate::plan::units::show_size;
@@ -54,6 +55,8 @@ impl Report for Acceptance {
             "host_loopback_gbps",
             "gpu_loopback_gbps",
             "cause",
+            "gpus",
+            "measured",
         ];
         let cause = |finding: Option<&Finding>| [finding.and_then(|found| found.cause).map(<&str>::from).into()];
         let described = |finding: Option<&Finding>| {
@@ -75,6 +78,13 @@ impl Report for Acceptance {
                 .chain(described(self.finding_of(nic)))
                 .chain(figures.map(Into::into))
                 .chain(cause(self.finding_of(nic)))
+                .chain(
+                    [
+                        Some(nic.gpus.join(" ")).filter(|gpus| !gpus.is_empty()),
+                        nic.measured.map(|time| time.to_string()),
+                    ]
+                    .map(Into::into),
+                )
                 .collect()
         };
         let of_finding = |finding: &Finding| {
@@ -91,6 +101,7 @@ impl Report for Acceptance {
                 .chain(described(Some(finding)))
                 .chain([None::<f64>; 5].map(Into::into))
                 .chain(cause(Some(finding)))
+                .chain([finding.gpu.clone(), None].map(Into::into))
                 .collect()
         };
         Sheet::new(&columns, self.nics.iter().map(of_nic).chain(self.findings_of_no_nic().map(of_finding)))
@@ -122,6 +133,10 @@ impl Repair<'_> {
         (!self.hosts.is_empty()).then(|| compress(self.hosts.iter().copied()))
     }
 
+    fn gpu(&self) -> Option<String> {
+        self.finding.gpu.as_ref().map(|gpu| format!("to GPU {gpu}"))
+    }
+
     fn nic(&self) -> Option<String> {
         self.finding.nic.as_ref().map(|nic| if self.hosts.is_empty() { format!("rail {nic}") } else { nic.clone() })
     }
@@ -142,12 +157,18 @@ fn repairs(result: &Acceptance) -> Vec<Repair<'_>> {
     repairs
 }
 
-/// "32 NICs on 8 hosts: 30 pass, 2 fail".
+/// "32 NICs on 8 hosts: 30 pass, 2 fail", and what else the verdict rests on or leaves out.
 fn tally(result: &Acceptance) -> String {
     let counts = Grade::ALL.iter().map(|status| (result.count(*status), status)).filter(|(count, _)| *count > 0);
     let counts: Vec<String> = counts.map(|(count, status)| format!("{count} {status}")).collect();
     let all = format!("{} on {}", count(result.nics.len(), "NIC"), count(result.evidence.hosts.len(), "host"));
-    if counts.is_empty() { all } else { format!("{all}: {}", counts.join(", ")) }
+    let nics = if counts.is_empty() { all } else { format!("{all}: {}", counts.join(", ")) };
+    let between =
+        result.findings_of_no_nic().filter(|found| found.status == Grade::Fail && found.host.is_none()).count();
+    let fabric = (between > 0).then(|| format!("{} in the fabric between them", count(between, "failure")));
+    let gpus =
+        (result.untested_gpus > 0).then(|| format!("{} found and not tested", count(result.untested_gpus, "GPU")));
+    [Some(nics), fabric, gpus].into_iter().flatten().collect::<Vec<_>>().join("; ")
 }
 
 /// What a reader must know before trusting the figures.
@@ -156,9 +177,12 @@ fn caveats(result: &Acceptance) -> Vec<String> {
     let early = evidence.error.as_ref().map(|error| format!("The run ended early: {error}."));
     let emulated = evidence.hosts.iter().find_map(|host| host.emulated.as_ref());
     let emulated = emulated.map(|what| format!("These are not figures of hardware: {what}."));
-    let earlier = Some(evidence.earlier_measurements.len()).filter(|kept| *kept > 0);
-    let earlier =
-        earlier.map(|kept| format!("This is a retest: {} from earlier runs still count.", count(kept, "measurement")));
+    let carried = || result.nics.iter().filter(|nic| nic.carried);
+    let earlier = (!evidence.earlier_measurements.is_empty()).then(|| {
+        let since = carried().filter_map(|nic| nic.measured).min();
+        let since = since.map_or(String::new(), |time| format!(", the oldest measured at {}", time.to_the_second()));
+        format!("This is a retest: figures from earlier runs stand for {}{since}.", count(carried().count(), "NIC"))
+    });
     [early, emulated, earlier].into_iter().flatten().collect()
 }
 
@@ -168,17 +192,21 @@ fn method(result: &Acceptance) -> Vec<String> {
     let limits = &result.limits;
     let test = |test: &crate::plan::Test| match test {
         crate::plan::Test::Lat => "read latency".into(),
-        _ => format!("{} writes", show_size(settings.size)),
+        _ => format!("{} {}s", show_size(settings.size), settings.op()),
     };
     let tests: Vec<String> = settings.tests.iter().map(test).collect();
     let schedules = [
-        Some(if settings.all_pairs { "all pairs" } else { "three partners" }.to_owned()),
+        Some(match result.evidence.hosts.len() {
+            ..=1 => "loopback only".into(),
+            _ if settings.all_pairs => "all pairs".into(),
+            hosts => format!("{} for each NIC", count(PARTNERS.min(hosts - 1), "partner")),
+        }),
         settings.cross_rail.then(|| "cross-rail".into()),
         settings.soak_seconds.map(|seconds| format!("a soak of {seconds} s")),
     ];
     let measurements = count(result.evidence.measurements.len(), "measurement");
     let schedules = schedules.into_iter().flatten().collect::<Vec<_>>().join(", ");
-    let expected = limits.expect_gbps.map_or("the rail's port rate".into(), |gbps| format!("{gbps} Gb/s"));
+    let expected = limits.expect_gbps.map_or("the expected rate".into(), |gbps| format!("{gbps} Gb/s"));
     let latency = limits.max_latency_us.map_or(String::new(), |most| format!(" or {most} µs"));
     vec![
         format!(
@@ -204,9 +232,12 @@ fn rails(result: &Acceptance) -> Sheet {
         *counts.entry((&nic.rail, nic.status)).or_default() += 1;
     }
     let rows = result.rails.iter().map(|rail| {
-        let figures = [rail.expected_gbps, rail.median_gbps, rail.median_latency_us].map(Into::into);
+        let figures = [rail.port_gbps, rail.expected_gbps, rail.median_gbps, rail.median_latency_us].map(Into::into);
         let counts = Grade::ALL.map(|status| counts.get(&(rail.name.as_str(), status)).copied().unwrap_or(0).into());
         [rail.name.as_str().into()].into_iter().chain(figures).chain(counts).collect()
     });
-    Sheet::new(&["rail", "expected Gb/s", "median Gb/s", "median µs", "pass", "warn", "fail", "untested"], rows)
+    Sheet::new(
+        &["rail", "port Gb/s", "expected Gb/s", "median Gb/s", "median µs", "pass", "warn", "fail", "untested"],
+        rows,
+    )
 }

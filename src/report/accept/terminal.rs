@@ -27,7 +27,8 @@ pub fn write(result: &Acceptance) -> String {
 
 fn entry(repair: &Repair) -> [String; 3] {
     let Repair { number, finding, .. } = repair;
-    let place: Vec<String> = [repair.hosts(), repair.nic(), finding.pci.clone()].into_iter().flatten().collect();
+    let place: Vec<String> =
+        [repair.hosts(), repair.nic(), finding.pci.clone(), repair.gpu()].into_iter().flatten().collect();
     let place = if place.is_empty() { "all rails".into() } else { place.join(" ") };
     let indent = " ".repeat(number.to_string().len() + 2);
     [

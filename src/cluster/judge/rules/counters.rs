@@ -8,7 +8,7 @@ use crate::cluster::judge::graded::Graded;
 use crate::cluster::judge::measurement::{GradedMeasurement, partners};
 use crate::cluster::judge::thresholds::{MEASUREMENTS_WITH_ERRORS, PARTNERS_TO_BLAME};
 use crate::cluster::verdict::{Grade, Part};
-use crate::machine::counters::counts_damaged_packets;
+use crate::machine::counters::{counts_damaged_packets, counts_flaps};
 
 /// A cut-through switch passes a damaged packet on, and the sound port behind it counts it too. So errors are a port's
 /// own only if it has them with at least as many partners as its partner does.
@@ -40,6 +40,11 @@ pub fn pcie_errors<'a>(graded: &Graded<'a>, _: &Faults<'a>) -> Vec<Fault<'a>> {
     graded.nics().filter_map(of_nic).collect()
 }
 
+/// Whether the NIC's link or its slot counted errors in this measurement.
+pub fn has_own_errors(graded: &Graded, measured: &GradedMeasurement, nic: usize) -> bool {
+    [Class::Link, Class::Pcie].into_iter().any(|class| graded.has_rises(measured, nic, class))
+}
+
 /// By NIC, with how many partners its link counted errors.
 fn spread_of_link_errors(graded: &Graded) -> Vec<usize> {
     graded.nics().map(|nic| partners(nic, graded.with_rises(nic, Class::Link)).len()).collect()
@@ -63,7 +68,7 @@ fn arrived_damaged(graded: &GradedMeasurement) -> bool {
         && rises.all(|rise| counts_damaged_packets(&rise.name))
 }
 
-/// Once is a warning. Twice, or during a soak, is a failure.
+/// Once is a warning. Twice, during a soak, or with the link going down, is a failure.
 fn fault_of_rises<'a>(
     nic: usize,
     class: Class,
@@ -79,7 +84,7 @@ fn fault_of_rises<'a>(
             totals.entry(name).and_modify(|total| *total = total.saturating_add(by)).or_insert(by);
         }
     }
-    let grade = if is_lasting { Grade::Fail } else { Grade::Warn };
+    let grade = if is_lasting || totals.keys().any(|name| counts_flaps(name)) { Grade::Fail } else { Grade::Warn };
     Some(Fault::of_nic(nic, grade, part, Detail::CountersRose { measurements: measurements.len(), totals }))
 }
 
@@ -113,5 +118,16 @@ mod tests {
         assert_eq!(cluster.found_by(pcie_errors), NOTHING);
         cluster.set(|flow| flow.to == (2, 0), counting("aer_dev_correctable", Class::Pcie, 4000));
         assert_eq!(cluster.found_by(pcie_errors), ["fail 2.0 slot lossy"]);
+        cluster.set(|flow| flow.to == (2, 0), counting("aer_dev_correctable", Class::Pcie, 3));
+        assert_eq!(cluster.found_by(pcie_errors), NOTHING);
+        cluster.set(|flow| flow.to == (2, 0), counting("aer_dev_nonfatal", Class::Pcie, 1));
+        assert_eq!(cluster.found_by(pcie_errors), ["fail 2.0 slot lossy"]);
+    }
+
+    #[test]
+    fn a_link_that_goes_down_once_fails() {
+        let mut cluster = Cluster::sound(4, 1);
+        cluster.set(|flow| (flow.from, flow.to) == ((0, 0), (1, 0)), counting("link_downed", Class::Link, 1));
+        assert_eq!(cluster.findings(), ["fail 1.0 cable flapping"]);
     }
 }

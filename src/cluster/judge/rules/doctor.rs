@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::inventory::absence;
 use crate::checks::{Check, CheckId, Health, Subject};
-use crate::cluster::evidence::{Kind, SurveyedPort};
+use crate::cluster::evidence::{Kind, Side, SurveyedPort};
 use crate::cluster::judge::fault::{Detail, Fault, Faults, Place};
 use crate::cluster::judge::graded::Graded;
+use crate::cluster::judge::measurement::GradedMeasurement;
 use crate::cluster::judge::notes::Note;
+use crate::cluster::judge::thresholds::CLEARLY_BETTER;
 use crate::cluster::verdict::{Grade, Part};
 
 /// A check with what it bears on. `nics` is empty for a check of the whole host.
@@ -17,18 +19,62 @@ struct Concern<'a> {
     nics: Vec<usize>,
 }
 
-/// A check that failed. A NIC that has failed together with others is left to that finding.
+/// A check that failed, which only warns where a measurement contradicts it. A NIC that has failed together with others is left to that finding.
 pub fn failed_checks<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec<Fault<'a>> {
     let failed_together = failed_together(graded, faults);
     let mut found = Vec::new();
     for Concern { check, host, nics } in concerns(graded).filter(|concern| concern.check.status == Health::Fail) {
         if nics.is_empty() {
-            found.push(fault_of(Place::Host(host), check));
+            let proofs = graded.fleet.by_host[host].clone().map(|nic| proof(graded, faults, nic, check));
+            let is_proven = !check.accelerator_only && proofs.min() == Some(Proof::Clean);
+            found.push(fault_of(Place::Host(host), check, if is_proven { Proof::Clean } else { Proof::Short }));
         }
-        let apart = nics.into_iter().filter(|nic| !failed_together.contains(nic));
-        found.extend(apart.map(|nic| fault_of(Place::Nic(nic), check)));
+        // The survey itself says what there is to say of a port that is down or cannot be opened.
+        for nic in nics.into_iter().filter(|nic| !failed_together.contains(nic)) {
+            if graded.fleet.nics[nic].is_up() || !matches!(check.id, CheckId::Port | CheckId::Verbs) {
+                let pci = if let Subject::Function(pci) = &check.subject { Some(pci) } else { None };
+                let fault = fault_of(Place::Nic(nic), check, proof(graded, faults, nic, check));
+                found.push(Fault { gpu: graded.fleet.nics[nic].place_of_gpu(pci), ..fault });
+            }
+        }
     }
     found
+}
+
+/// What the measurements say of the path that a check concerns.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Proof {
+    Short,
+    None,
+    Clean,
+}
+
+fn proof(graded: &Graded, faults: &Faults, nic: usize, check: &Check) -> Proof {
+    let (baseline, memory) = (&graded.wire[graded.rail_of(nic)], graded.memory());
+    let is_at_full_rate =
+        |it: &GradedMeasurement| it.is_clean() && it.reading().gbps.is_some_and(|gbps| baseline.allows(gbps));
+    let on_wire = Side::BOTH.iter().all(|side| graded.direction(nic, *side).any(is_at_full_rate));
+    let inside = !matches!(check.subject, Subject::Port(..)) && graded.loopbacks(nic, memory).any(is_at_full_rate);
+    let first = graded.loopback_gbps(nic, memory, 0).unwrap_or(0.0);
+    let is_as_fast = |gpu| {
+        graded
+            .loopback_gbps(nic, memory, gpu)
+            .is_some_and(|gbps| baseline.allows(gbps) || gbps * CLEARLY_BETTER >= first)
+    };
+    let further_gpus_too = !check.accelerator_only || graded.gpus(nic).skip(1).all(is_as_fast);
+    let has_failed = faults.of(nic).iter().any(|fault| fault.grade == Grade::Fail && fault.part == part_of(check));
+    if (on_wire || inside) && further_gpus_too && !has_failed {
+        Proof::Clean
+    } else if graded.evidence.error.is_some() {
+        Proof::None
+    } else {
+        Proof::Short
+    }
+}
+
+/// No good measurement takes back damaged data, or a link that both its ends say is low or down.
+fn is_beyond_doubt(check: &Check) -> bool {
+    check.saw_damage || matches!(check.id, CheckId::PcieLink | CheckId::Bond)
 }
 
 /// Adds each check to the faults that it may be the cause of, and makes notes of the warnings that are left.
@@ -50,8 +96,9 @@ fn attach<'a>(check: &'a Check, faults: &mut [Fault<'a>]) -> bool {
     let same_part = faults.iter().position(|fault| fault.part == part_of(check));
     let Some(fault) = faults.get_mut(same_part.unwrap_or(0)) else { return false };
     let says_it_already = match fault.detail {
-        Detail::FailedCheck(own) => std::ptr::eq(own, check),
-        _ => fault.part == Part::Port && fault.grade == Grade::Fail && check.id == CheckId::Port,
+        Detail::FailedCheck(own) | Detail::OverruledCheck(own) => std::ptr::eq(own, check),
+        _ if check.saw_damage => fault.is_damage(),
+        _ => fault.part == Part::Port && fault.grade > Grade::Warn && check.id == CheckId::Port,
     };
     if !says_it_already {
         fault.checks.push(check);
@@ -91,7 +138,8 @@ fn bears_on(check: &Check, port: &SurveyedPort) -> bool {
 
 /// These stand in the way of a test, and say nothing of the hardware.
 fn only_hinders(check: &Check) -> bool {
-    check.subject == Subject::Host && matches!(check.id, CheckId::Runtime | CheckId::Memlock | CheckId::Nofile)
+    check.id == CheckId::Verbs
+        || check.subject == Subject::Host && matches!(check.id, CheckId::Runtime | CheckId::Memlock | CheckId::Nofile)
 }
 
 fn part_of(check: &Check) -> Part {
@@ -105,23 +153,32 @@ fn part_of(check: &Check) -> Part {
     }
 }
 
-fn fault_of(place: Place, check: &Check) -> Fault<'_> {
-    let grade = if only_hinders(check) { Grade::Untested } else { Grade::Fail };
-    Fault::new(place, grade, part_of(check), Detail::FailedCheck(check))
+fn fault_of(place: Place, check: &Check, proof: Proof) -> Fault<'_> {
+    let (grade, detail) = match proof {
+        _ if is_beyond_doubt(check) => (Grade::Fail, Detail::FailedCheck(check)),
+        Proof::Clean => (Grade::Warn, Detail::OverruledCheck(check)),
+        Proof::Short if !only_hinders(check) => (Grade::Fail, Detail::FailedCheck(check)),
+        Proof::Short | Proof::None => (Grade::Untested, Detail::FailedCheck(check)),
+    };
+    Fault::new(place, grade, part_of(check), detail)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cluster::evidence::{Code, Reading};
     use crate::cluster::judge::testing::{Cluster, NOTHING, at, check};
 
     #[test]
-    fn a_failed_check_is_laid_at_its_part_and_a_warning_is_not() {
+    fn a_failed_check_is_laid_at_its_part_and_only_warns_where_the_path_measured_clean() {
         let mut cluster = Cluster::sound(3, 2);
         cluster.survey(0).checks = vec![check(CheckId::Gid, "nic1:1", Health::Warn, &["nic1"])];
         assert_eq!(cluster.found_by(failed_checks), NOTHING);
         cluster.survey(0).checks[0].status = Health::Fail;
         cluster.survey(1).checks = vec![check(CheckId::Memlock, "host", Health::Fail, &[])];
+        assert_eq!(cluster.found_by(failed_checks), ["warn 0.1 port setting", "warn host 1 host setting"]);
+        cluster.set(|flow| flow.from != flow.to, Reading::failed(Code::Completion, ""));
+        cluster.set(|flow| flow.from.0 == 1, Reading::failed(Code::Registration, ""));
         assert_eq!(cluster.found_by(failed_checks), ["fail 0.1 port setting", "untested host 1 host setting"]);
     }
 

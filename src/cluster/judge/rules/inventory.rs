@@ -1,7 +1,7 @@
 //! The faults that a host shows before any traffic.
 
-use crate::cluster::evidence::{Host, Survey};
-use crate::cluster::fleet::commonest;
+use crate::cluster::evidence::{Host, PortState, Survey};
+use crate::cluster::fleet::{Rail, kinds};
 use crate::cluster::judge::fault::{Absence, Basis, Detail, Fault, Faults, Place, Shortfall};
 use crate::cluster::judge::graded::Graded;
 use crate::cluster::limits::ClusterLimits;
@@ -9,10 +9,31 @@ use crate::cluster::verdict::{Grade, Part};
 
 /// A NIC that is missing or cannot be opened, and a port that is down or trained low.
 pub fn ports<'a>(graded: &Graded<'a>, _: &Faults<'a>) -> Vec<Fault<'a>> {
-    graded.nics().filter_map(|nic| of_port(graded, nic)).collect()
+    let unused: Vec<bool> = graded.fleet.rails.iter().map(|rail| may_be_unused(graded, rail)).collect();
+    graded.nics().filter_map(|nic| of_port(graded, nic, unused[graded.rail_of(nic)])).collect()
 }
 
-fn of_port<'a>(graded: &Graded<'a>, nic: usize) -> Option<Fault<'a>> {
+/// It is down on every host while another rail is up, so that nothing tells a dead switch from a port without a cable.
+fn may_be_unused(graded: &Graded, rail: &Rail) -> bool {
+    let ports = || rail.nics.iter().filter_map(|nic| graded.fleet.nics[*nic].port.as_ref());
+    ports().count() > 1
+        && ports().all(|port| port.link.state == Some(PortState::Down))
+        && graded.fleet.rails.iter().any(|other| other.rate_gbps.is_some())
+}
+
+/// A NIC is untested as long as one of its GPUs is hidden.
+pub fn hidden_gpus<'a>(graded: &Graded<'a>, _: &Faults<'a>) -> Vec<Fault<'a>> {
+    let of_nic = |nic: usize| {
+        let port = graded.fleet.nics[nic]
+            .port
+            .as_ref()
+            .filter(|port| !port.gpus.is_empty() && !port.hidden_gpus.is_empty())?;
+        Some(Fault::of_nic(nic, Grade::Untested, Part::Host, Detail::HiddenGpus(&port.hidden_gpus)))
+    };
+    graded.nics().filter_map(of_nic).collect()
+}
+
+fn of_port<'a>(graded: &Graded<'a>, nic: usize, may_be_unused: bool) -> Option<Fault<'a>> {
     let limits = graded.limits;
     let rail = &graded.fleet.rails[graded.rail_of(nic)];
     let survey = graded.evidence.hosts[graded.host_of(nic)].survey.as_ref().filter(|survey| has_verbs(survey))?;
@@ -22,10 +43,17 @@ fn of_port<'a>(graded: &Graded<'a>, nic: usize) -> Option<Fault<'a>> {
     if !port.usable {
         return Some(Fault::of_nic(nic, Grade::Untested, Part::Host, Detail::NicWithoutVerbs));
     }
+    if may_be_unused {
+        return Some(Fault::of_nic(nic, Grade::Untested, Part::Port, Detail::RailDownEverywhere));
+    }
     if !port.link.is_active() {
         return Some(
             Fault::of_nic(nic, Grade::Fail, Part::Port, Detail::PortNotActive(port.link.state)).basis(Basis::Outward),
         );
+    }
+    if port.has_only_hidden_gpus() {
+        let detail = Detail::HiddenGpus(&port.hidden_gpus);
+        return Some(Fault::of_nic(nic, Grade::Untested, Part::Host, detail).basis(Basis::Unusable));
     }
     // Where no port of the rail is fast enough, the finding is the rail's.
     if let Some(own) =
@@ -44,16 +72,26 @@ pub fn shortfall(port_gbps: Option<f64>, limits: &ClusterLimits) -> Option<Short
     (gbps < limits.least_of(expected_gbps)).then_some(Shortfall { gbps, expected_gbps })
 }
 
-/// A host that could not be tested, or has fewer accelerators than the rest.
+/// A host that could not be tested, or has fewer accelerators than the rest of its kind.
 pub fn hosts<'a>(graded: &Graded<'a>, _: &Faults<'a>) -> Vec<Fault<'a>> {
     let hosts = &graded.evidence.hosts;
-    let accelerators = |host: &Host| host.survey.as_ref()?.accelerators;
-    let usual = commonest(hosts.iter().filter_map(accelerators));
+    // One that is only hidden is still there.
+    let accelerators =
+        |host: usize| hosts[host].survey.as_ref().and_then(|it| Some(it.accelerators?.max(it.gpus.len())));
+    let mut usual = vec![None; hosts.len()];
+    for kind in &graded.fleet.kinds {
+        let counted = kind.iter().copied().filter(|host| accelerators(*host).is_some()).collect();
+        let count = |host| accelerators(host).unwrap_or(0);
+        for build in kinds::by_count(counted, &count, &|host| hosts[host].survey.as_ref()?.product.as_deref()) {
+            let due = kinds::usual_count(&build.iter().copied().map(count).collect::<Vec<_>>());
+            build.iter().for_each(|host| usual[*host] = Some(due));
+        }
+    }
     let of_host = |(host, record): (usize, &'a Host)| {
         if let Some(absence) = absence(record) {
             return Some(Fault::new(Place::Host(host), Grade::Untested, Part::Host, Detail::HostAbsent(absence)));
         }
-        let (has, usual) = accelerators(record).zip(usual).filter(|(has, usual)| has < usual)?;
+        let (has, usual) = accelerators(host).zip(usual[host]).filter(|(has, usual)| has < usual)?;
         Some(Fault::new(Place::Host(host), Grade::Fail, Part::GpuPath, Detail::FewerAccelerators { has, usual }))
     };
     hosts.iter().enumerate().filter_map(of_host).collect()
@@ -75,7 +113,6 @@ fn has_verbs(survey: &Survey) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::evidence::PortState;
     use crate::cluster::judge::testing::{Cluster, NOTHING};
 
     #[test]

@@ -1,17 +1,18 @@
 //! Loopback never touches the cable, so what is wrong with it lies inside the host.
 
 use crate::cluster::evidence::Kind;
+use crate::cluster::fleet::FleetNic;
 use crate::cluster::judge::fault::{Basis, Detail, Fault, Faults, Place};
 use crate::cluster::judge::graded::{Graded, Measurements};
 use crate::cluster::judge::measurement::{Flaw, GradedMeasurement, Symptom, typical};
 use crate::cluster::judge::thresholds::NICS_WITHOUT_LOOPBACK;
+use crate::cluster::schedule::Flow;
 use crate::cluster::verdict::{Grade, Part};
 
 /// A flaw on host memory is the slot's.
 pub fn on_host_memory<'a>(graded: &Graded<'a>, _: &Faults<'a>) -> Vec<Fault<'a>> {
     let nics = nics_with_loopback(graded);
-    let of_nic =
-        |nic: usize| damage(graded, nic, Kind::Host).or_else(|| nics[nic].then(|| flaw(graded, nic, Kind::Host))?);
+    let of_nic = |nic: usize| of_loopback(graded, &Flow::new(nic, nic, Kind::Host), nics[nic]);
     graded.nics().filter_map(of_nic).collect()
 }
 
@@ -19,8 +20,17 @@ pub fn on_host_memory<'a>(graded: &Graded<'a>, _: &Faults<'a>) -> Vec<Fault<'a>>
 pub fn on_device_memory<'a>(graded: &Graded<'a>, _: &Faults<'a>) -> Vec<Fault<'a>> {
     let memory = graded.memory();
     let nics = nics_with_loopback(graded);
-    let of_nic = |nic: usize| damage(graded, nic, memory).or_else(|| nics[nic].then(|| flaw(graded, nic, memory))?);
-    graded.nics().filter(|_| memory != Kind::Host).filter_map(of_nic).collect()
+    // The GPU of a NIC that is down or missing falls to a farther one, whose path to it is not meant to be used.
+    let is_whole = |host: usize| graded.fleet.nics[graded.fleet.by_host[host].clone()].iter().all(FleetNic::is_up);
+    let flows =
+        graded.nics().flat_map(|nic| graded.gpus(nic).map(move |gpu| Flow { gpu, ..Flow::new(nic, nic, memory) }));
+    let meant = flows.filter(|flow| flow.gpu == 0 || is_whole(graded.host_of(flow.from)));
+    meant.filter_map(|flow| of_loopback(graded, &flow, nics[flow.from])).collect()
+}
+
+fn of_loopback<'a>(graded: &Graded<'a>, flow: &Flow, figures_tell: bool) -> Option<Fault<'a>> {
+    let fault = damage(graded, flow).or_else(|| figures_tell.then(|| flaw(graded, flow))?)?;
+    Some(Fault { gpu: flow.gpu, ..fault })
 }
 
 /// Every NIC of a rail is dead in loopback, which is a setting and not so many bad slots.
@@ -45,11 +55,11 @@ fn nics_with_loopback(graded: &Graded) -> Vec<bool> {
 }
 
 /// What accelerator memory adds can only be told when host memory is in order, or at least better.
-fn part(graded: &Graded, nic: usize, memory: Kind) -> Option<Part> {
+fn part(graded: &Graded, &Flow { from: nic, memory, gpu, .. }: &Flow) -> Option<Part> {
     if memory == Kind::Host {
         return Some(Part::Slot);
     }
-    let on = |memory| graded.loopbacks(nic, memory);
+    let on = |memory| graded.loopbacks_through(nic, memory, if memory == Kind::Host { 0 } else { gpu });
     let only_warns = |memory| mildest_grade(on(memory)) == Some(Grade::Warn);
     (on(Kind::Host).any(GradedMeasurement::is_clean) || only_warns(Kind::Host) && !only_warns(memory))
         .then_some(Part::GpuPath)
@@ -59,21 +69,21 @@ fn mildest_grade<'g, 'a: 'g>(measurements: impl Measurements<'g, 'a>) -> Option<
     measurements.filter_map(|graded| Some(graded.flaw()?.grade)).min()
 }
 
-fn damage<'a>(graded: &Graded<'a>, nic: usize, memory: Kind) -> Option<Fault<'a>> {
-    let damaged = graded.loopbacks(nic, memory).find(|loopback| loopback.shows(Symptom::Corrupt))?;
-    let part = part(graded, nic, memory);
+fn damage<'a>(graded: &Graded<'a>, flow @ &Flow { from: nic, memory, gpu, .. }: &Flow) -> Option<Fault<'a>> {
+    let damaged = graded.loopbacks_through(nic, memory, gpu).find(|loopback| loopback.shows(Symptom::Corrupt))?;
+    let part = part(graded, flow);
     let seen = graded.sighting(damaged, Flaw::fail(Symptom::Corrupt));
     let detail = Detail::InLoopback { seen, memory: part.map(|_| memory), also_alone: false };
     Some(Fault::of_nic(nic, Grade::Fail, part.unwrap_or(Part::Slot), detail))
 }
 
-fn flaw<'a>(graded: &Graded<'a>, nic: usize, memory: Kind) -> Option<Fault<'a>> {
-    let part = part(graded, nic, memory)?;
-    let loopbacks = || graded.loopbacks(nic, memory);
+fn flaw<'a>(graded: &Graded<'a>, flow @ &Flow { from: nic, memory, gpu, .. }: &Flow) -> Option<Fault<'a>> {
+    let part = part(graded, flow)?;
+    let loopbacks = || graded.loopbacks_through(nic, memory, gpu);
     if loopbacks().any(|loopback| loopback.is_clean() && loopback.is_under_load()) {
         return None;
     }
-    let Some((flawed, flaw)) = typical(loopbacks()) else { return unmeasured(graded, nic, memory, part) };
+    let Some((flawed, flaw)) = typical(loopbacks()) else { return unmeasured(graded, flow, part) };
     let seen = graded.sighting(flawed, flaw);
     let basis = if flaw.symptom == Symptom::Dead { Basis::Unusable } else { Basis::Own };
     if let Some(unloaded) = loopbacks().find(|loopback| loopback.is_clean()) {
@@ -94,11 +104,9 @@ fn flaw<'a>(graded: &Graded<'a>, nic: usize, memory: Kind) -> Option<Fault<'a>> 
 }
 
 /// Accelerator memory that works on the rest of the rail and not here is a fault; anything else is the software's.
-fn unmeasured<'a>(graded: &Graded<'a>, nic: usize, memory: Kind, part: Part) -> Option<Fault<'a>> {
-    let last = graded
-        .loopbacks(nic, memory)
-        .last()
-        .filter(|_| graded.loopbacks(nic, memory).all(GradedMeasurement::is_void))?;
+fn unmeasured<'a>(graded: &Graded<'a>, &Flow { from: nic, memory, gpu, .. }: &Flow, part: Part) -> Option<Fault<'a>> {
+    let loopbacks = || graded.loopbacks_through(nic, memory, gpu);
+    let last = loopbacks().last().filter(|_| loopbacks().all(GradedMeasurement::is_void))?;
     let (grade, part) = match part {
         Part::GpuPath if graded.baseline(last).is_measured() => (Grade::Fail, part),
         _ => (Grade::Untested, Part::Host),

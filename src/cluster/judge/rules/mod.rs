@@ -1,11 +1,14 @@
 //! The rules. Each is a function from the graded evidence, and the faults found so far, to further faults.
 
+pub mod carried;
 pub mod counters;
 pub mod doctor;
 pub mod inventory;
 pub mod loopback;
+pub mod majority;
 pub mod paths;
 pub mod rail;
+pub mod stalls;
 pub mod unexplained;
 pub mod unproven;
 pub mod wire;

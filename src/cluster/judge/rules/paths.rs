@@ -79,6 +79,7 @@ impl<'a> Leftovers<'_, 'a> {
         };
         let (flawed, flaw) = typical(counted())?;
         let short = counted().count();
+        let all = all.max(short);
         let grade = if reaches_share(short, all, BADLY_CONGESTED_SHARE) { flaw.grade } else { Grade::Warn };
         let detail = Detail::Congested { seen: graded.sighting(flawed, flaw), short, all };
         (short >= FEWEST_FOR_A_SHARE && reaches_share(short, all, CONGESTED_SHARE))

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::inventory::shortfall;
-use crate::cluster::evidence::Side;
+use crate::cluster::evidence::{Kind, Side};
+use crate::cluster::judge::baseline::Miss;
 use crate::cluster::judge::fault::{Basis, Detail, Fault, Faults, Place, RailClue, Sighting};
 use crate::cluster::judge::graded::Graded;
 use crate::cluster::judge::measurement::{Flaw, GradedMeasurement, Symptom, typical};
@@ -58,7 +59,17 @@ fn of_rail<'a>(graded: &Graded<'a>, faults: &Faults, rail: usize) -> Option<Faul
             graded.direction(nic, side).filter(|measured| measured.is_clean()).map(missed).collect();
         Some((nic, misses?.pop()?))
     };
-    let missing = sound.iter().filter_map(|nic| Side::BOTH.iter().find_map(|side| always_missed(*nic, *side)));
+    // Where the rail's median misses, a NIC that gets over the limit by noise alone is no better than the rest.
+    let is_like_its_rail = |nic: usize| {
+        let best = graded.along_rail(nic).filter_map(|measured| measured.reading().gbps).reduce(f64::max)?;
+        let miss = baseline
+            .missed_by_rail()
+            .filter(|miss| matches!(miss, Miss::Slow { gbps } if best < gbps * CLEARLY_BETTER));
+        miss.map(|miss| (nic, miss))
+    };
+    let missing = sound.iter().filter_map(|nic| {
+        Side::BOTH.iter().find_map(|side| always_missed(*nic, *side)).or_else(|| is_like_its_rail(*nic))
+    });
     let (nics, mut misses): (Vec<usize>, Vec<_>) = missing.unzip();
     let Some(miss) = baseline.missed_by_rail().or(misses.pop()).filter(|_| !sound.is_empty()) else {
         let place = Place::Fabric { rail: Some(rail), nics: sound };
@@ -70,10 +81,27 @@ fn of_rail<'a>(graded: &Graded<'a>, faults: &Faults, rail: usize) -> Option<Faul
     let part = match clue {
         RailClue::PortsTooSlow(_) => Part::Port,
         RailClue::HostsAndOtherRailsAreFine => Part::Fabric,
-        RailClue::FineAlone { .. } | RailClue::OnlyTwoHosts | RailClue::None => Part::Undetermined,
+        RailClue::FineAlone { .. } | RailClue::UnseenUplinks { .. } | RailClue::OnlyTwoHosts | RailClue::None => {
+            Part::Undetermined
+        }
     };
     let detail = Detail::RailMissesLimit { miss, baseline, hosts: sound.len(), clue };
-    Some(Fault::new(Place::Fabric { rail: Some(rail), nics }, Grade::Fail, part, detail))
+    let grade = if matches!(clue, RailClue::UnseenUplinks { .. }) { Grade::Warn } else { Grade::Fail };
+    Some(Fault::new(Place::Fabric { rail: Some(rail), nics }, grade, part, detail))
+}
+
+/// A GPU server's NICs often share their way to host memory, which its GPUs do not need, and a hypervisor hides that.
+fn shares_unseen_uplinks(graded: &Graded, rail: usize) -> bool {
+    let is_such_a_host = |nic: &usize| {
+        let has_gpus =
+            graded.evidence.hosts[graded.host_of(*nic)].survey.as_ref().is_some_and(|it| !it.gpus.is_empty());
+        has_gpus && graded.fleet.nics[*nic].port.iter().flat_map(|port| &port.host_route).all(|link| !link.is_real)
+    };
+    let (inside, outside) = (graded.loopback_baseline(rail, Kind::Host).median_gbps, graded.wire[rail].median_gbps);
+    graded.memory() == Kind::Host
+        && graded.limits.expect_gbps.is_none()
+        && inside.zip(outside).is_some_and(|(inside, outside)| inside <= outside * CLEARLY_BETTER)
+        && graded.fleet.rails[rail].nics.iter().all(is_such_a_host)
 }
 
 fn clue(graded: &Graded, rail: usize, hosts: usize) -> RailClue {
@@ -91,7 +119,11 @@ fn clue(graded: &Graded, rail: usize, hosts: usize) -> RailClue {
     if let Some(shortfall) = shortfall(graded.fleet.rails[rail].top_rate_gbps, graded.limits) {
         RailClue::PortsTooSlow(shortfall)
     } else if let Some(gbps) = best_alone.filter(is_better) {
-        RailClue::FineAlone { gbps }
+        if shares_unseen_uplinks(graded, rail) {
+            RailClue::UnseenUplinks { gbps }
+        } else {
+            RailClue::FineAlone { gbps }
+        }
     } else if hosts <= PARTNERS_TO_BLAME {
         RailClue::OnlyTwoHosts
     } else if hosts_are_fine && another_rail_is_fine {

@@ -15,7 +15,11 @@ pub fn comes_and_goes<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec<Fault
         let has_trouble_only_here =
             |other| graded.is_reference[other] && along_rail(other).all(|flawed| flawed.partner(other) == nic);
         let own = || along_rail(nic).filter(|flawed| has_trouble_only_here(flawed.partner(nic)));
-        let lasting = || own().filter(|flawed| !is_repeatable(flawed) || lasts_the_soak(graded, nic, flawed));
+        // A link that was dead and then works has not been mended, but flaps.
+        let is_lasting = |flawed: &&GradedMeasurement| {
+            !is_repeatable(flawed) || flawed.shows(Symptom::Dead) || lasts_the_soak(graded, nic, flawed)
+        };
+        let lasting = || own().filter(is_lasting);
         let (flawed, flaw) =
             typical(lasting().filter(|flawed| flawed.shows(Symptom::Corrupt))).or_else(|| typical(lasting()))?;
         let partners = partners(nic, own().filter(|other| other.shows(flaw.symptom))).len();
@@ -66,7 +70,7 @@ pub fn is_unexplained(graded: &Graded, faults: &Faults, measured: &GradedMeasure
     // Between two reference peers, a figure a little under the median is noise.
     let is_noise = flaw == Flaw::warn(Symptom::Slow) && measured.ends().all(|nic| graded.is_reference[nic]);
     let is_comparable = measured.measurement.memory == graded.memory() || flaw.symptom == Symptom::Corrupt;
-    is_comparable && !is_noise && !measured.ends().any(|nic| faults.of(nic).iter().any(explains))
+    is_comparable && !is_noise && !measured.ends().any(|nic| faults.on_wire(nic).any(explains))
 }
 
 /// A retest cannot take back a damaged payload, nor a dip or an outage that a soak saw once in hours.
@@ -102,6 +106,16 @@ mod tests {
         assert_eq!(cluster.found_by(comes_and_goes), NOTHING);
         cluster.set(is_hit, Reading { worst_interval_gbps: Some(0.0), ..at(385.0) });
         assert_eq!(cluster.found_by(comes_and_goes), ["fail 1.0 cable flapping"]);
+    }
+
+    #[test]
+    fn dead_with_two_partners_and_then_fine_flaps_and_with_one_is_an_accident() {
+        let mut cluster = Cluster::sound(6, 1);
+        for (partner, found) in [(0, &NOTHING[..]), (2, &["fail 1.0 undetermined flapping"])] {
+            cluster.set(|flow| (flow.from, flow.to) == ((1, 0), (partner, 0)), Reading::failed(Code::Completion, ""));
+            cluster.retest((1, 0), (partner, 0), at(392.0));
+            assert_eq!(cluster.findings(), found);
+        }
     }
 
     #[test]

@@ -44,7 +44,11 @@ fn gap<'a>(graded: &Graded<'a>, faults: &Faults, nic: usize) -> Option<Gap<'a>> 
     let is_enough = |measured: &GradedMeasurement| {
         measured.is_clean() || !faults.is_clear(nic) && !measured.is_void() && !faults.has_failed(measured.partner(nic))
     };
-    if let Some(side) = Side::BOTH.into_iter().find(|side| !graded.direction(nic, *side).any(is_enough)) {
+    let is_proven = |side: Side| {
+        let across = |measured: &GradedMeasurement| measured.end(side) == nic && graded.crosses_rails(measured);
+        graded.direction(nic, side).any(is_enough) || graded.of_nic(nic).any(|it| across(it) && it.is_clean())
+    };
+    if let Some(side) = Side::BOTH.into_iter().find(|side| !is_proven(*side)) {
         let error =
             graded.direction(nic, side).filter(|measured| measured.is_void()).find_map(GradedMeasurement::error);
         return Some(error.map_or(Gap::NoGoodPartner, Gap::Error));

@@ -15,7 +15,7 @@ pub struct Suspect<'g, 'a> {
     pub typical: &'g GradedMeasurement<'a>,
     pub flaw: Flaw,
     partners: usize,
-    retested: bool,
+    partners_alone: usize,
 }
 
 pub fn flawed_with_references<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec<Fault<'a>> {
@@ -27,10 +27,10 @@ pub fn flawed_with_references<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> V
 pub fn suspect<'g, 'a>(graded: &'g Graded<'a>, nic: usize, side: Side) -> Option<Suspect<'g, 'a>> {
     let flawed = || graded.with_references(nic, side).filter(|measured| !measured.is_clean());
     let (typical, flaw) = typical(flawed())?;
+    let partners_alone = partners(nic, flawed().filter(|measured| measured.is_alone())).len();
     let partners = partners(nic, flawed()).len();
     let is_cleared = graded.direction(nic, side).any(|other| other.is_clearly_better(typical, flaw.symptom));
-    let retested = flawed().any(GradedMeasurement::is_alone);
-    (partners >= PARTNERS_TO_BLAME && !is_cleared).then_some(Suspect { side, typical, flaw, partners, retested })
+    (partners >= PARTNERS_TO_BLAME && !is_cleared).then_some(Suspect { side, typical, flaw, partners, partners_alone })
 }
 
 /// A suspicion that holds in most measurements and in half of the retests; without retests, in all measurements.
@@ -49,7 +49,7 @@ pub fn confirmed<'g, 'a>(graded: &'g Graded<'a>, nic: usize, side: Side) -> Opti
 
 fn of_nic<'a>(graded: &Graded<'a>, faults: &Faults<'a>, nic: usize) -> Option<Fault<'a>> {
     let suspects: Vec<Suspect> = Side::BOTH.iter().filter_map(|side| confirmed(graded, nic, *side)).collect();
-    let suspect @ Suspect { typical, flaw, partners, retested, .. } =
+    let suspect @ Suspect { typical, flaw, partners, partners_alone, .. } =
         suspects.iter().max_by_key(|suspect| suspect.flaw)?;
     let (part, clue) = isolate(graded, faults, nic, suspect);
     if let Some(rail) = other_rail_reached(graded, nic) {
@@ -70,7 +70,7 @@ fn of_nic<'a>(graded: &Graded<'a>, faults: &Faults<'a>, nic: usize) -> Option<Fa
         seen: graded.sighting(typical, *flaw),
         side,
         partners: *partners,
-        retested: *retested,
+        partners_alone: *partners_alone,
         clue,
     };
     Some(Fault::of_nic(nic, flaw.grade, part, detail).basis(basis))
@@ -87,9 +87,13 @@ fn other_rail_reached(graded: &Graded, nic: usize) -> Option<usize> {
 fn isolate(graded: &Graded, faults: &Faults, nic: usize, suspect: &Suspect) -> (Part, Clue) {
     let Suspect { typical, side, flaw: Flaw { symptom, .. }, .. } = *suspect;
     let counted = |class| graded.with_rises(nic, class).next().is_some();
-    let is_in_loopback =
-        |fault: &&Fault| matches!(fault.detail, Detail::InLoopback { .. } | Detail::InLoopbackUnderLoad { .. });
-    let inside = faults.of(nic).iter().find(is_in_loopback);
+    let is_in_loopback = |fault: &&Fault| {
+        matches!(
+            fault.detail,
+            Detail::InLoopback { .. } | Detail::HoldsTheWireBack { .. } | Detail::InLoopbackUnderLoad { .. }
+        )
+    };
+    let inside = faults.on_wire(nic).find(is_in_loopback);
     if symptom == Symptom::Corrupt {
         (Part::Slot, Clue::PassedChecksums)
     } else if graded.on_host_memory(nic, side).any(|other| other.is_clearly_better(typical, symptom)) {
@@ -109,8 +113,8 @@ fn isolate(graded: &Graded, faults: &Faults, nic: usize, suspect: &Suspect) -> (
         (Part::Cable, if inside.is_some() { Clue::LoopbackIsBetter } else { Clue::LoopbackIsFine })
     } else {
         faults
-            .of(nic)
-            .first()
+            .on_wire(nic)
+            .next()
             .map_or((Part::Undetermined, Clue::LoopbackCannotTell), |known| (known.part, Clue::LoopbackIsLowToo))
     }
 }
@@ -129,7 +133,7 @@ fn loopback_rules_out_the_host(graded: &Graded, nic: usize, flawed: &GradedMeasu
     if usual_inside * CLEARLY_BETTER < usual {
         return loopbacks.any(|own| own.outdoes(flawed, Symptom::Slow));
     }
-    let Some(own) = graded.loopback_gbps(nic, memory) else { return false };
+    let Some(own) = graded.loopback_gbps(nic, memory, 0) else { return false };
     let drop_inside = 1.0 - own / usual_inside;
     let drop_outside = 1.0 - gbps / usual;
     own > gbps * CLEARLY_BETTER || drop_inside < drop_outside * LOOPBACK_SHARE_OF_A_DROP

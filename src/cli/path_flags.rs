@@ -1,0 +1,55 @@
+//! The flags of the queues and of the path, which the runs and `accept` share.
+
+use std::time::Duration;
+
+use crate::plan::Connect;
+use crate::plan::units::{parse_duration, parse_size};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Queues")]
+pub struct TuningFlags {
+    /// Queue pairs in all [default: 4 for bandwidth, 1 for latency]
+    #[arg(long, value_name = "COUNT")]
+    pub qps: Option<u32>,
+    /// Threads for bandwidth [default: 1]
+    #[arg(long, value_name = "COUNT")]
+    pub threads: Option<u32>,
+    /// Requests in flight on each queue pair [default: up to 128, and more on a long link]
+    #[arg(long, value_name = "COUNT")]
+    pub depth: Option<u32>,
+    /// Requests in one post call [default: by size]
+    #[arg(long, value_name = "COUNT")]
+    pub batch: Option<u32>,
+    /// Requests to one completion [default: by size]
+    #[arg(long, value_name = "COUNT")]
+    pub signal_every: Option<u32>,
+    /// The largest message that is sent inline [default: 28 for bandwidth, what the NIC grants for latency]
+    #[arg(long, value_name = "BYTES")]
+    pub inline: Option<u32>,
+    /// The working set that messages rotate through [default: one message for each queue pair]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub span: Option<u64>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The path")]
+pub struct PathFlags {
+    /// How queue pairs are connected; `cm` is rdma_cm [default: direct, and cm on iWARP]
+    #[arg(long)]
+    pub connect: Option<Connect>,
+    /// 256, 512, 1024, 2048 or 4096 [default: the smaller active MTU]
+    #[arg(long, value_name = "BYTES")]
+    pub mtu: Option<u32>,
+    /// The traffic class: DSCP times 4, plus the ECN bits [default: 0, or the system's with rdma_cm]
+    #[arg(long, value_name = "BYTE")]
+    pub tclass: Option<u8>,
+    /// The service level, 0 to 15
+    #[arg(long, value_name = "LEVEL")]
+    pub sl: Option<u8>,
+    /// Register without PCIe relaxed ordering, on both ends
+    #[arg(long)]
+    pub no_relaxed_ordering: bool,
+    /// How long a queue pair waits for an acknowledgement before it sends again; rounded up [default: 268ms to 1s, by what is queued]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub ack_timeout: Option<Duration>,
+}

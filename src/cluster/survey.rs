@@ -1,0 +1,108 @@
+//! What `devices` and `doctor` say of a host, as far as the schedule and the judge need it.
+
+use std::collections::BTreeMap;
+
+use backends::Kind;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::settings::kind_name;
+use crate::checks::Check;
+use crate::machine::pairing::Distance;
+use crate::machine::port::Port;
+use crate::machine::route::RouteLink;
+use crate::plan::NicChoice;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Survey {
+    pub ports: Vec<SurveyedPort>,
+    /// Why libibverbs lists nothing.
+    pub verbs_absent: Option<String>,
+    /// How many of the run's kind its runtime lists. Null in a run on host memory.
+    pub accelerators: Option<usize>,
+    /// Those of the run's kind, listed by its runtime or not. In a run on host memory, those of every kind.
+    #[serde(default)]
+    pub gpus: Vec<SurveyedGpu>,
+    /// The machine's model, as its firmware names it.
+    pub product: Option<String>,
+    /// What should be the same on every host.
+    pub facts: BTreeMap<String, String>,
+    /// Those that warn or fail.
+    pub checks: Vec<Check>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct SurveyedGpu {
+    #[serde(with = "kind_name")]
+    #[schemars(with = "String")]
+    pub kind: Kind,
+    pub pci: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct SurveyedPort {
+    /// The NIC's name, with `:PORT` if it has several.
+    pub nic: String,
+    pub pci: Option<String>,
+    pub place: Option<String>,
+    /// libibverbs lists it.
+    pub usable: bool,
+    #[serde(flatten)]
+    pub link: Port,
+    /// What kind of card it is on. Like cards have the same.
+    pub card: Option<String>,
+    /// How many ports of a bond share its traffic.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bond_members: Option<u32>,
+    /// The PCIe links on its way to host memory.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub host_route: Vec<RouteLink>,
+    /// The GPUs that are measured through it. The first is the nearest, and serves between hosts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<GpuRoute>,
+    /// The GPUs that belong to it and that their runtime does not list.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hidden_gpus: Vec<String>,
+    /// What should be the same all along its rail.
+    pub facts: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct GpuRoute {
+    /// Its PCI address, or `KIND:INDEX` where its runtime gives none.
+    pub pci: String,
+    /// In its runtime's list.
+    pub index: usize,
+    pub distance: Distance,
+    /// Only one process at a time can use it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_exclusive: bool,
+    /// The PCIe links between it and the NIC.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub route: Vec<RouteLink>,
+}
+
+impl SurveyedPort {
+    /// The port as `--nic` would name it.
+    pub fn choice(&self) -> NicChoice {
+        self.nic.parse().unwrap_or_else(|_| NicChoice { name: self.nic.clone(), port: None })
+    }
+
+    /// Like cards on one kind of network have the same. Release 0.1.0 saved only the board.
+    pub fn model(&self) -> (Option<&String>, Option<crate::verbs::LinkLayer>) {
+        (self.card.as_ref().or(self.facts.get("board")), self.link.link_layer)
+    }
+
+    /// To host memory, or to the GPU at place `gpu` of its own.
+    pub fn route(&self, memory: Kind, gpu: usize) -> &[RouteLink] {
+        match memory {
+            Kind::Host => &self.host_route,
+            _ => self.gpus.get(gpu).map_or(&[], |gpu| &gpu.route),
+        }
+    }
+
+    /// It has a GPU of its own, and cannot use it.
+    pub fn has_only_hidden_gpus(&self) -> bool {
+        self.gpus.is_empty() && !self.hidden_gpus.is_empty()
+    }
+}

@@ -1,0 +1,66 @@
+//! The PCIe links that data crosses between a NIC and memory.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::nic::Nic;
+use super::pci::{Function, Hop, PcieLink, slot_of};
+use super::{Gpu, Machine};
+
+/// One link of a route, at what it carries when it is in order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RouteLink {
+    /// The device at its lower end, without the function's number. Routes that name one device share its link.
+    pub device: String,
+    /// In one direction, after line coding and before packet headers.
+    pub gbps: f64,
+    /// Both its ends can be seen, so no hypervisor made it up.
+    pub is_real: bool,
+}
+
+/// A link of a route, and whether it slows down while its GPU idles.
+pub struct Crossing {
+    pub hop: Hop,
+    pub idles: bool,
+}
+
+impl Machine {
+    /// The links from `function` up to the root. Of a virtual machine's, only the device's own report means anything.
+    pub fn hops(&self, function: &Function) -> Vec<Hop> {
+        if self.is_virtual || function.is_under_emulated_bridge() { vec![function.own_hop()] } else { function.hops() }
+    }
+
+    /// Between the NIC and the GPU's memory, or the host's. `None` where one of the two is not in the PCI tree, and for a
+    /// bond of several cards, whose data takes several routes.
+    pub fn crossings(&self, nic: &Nic, gpu: Option<&Gpu>) -> Option<Vec<Crossing>> {
+        let direct = gpu.and_then(|gpu| nic.direct_path_to(gpu));
+        let own = direct.or(nic.function.as_ref()).filter(|_| !nic.spans_slots())?.physical();
+        let card = match gpu {
+            Some(gpu) if direct.is_some() || !gpu.is_coherent() => Some(gpu.function.as_ref()?),
+            _ => None,
+        };
+        let shared = &own.bridges[..card.map_or(0, |card| card.shared_bridges(own))];
+        let sides = [(own, false)].into_iter().chain(card.map(|card| (card, true)));
+        let all = sides.flat_map(|(side, idles)| self.hops(side).into_iter().map(move |hop| Crossing { hop, idles }));
+        Some(all.filter(|crossing| !shared.contains(&crossing.hop.address)).collect())
+    }
+
+    pub fn route(&self, nic: &Nic, gpu: Option<&Gpu>) -> Vec<RouteLink> {
+        let link = |Crossing { hop, .. }: Crossing| {
+            Some(RouteLink {
+                device: slot_of(&hop.address).into(),
+                gbps: hop.best.or(hop.trained)?.gbps(),
+                is_real: hop.best.is_some(),
+            })
+        };
+        self.crossings(nic, gpu).into_iter().flatten().filter_map(link).collect()
+    }
+}
+
+impl Crossing {
+    /// As it runs under load, if both its ends can be seen. An idle GPU lowers its link's speed, and may narrow it.
+    pub fn under_load(&self) -> Option<PcieLink> {
+        let (trained, best) = self.hop.trained.zip(self.hop.best)?;
+        Some(if self.idles && trained.speed < best.speed { best } else { trained })
+    }
+}

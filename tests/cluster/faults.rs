@@ -100,7 +100,7 @@ fn a_front_end_nic_is_left_out() {
 fn the_optional_schedules_run_and_a_soak_finds_a_stall() {
     let model = Model::new(2);
     // Only a measurement of the soak lasts long enough to reach this request.
-    model.plant("n3", "1.stall=300000 1.stall_at=4500 1.stall_each_qp=1");
+    model.plant("n3", "1.stall=300000 1.stall_at=4500");
     let flags = "--hosts n[1-4] --all-pairs --cross-rail --soak 6s";
     let result = model.accept(flags).exits(1).json();
     assert_eq!(["pairs", "cross-rail", "soak"].map(|stage| measurements(&result, stage).len()), [24, 8, 24]);

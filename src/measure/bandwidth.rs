@@ -130,9 +130,11 @@ impl BandwidthLoop {
             matches!(goal, Goal::Cutoff(time) if window.pace.round_trip > NEGLIGIBLE_ROUND_TRIP * time.as_secs_f64());
         // Queues share the link, so each may be nearly through a signalled group before any completes.
         let partly_sent = queues as u64 * u64::from(window.batching.signal_every);
+        let mut progress = Progress::new(context.clock, grid(row), pace, round_trip);
+        progress.shares_link = threads > 1;
         Self {
             credits: (0..queues).map(credit).collect(),
-            progress: Progress::new(context.clock, grid(row), pace, round_trip),
+            progress,
             goal,
             phase: match goal {
                 Goal::Count(_) => Phase::Draining,

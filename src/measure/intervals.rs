@@ -72,7 +72,7 @@ impl Timeline {
         self.width *= 2;
     }
 
-    /// The queues stood empty for `idle` ticks somewhere in `during`, because the thread did not refill them.
+    /// The thread was away, so `during` says nothing of the link. Its queues stood empty for `idle` ticks of that.
     pub fn starve(&mut self, during: Range<u64>, idle: u64) {
         self.starved += idle;
         for cell in during.start / self.width..during.end.div_ceil(self.width).min(MARKS as u64) {
@@ -90,6 +90,10 @@ impl Timeline {
     /// Ends the window at the last point that was recorded. Nothing more may be.
     pub fn cut(&mut self) {
         self.is_cut = true;
+    }
+
+    pub fn width(&self) -> u64 {
+        self.width
     }
 
     pub fn opened(&self) -> u64 {

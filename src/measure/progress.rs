@@ -11,10 +11,17 @@ use super::intervals::Timeline;
 
 /// A look that comes this long after the last one may find a backlog. It is 1% of the usual interval.
 const LATE: Duration = Duration::from_micros(100);
+/// A thread that is held up again and again never sees the end of its backlog, which is recorded anyway once it is this
+/// many times what is in flight.
+const LONGEST_BACKLOG: u64 = 4;
+/// The messages that four queue pairs can have sent with none of them signalled yet, in the usual batching.
+const MOST_PARTLY_SENT: u64 = 64;
 
 /// Times are ticks since the threads started.
 pub struct Progress {
     pub timeline: Timeline,
+    /// Other threads post to the same link.
+    pub shares_link: bool,
     late: u64,
     /// The ticks that a message is expected to take, or 0.
     expected_pace: f64,
@@ -32,6 +39,8 @@ struct Backlog {
     /// It is certainly out once the total reaches this.
     out_at: u64,
     in_flight: u64,
+    /// Between two looks.
+    longest_gap: u64,
 }
 
 impl Progress {
@@ -42,6 +51,7 @@ impl Progress {
     fn in_ticks(grid: u64, late: u64, expected_pace: f64, round_trip: u64) -> Self {
         Self {
             timeline: Timeline::new(grid),
+            shares_link: false,
             late,
             expected_pace,
             round_trip,
@@ -93,8 +103,17 @@ impl Progress {
         let out_at = self.total + in_flight;
         // Posting to a socket or a software NIC takes time too, in proportion to what is posted.
         let was_away = gap as f64 > self.late as f64 + 2.0 * polled as f64 * self.pace();
+        if let Some(backlog) = &mut self.backlog {
+            backlog.longest_gap = backlog.longest_gap.max(if polled > 0 { gap } else { 0 });
+        }
         match &mut self.backlog {
             Some(_) if polled == 0 => self.settle(),
+            Some(backlog) if self.total - self.timeline.total() >= LONGEST_BACKLOG * backlog.in_flight => {
+                // What is left of it comes out at once, and would make a peak.
+                let unsure = backlog.since..now + self.timeline.width();
+                self.settle();
+                self.timeline.starve(unsure, 0);
+            }
             Some(backlog) if was_away => backlog.out_at = out_at,
             Some(backlog) if self.total >= backlog.out_at => self.settle(),
             _ => {}
@@ -102,23 +121,30 @@ impl Progress {
         // The thread may have been held up after it polled, so even a late look that found nothing starts a backlog.
         if gap > self.late && self.backlog.is_none() {
             let since = self.last_look.max(self.timeline.end());
-            self.backlog = Some(Backlog { since, out_at, in_flight });
+            self.backlog = Some(Backlog { since, out_at, in_flight, longest_gap: gap });
         }
     }
 
     /// Records the backlog, if there is one.
     pub fn settle(&mut self) {
-        let Some(Backlog { since, in_flight, .. }) = self.backlog.take() else { return };
+        let Some(Backlog { since, in_flight, longest_gap, .. }) = self.backlog.take() else { return };
         let messages = self.total - self.timeline.total();
         if messages == 0 {
             return;
         }
         let span = self.last_completion - since;
         let idle = span.saturating_sub((messages as f64 * self.pace()) as u64);
+        // A silence that the thread saw before it was held up is the link's, so the backlog is not spread over it.
+        let partly_sent = (messages.min(MOST_PARTLY_SENT) as f64 * self.pace()) as u64;
+        let since = since.saturating_sub(partly_sent).max(self.timeline.end());
+        self.timeline.advance(since, self.timeline.total());
         self.timeline.advance(self.last_completion, self.total);
         // On a long link up to half of what is in flight is on the wire, and the gap in it arrives a round trip later.
         if 2 * messages >= in_flight && idle > self.late.max(span / 10) {
             self.timeline.starve(since..self.last_completion + self.round_trip, idle);
+        } else if self.shares_link && longest_gap > self.timeline.width() / 10 {
+            // Its share of the link need not have been even, so the threads' sum over a part of the span is not known.
+            self.timeline.starve(since..self.last_completion, 0);
         }
     }
 
@@ -186,6 +212,32 @@ mod tests {
             let (worst, best, _) = run(|now| (60_000..103_000).contains(&now) || (back..139_990).contains(&now), 0..0);
             assert!(worst > 0.98 && best < 1.02, "{back}: {worst} {best}");
         }
+    }
+
+    #[test]
+    fn a_thread_that_never_catches_up_still_records_its_progress() {
+        let mut progress = Progress::in_ticks(10_000, 100, PACE as f64, 0);
+        (1..=1000).for_each(|look| progress.look(look * 5000, look * 16, DEPTH as u64));
+        assert!(progress.timeline.total() >= 16_000 - LONGEST_BACKLOG * DEPTH as u64);
+    }
+
+    #[test]
+    fn a_thread_that_took_its_turn_at_the_link_unseen_makes_no_dip() {
+        // Each has the whole link for 20,000 ticks in turn, and the first is away during one of its turns and the next.
+        let threads = [0, 1].map(|own| {
+            let mut progress = Progress { shares_link: true, ..Progress::in_ticks(10_000, 100, 40.0, 0) };
+            let mut total = 0;
+            for now in (0..400_000).step_by(20) {
+                total += u64::from(now / 20_000 % 2 == own);
+                if own == 1 || !(120_000..160_000).contains(&now) {
+                    progress.look(now, total, 4096);
+                }
+            }
+            progress.settle();
+            progress
+        });
+        let found = extremes(&[&threads[0].timeline, &threads[1].timeline], 20, 0).unwrap();
+        assert!(found.worst * 20.0 > 0.99 && found.best * 20.0 < 1.01, "{found:?}");
     }
 
     #[test]

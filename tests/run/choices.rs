@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::support::relay::Relay;
 use crate::support::{BINARY, Lab, Server, number, run, verified_rows};
 
 const BRIEF: &str = "--size 64 --iters 5 --format json";
@@ -25,6 +26,24 @@ fn infiniband_goes_by_lid_unless_either_end_names_a_gid() {
     assert_eq!(between("", "", "", "--tclass 96")["local"]["gid_index"], 0);
     let result = between("", "", "", "--peer-gid-index 0");
     assert_eq!((&result["local"]["gid_index"], &result["remote"]["gid_index"]), (&json!(0), &json!(0)));
+}
+
+#[test]
+fn another_infiniband_subnet_is_warned_of() {
+    let warns = |server_nic| between(server_nic, "", "", "")["warnings"].to_string().contains("use --connect cm");
+    assert_eq!(["subnet=1", ""].map(warns), [true, false]);
+}
+
+#[test]
+fn the_server_hears_of_min_dip_only_when_it_measures_too() {
+    let lab = Lab::new();
+    let server = lab.server("host=2", "");
+    let is_sent = |flags: &str| {
+        let relay = Relay::to(server.port);
+        lab.run("", &format!("client 127.0.0.1 --port {} {BRIEF} --min-dip 1s {flags}", relay.port)).exits(0);
+        String::from_utf8_lossy(&relay.finish()[0]).contains(r#""min_dip":"#)
+    };
+    assert_eq!(["", "--bidir"].map(is_sent), [false, true]);
 }
 
 #[test]

@@ -231,13 +231,18 @@ impl BandwidthLoop {
         Ok(())
     }
 
-    /// The window opens at a completion, as it closes at one. A link that stalls before the first is not waited for.
+    /// The window opens at a completion, as it closes at one. One that is seen late would shorten it, so a prompt one is
+    /// waited for a little. A link that stalls before the first is not waited for.
     fn open_once_filled(&mut self, now: u64) {
-        if self.progress.timeline.end() < self.round_trip {
-            if now < 3 * self.round_trip || self.progress.is_behind() {
+        let recorded = self.timeline().end();
+        let is_behind = self.progress.is_behind();
+        if recorded < self.round_trip {
+            if now < 3 * self.round_trip || is_behind {
                 return;
             }
             self.progress.record_silence();
+        } else if (recorded < now || is_behind) && now < self.round_trip + 2 * self.timeline().width() {
+            return;
         }
         self.progress.timeline.open();
         self.phase = Phase::Open;

@@ -49,7 +49,8 @@ pub struct PathFlags {
     /// Register without PCIe relaxed ordering, on both ends
     #[arg(long)]
     pub no_relaxed_ordering: bool,
-    /// How long a queue pair waits for an acknowledgement before it sends again; rounded up [default: 268ms to 1s, by what is queued]
+    /// How long a queue pair waits for an acknowledgement before it sends again; rounded up
+    /// [default: 268ms to 1s, by what is queued]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub ack_timeout: Option<Duration>,
 }

@@ -24,6 +24,8 @@ const NEGLIGIBLE_ROUND_TRIP: f64 = 0.002;
 const SILENCE_BEFORE_AN_END: Duration = Duration::from_secs(1);
 /// The clock is read about this often while polls are quick.
 const CLOCK_PERIOD: Duration = Duration::from_micros(10);
+/// After this long between two looks, the kernel is asked whether the thread was running. That is too rare to cost anything.
+const LONG_GAP: Duration = Duration::from_millis(1);
 const MOST_POLLS_UNTIMED: u32 = 64;
 /// Posting stops this share of the expected drain before the end, so that a row is seldom shorter than asked.
 const DRAIN_SHARE: f64 = 0.75;
@@ -190,11 +192,13 @@ impl BandwidthLoop {
         let duration =
             if let Goal::Time(time) | Goal::Cutoff(time) = self.goal { context.clock.ticks(time) } else { 0 };
         let period = context.clock.ticks(CLOCK_PERIOD);
+        let long_gap = context.clock.ticks(LONG_GAP);
         let takes_turns = self.credits.iter().enumerate().any(|(own, credit)| credit.next_turn != own);
         let mut completed = 0;
         let mut polls = 1;
         let mut last_look = 0;
         let mut last_completion = 0;
+        let mut off_cpu = Duration::ZERO;
         while in_flight > 0 {
             let stays_full = matches!(self.phase, Phase::Filling | Phase::Open) && !takes_turns;
             let reposted = if stays_full { queues.poll_and_repost(polls)? } else { None };
@@ -214,6 +218,10 @@ impl BandwidthLoop {
                 last_completion = now;
             } else if last_look.saturating_sub(last_completion) > self.timeout {
                 return Err(stalled(context.timeout));
+            }
+            if now.saturating_sub(last_look) > long_gap {
+                let before = std::mem::replace(&mut off_cpu, timer.elapsed());
+                self.progress.note_off_cpu(context.clock.ticks(off_cpu.saturating_sub(before)));
             }
             last_look = now;
             if self.phase != Phase::Cut {

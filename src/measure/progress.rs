@@ -29,6 +29,8 @@ pub struct Progress {
     last_look: u64,
     last_completion: u64,
     total: u64,
+    /// The ticks for which the thread is known to have been off its CPU since its last look.
+    off_cpu: u64,
     backlog: Option<Backlog>,
 }
 
@@ -41,6 +43,7 @@ struct Backlog {
     in_flight: u64,
     /// Between two looks.
     longest_gap: u64,
+    off_cpu: u64,
 }
 
 impl Progress {
@@ -58,6 +61,7 @@ impl Progress {
             last_look: 0,
             last_completion: 0,
             total: 0,
+            off_cpu: 0,
             backlog: None,
         }
     }
@@ -76,6 +80,11 @@ impl Progress {
             self.timeline.advance(now, total);
         }
         self.last_look = now;
+    }
+
+    /// Before a look: the thread has been off its CPU for this long.
+    pub fn note_off_cpu(&mut self, ticks: u64) {
+        self.off_cpu = ticks;
     }
 
     pub fn last_look(&self) -> u64 {
@@ -103,8 +112,10 @@ impl Progress {
         let out_at = self.total + in_flight;
         // Posting to a socket or a software NIC takes time too, in proportion to what is posted.
         let was_away = gap as f64 > self.late as f64 + 2.0 * polled as f64 * self.pace();
-        if let Some(backlog) = &mut self.backlog {
-            backlog.longest_gap = backlog.longest_gap.max(if polled > 0 { gap } else { 0 });
+        let off_cpu = std::mem::take(&mut self.off_cpu).min(gap);
+        if let Some(backlog) = self.backlog.as_mut().filter(|_| polled > 0) {
+            backlog.longest_gap = backlog.longest_gap.max(gap);
+            backlog.off_cpu += off_cpu;
         }
         match &mut self.backlog {
             Some(_) if polled == 0 => self.settle(),
@@ -121,13 +132,13 @@ impl Progress {
         // The thread may have been held up after it polled, so even a late look that found nothing starts a backlog.
         if gap > self.late && self.backlog.is_none() {
             let since = self.last_look.max(self.timeline.end());
-            self.backlog = Some(Backlog { since, out_at, in_flight, longest_gap: gap });
+            self.backlog = Some(Backlog { since, out_at, in_flight, longest_gap: gap, off_cpu });
         }
     }
 
     /// Records the backlog, if there is one.
     pub fn settle(&mut self) {
-        let Some(Backlog { since, in_flight, longest_gap, .. }) = self.backlog.take() else { return };
+        let Some(Backlog { since, in_flight, longest_gap, off_cpu, .. }) = self.backlog.take() else { return };
         let messages = self.total - self.timeline.total();
         if messages == 0 {
             return;
@@ -140,7 +151,9 @@ impl Progress {
         self.timeline.advance(since, self.timeline.total());
         self.timeline.advance(self.last_completion, self.total);
         // On a long link up to half of what is in flight is on the wire, and the gap in it arrives a round trip later.
-        if 2 * messages >= in_flight && idle > self.late.max(span / 10) {
+        let least = self.late.max(span / 10);
+        // A thread that is held up often takes the link for slower than it is, and so finds too little idle time.
+        if (2 * messages >= in_flight && idle > least) || (messages >= in_flight && off_cpu > least) {
             self.timeline.starve(since..self.last_completion + self.round_trip, idle);
         } else if self.shares_link && longest_gap > self.timeline.width() / 10 {
             // Its share of the link need not have been even, so the threads' sum over a part of the span is not known.
@@ -212,6 +225,17 @@ mod tests {
             let (worst, best, _) = run(|now| (60_000..103_000).contains(&now) || (back..139_990).contains(&now), 0..0);
             assert!(worst > 0.98 && best < 1.02, "{back}: {worst} {best}");
         }
+    }
+
+    #[test]
+    fn queues_that_ran_empty_off_the_cpu_are_left_out_even_if_the_pace_is_wrong() {
+        let mut progress = Progress::in_ticks(10_000, 100, 100.0 * PACE as f64, 0);
+        progress.note_off_cpu(30_000);
+        for now in (30_000..100_000).step_by(PACE as usize) {
+            progress.look(now, 24 + (now - 30_000) / PACE, 24);
+        }
+        let found = extremes(&[&progress.timeline], 20, 0).unwrap();
+        assert!(found.worst * PACE as f64 > 0.99, "{found:?}");
     }
 
     #[test]

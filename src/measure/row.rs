@@ -171,7 +171,8 @@ impl Row {
         let under = |name: &str, value: Option<f64>, flag: &str, least: Option<f64>| match (value, least?) {
             (None, _) if self.cut_short => None,
             (None, _) if was_starved => Some(format!(
-                "the row was too short or its CPU too busy to have a {name}, which {flag} needs; free the CPU, or raise --duration"
+                "the row was too short or its CPU too busy to have a {name}, which {flag} needs; \
+                 free the CPU, or raise --duration"
             )),
             (None, _) => Some(format!("the row was too short to have a {name}, which {flag} needs; raise --duration")),
             (Some(value), least) => {

@@ -151,6 +151,6 @@ fn is_uncabled(machine: &Machine, nic: &Nic, port: &Port) -> bool {
     nic.is_identified
         && !of_its_kind().any(|port| port.is_active() && port.left_out.is_none())
         && fastest(machine).is_some_and(|(fast_nic, fast)| {
-            outnumbers(machine, up_like(machine, fast_nic, fast), like(machine, nic, port).count())
+            outnumbers(machine, like(machine, fast_nic, fast).count(), like(machine, nic, port).count())
         })
 }

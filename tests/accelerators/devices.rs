@@ -74,7 +74,9 @@ fn mlu_and_cuda_cards_are_listed() {
 }
 
 #[test]
-fn an_absent_vendor_is_one_quiet_line() {
-    let ran = mlu().with("RDMA_GPU_BENCH_CUDA_LIBRARY", "./absent.so").run("", "devices").exits(0);
-    assert_eq!((ran.stdout.lines().filter(|line| line.contains("absent.so")).count(), &*ran.stderr), (1, ""));
+fn an_absent_vendor_is_one_line_if_it_was_asked_for_and_else_none() {
+    for (command, lines) in [("devices", 0), ("devices --mem cuda", 1)] {
+        let ran = mlu().with("RDMA_GPU_BENCH_CUDA_LIBRARY", "./absent.so").run("", command).exits(0);
+        assert_eq!((ran.stdout.lines().filter(|line| line.contains("absent.so")).count(), &*ran.stderr), (lines, ""));
+    }
 }

@@ -104,6 +104,9 @@ pub fn check(settings: &Settings, timeout: Duration) -> Result<()> {
     if settings.traffic.verify == Some(Verify::Every) && soak.is_some() {
         fail!(Usage, "--soak judges the worst interval, and --verify every has no intervals");
     }
+    if settings.memory == Kind::Host && settings.traffic.pool.is_some() {
+        fail!(Usage, "--pool concerns device memory, and this is host memory; add --mem");
+    }
     let on_host = settings.placement(Memory::any(Kind::Host));
     check_plan(&traffic.between(&on_host, &on_host))?;
     [traffic].iter().chain(&soak).try_for_each(|traffic| check_plan(&traffic.between(&end, &end)))

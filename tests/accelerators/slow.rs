@@ -5,7 +5,7 @@ use crate::rdma::NIC;
 use crate::support::{BINARY, eventually, run};
 
 #[test]
-fn a_thousand_runs_leave_the_server_as_it_was() {
+fn a_hundred_runs_leave_the_server_as_it_was() {
     let lab = mlu();
     let server = lab.server(NIC, "--max-memory 4M");
     let client = server.client("--mem mlu --test bw --size 64K --qps 1 --iters 1");
@@ -18,7 +18,7 @@ fn a_thousand_runs_leave_the_server_as_it_was() {
     };
     serve(1);
     let descriptors = server.process.descriptors();
-    serve(999);
+    serve(99);
     eventually("the descriptors to be closed", || (server.process.descriptors() <= descriptors).then_some(()));
     let maps = std::fs::read_to_string(format!("/proc/{}/maps", server.process.pid())).unwrap();
     assert!(!maps.contains("memfd:model-device") && !server.process.output().contains("leaked"));

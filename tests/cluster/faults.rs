@@ -84,7 +84,7 @@ fn all_faults_at_once_are_named_and_a_retest_follows_the_repairs() {
     assert_found(&second, &["fail n1 model_0 cable"], 31);
     let retested: HashSet<String> =
         measurements(&second, "loopback").iter().map(|found| found["from"].to_string()).collect();
-    assert_eq!(retested.len(), 12);
+    assert_eq!(retested.len(), 32, "every NIC of a host that was worked on");
 }
 
 #[test]

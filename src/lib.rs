@@ -5,8 +5,13 @@ mod cli;
 #[doc(hidden)]
 pub mod cluster;
 mod doctor;
+#[doc(hidden)]
+pub mod fabric;
 mod failure;
 mod files;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod interrupt;
 mod machine;
 #[doc(hidden)]
@@ -23,6 +28,7 @@ pub mod report;
 mod server;
 mod session;
 mod spawn;
+mod statistics;
 mod text;
 #[doc(hidden)]
 pub mod time;

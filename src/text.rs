@@ -24,7 +24,12 @@ pub fn warn(line: impl Display) {
 
 /// "1 host", "2 hosts".
 pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+    match noun {
+        _ if number == 1 => format!("1 {noun}"),
+        "leaf" => format!("{number} leaves"),
+        "switch" => format!("{number} switches"),
+        _ => format!("{number} {noun}s"),
+    }
 }
 
 /// Sorts names as people count them: mlx5_2 before mlx5_10.

@@ -1,11 +1,15 @@
 //! A cluster whose faults are known, as a testbed for the real schedule and judge. No process runs and no time passes.
 #![allow(dead_code, reason = "the benchmark and the tests each use their own part")]
 
+mod answers;
+pub mod fat_tree;
+
 use std::collections::HashSet;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rdma_gpu_bench::cluster::campaign::{self, Testbed};
+use rdma_gpu_bench::cluster::discovery::Discovery;
 use rdma_gpu_bench::cluster::evidence::{
     Class, Code, Counter, Evidence, Kind, LinkLayer, Measurement, NicId, Port, PortState, Reading, Side, Stage, Survey,
     SurveyedPort, Times,
@@ -15,12 +19,16 @@ use rdma_gpu_bench::cluster::forecast::SURVEY_SECONDS;
 use rdma_gpu_bench::cluster::journal::Journal;
 use rdma_gpu_bench::cluster::judge::judge;
 use rdma_gpu_bench::cluster::limits::ClusterLimits;
+use rdma_gpu_bench::cluster::question::{Answer, Question};
 use rdma_gpu_bench::cluster::resume::{Allowed, ResumeState};
 use rdma_gpu_bench::cluster::schedule::{Flow, Round};
 use rdma_gpu_bench::cluster::settings::Settings;
 use rdma_gpu_bench::cluster::verdict::Acceptance;
+use rdma_gpu_bench::fabric::cabling::PlannedCable;
 use rdma_gpu_bench::plan::Test;
 use rdma_gpu_bench::time::Timestamp;
+
+use fat_tree::{Delivery, Demand, FatTree};
 
 /// The payload of a 400 Gb/s RoCE port.
 const HEALTHY_GBPS: f64 = 392.0;
@@ -72,6 +80,10 @@ pub struct Simulation {
     pub noise: f64,
     pub random: Random,
     pub fabric: Fabric,
+    /// Without one, all NICs are as if on one switch that says nothing of itself.
+    pub tree: Option<FatTree>,
+    pub discovery: Discovery,
+    pub cabling: Vec<PlannedCable>,
     pub accident: Accident,
     /// A host, and the round in which it dies.
     pub death: Option<(usize, usize)>,
@@ -81,6 +93,8 @@ pub struct Simulation {
     started: Option<Vec<usize>>,
     /// As the product's own forecast counts them.
     pub scheduled_seconds: f64,
+    /// The time that it has spent on being a cluster, which is not the product's.
+    pub simulating: Duration,
     defects: Vec<Vec<Defect>>,
     rounds: usize,
 }
@@ -104,6 +118,10 @@ impl Simulation {
             noise: 0.02,
             random: Random(seed),
             fabric: Box::new(|_, _, _| 1.0),
+            tree: None,
+            discovery: Discovery::default(),
+            cabling: Vec::new(),
+            simulating: Duration::ZERO,
             accident: Box::new(|_, _, _, _, _| {}),
             death: None,
             launcher_is_broken: false,
@@ -125,7 +143,10 @@ impl Simulation {
 
     pub fn accept(&mut self) -> Acceptance {
         let names: Vec<String> = (0..self.hosts).map(host_name).collect();
-        self.resume(Evidence::new(self.settings.clone(), &names), &HashSet::new())
+        self.resume(
+            Evidence { cabling: self.cabling.clone(), ..Evidence::new(self.settings.clone(), &names) },
+            &HashSet::new(),
+        )
     }
 
     pub fn retest(&mut self, earlier: &Acceptance, allowed: &Allowed) -> Acceptance {
@@ -141,7 +162,9 @@ impl Simulation {
 
     pub fn resume(&mut self, evidence: Evidence, passed: &HashSet<NicId>) -> Acceptance {
         let (mut journal, limits) = (Journal::in_memory(evidence), self.limits);
-        campaign::run(self, &mut journal, &limits, passed).unwrap();
+        let discovery = std::mem::take(&mut self.discovery);
+        campaign::run(self, &mut journal, &limits, &discovery, passed).unwrap();
+        self.discovery = discovery;
         judge(journal.end(None), limits)
     }
 
@@ -163,7 +186,12 @@ impl Simulation {
             },
             ..SurveyedPort::default()
         };
-        present.map(port).collect()
+        let addressed = |(rail, number)| {
+            let mut port = port((rail, number));
+            self.tree.iter().for_each(|tree| tree.address_port((host, rail), &mut port));
+            port
+        };
+        present.map(addressed).collect()
     }
 
     /// What one end leaves of the rate.
@@ -187,14 +215,19 @@ impl Simulation {
             .find_map(|defect| if let Defect::PluggedInto(rail) = defect { Some(*rail) } else { None })
     }
 
-    fn measure(&mut self, from: Place, to: Place, flow: &Flow, round: &Round) -> Reading {
-        let defects = [self.defects(from), self.defects(to)].concat();
+    fn measure(&mut self, from: Place, to: Place, flow: &Flow, round: &Round, delivery: Option<Delivery>) -> Reading {
+        let mut defects = [self.defects(from), self.defects(to)].concat();
+        defects.extend(delivery.filter(|it| it.is_lossy).map(|_| Defect::Lossy(1.0)));
         let mut share =
             self.share(from, Side::From, flow, round.stage).min(self.share(to, Side::To, flow, round.stage));
         let plugs = (self.plug(from), self.plug(to));
         if from != to {
             let is_apart = plugs != (None, None) && plugs.0.unwrap_or(from.1) != plugs.1.unwrap_or(to.1);
-            share = if is_apart { 0.0 } else { share.min((self.fabric)(from, to, round.stage)) };
+            share = if is_apart {
+                0.0
+            } else {
+                share.min((self.fabric)(from, to, round.stage)).min(delivery.map_or(1.0, |it| it.share))
+            };
         }
         if defects.contains(&Defect::NoGpuMemory) && flow.memory != Kind::Host {
             return Reading::failed(Code::Registration, "cannot register");
@@ -255,17 +288,39 @@ impl Testbed for Simulation {
             && self.death.is_none_or(|(dead, round)| host != dead || self.rounds < round)
     }
 
+    fn ask(&mut self, _: &str, questions: Vec<(usize, Question)>, _: &mut Journal) -> Result<Vec<(usize, Answer)>> {
+        let Some(tree) = &self.tree else { return Ok(Vec::new()) };
+        let (began, now) = (Instant::now(), self.scheduled_seconds);
+        let answer = |(host, question): (usize, Question)| {
+            let (answer, seconds) = tree.answer(host, &question, now);
+            self.scheduled_seconds = self.scheduled_seconds.max(now + seconds);
+            (host, answer)
+        };
+        let answers = questions.into_iter().map(answer).collect();
+        self.simulating += began.elapsed();
+        Ok(answers)
+    }
+
     fn run(&mut self, fleet: &Fleet, round: &Round, _: &str, journal: &mut Journal) -> Result<()> {
         self.rounds += 1;
         let [started, ended] = [0.0, round.seconds]
             .map(|seconds| Timestamp::from_unix(Duration::from_secs_f64(self.scheduled_seconds + seconds)));
         self.scheduled_seconds += round.expected_seconds();
-        for flow in &round.flows {
-            let [from, to] = [flow.from, flow.to].map(|nic| &fleet.nics[nic]);
-            let mut reading = self.measure((from.host, from.rail), (to.host, to.rail), flow, round);
-            (self.accident)((from.host, from.rail), (to.host, to.rail), round.stage, self.rounds, &mut reading);
+        let ends = |flow: &Flow| [flow.from, flow.to].map(|nic| (fleet.nics[nic].host, fleet.nics[nic].rail));
+        let queue_pairs = if round.stage == Stage::Load { 16 } else { 4 };
+        let demand = |flow: &Flow| Demand { from: ends(flow)[0], to: ends(flow)[1], label: flow.label, queue_pairs };
+        let began = Instant::now();
+        let deliveries = self
+            .tree
+            .as_ref()
+            .map(|tree| tree.carry(&round.flows.iter().map(demand).collect::<Vec<_>>(), &mut self.random));
+        self.simulating += began.elapsed();
+        for (index, flow) in round.flows.iter().enumerate() {
+            let [from, to] = ends(flow);
+            let mut reading = self.measure(from, to, flow, round, deliveries.as_ref().map(|all| all[index]));
+            (self.accident)(from, to, round.stage, self.rounds, &mut reading);
             let times = reading.error.is_none().then_some(Times { barrier: started, started, ended });
-            journal.record(Measurement::new(fleet, round.stage, flow, times, reading));
+            journal.record(Measurement::new(fleet, round, index, times, reading));
         }
         if let Some((host, _)) = self.death.filter(|(_, round)| *round == self.rounds) {
             journal.update_host(host, |record| record.lost = Some("it died".into()));
@@ -282,12 +337,15 @@ impl Random {
         Self(seed)
     }
 
-    pub fn between(&mut self, low: f64, high: f64) -> f64 {
+    fn bits(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)]
+        [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)]
             .iter()
-            .fold(self.0, |bits, (shift, factor)| (bits ^ (bits >> shift)).wrapping_mul(*factor));
-        low + (high - low) * (mixed >> 11) as f64 / (1u64 << 53) as f64
+            .fold(self.0, |bits, (shift, factor)| (bits ^ (bits >> shift)).wrapping_mul(*factor))
+    }
+
+    pub fn between(&mut self, low: f64, high: f64) -> f64 {
+        low + (high - low) * (self.bits() >> 11) as f64 / (1u64 << 53) as f64
     }
 
     fn normal(&mut self) -> f64 {

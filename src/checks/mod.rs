@@ -7,6 +7,7 @@ pub mod network;
 mod observation;
 mod pcie;
 pub mod peer_to_peer;
+pub mod physical;
 pub mod port;
 
 use crate::machine::nic::Nic;

@@ -16,7 +16,7 @@ const BEST_INTERFACE_MTU: u64 = 4200;
 /// Where the interface is not in this namespace, its netmask is a guess.
 const USUAL_PREFIX: u8 = 24;
 
-fn is_roce(nic: &Nic, port: &Port) -> bool {
+pub(super) fn is_roce(nic: &Nic, port: &Port) -> bool {
     let iwarp = port.verbs.as_ref().is_some_and(|port| port.iwarp)
         || nic.folder.text("node_type").is_some_and(|kind| kind.contains("RNIC"));
     port.link_layer == Some(LinkLayer::Ethernet) && port.may_be_up() && !iwarp
@@ -76,21 +76,16 @@ pub fn mtus(scope: &Scope) -> Vec<Check> {
     })
 }
 
-/// mlx5 can override the class that a program asks for.
 pub fn traffic_classes(scope: &Scope) -> Vec<Check> {
     scope.of_ports(CheckId::TrafficClass, |nic, port| {
-        let forced = is_roce(nic, port).then(|| nic.folder.text(&format!("tc/{}/traffic_class", port.number)))?;
+        let forced = is_roce(nic, port).then(|| nic.class_rules(port.number))?;
         Some(match forced {
             Some(rule) => found(
                 Warn,
                 format!("the driver overrides --tclass: {rule}"),
                 "check that it is the class which the switches keep lossless",
             ),
-            None => found(
-                Unknown,
-                "nothing overrides --tclass; PFC and ECN are not in sysfs",
-                "compare `dcb pfc show` and `dcb app show` with the switches",
-            ),
+            None => ok("nothing overrides --tclass"),
         })
     })
 }

@@ -22,6 +22,9 @@ pub struct Flags {
     /// Look only at these NICs, and at the GPUs paired with them
     #[arg(long, value_name = "NAME[:PORT]", value_delimiter = ',')]
     nic: Vec<NicChoice>,
+    /// The traffic class that jobs use, which should go to a priority with PFC
+    #[arg(long, value_name = "BYTE")]
+    tclass: Option<u8>,
     #[command(flatten)]
     machine: MachineFlags,
     #[command(flatten)]
@@ -40,5 +43,5 @@ pub fn run(flags: Flags) -> Result<Status> {
     if let Some(unknown) = flags.nic.iter().find(|choice| !exists(choice)) {
         fail!(NoDevice, "there is no RDMA device {unknown}; see `rdma-gpu-bench devices`");
     }
-    output.finish(diagnose(&probe, &flags.nic, &pairs))
+    output.finish(diagnose(&probe, &flags.nic, &pairs, flags.tclass).0)
 }

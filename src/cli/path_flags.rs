@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::plan::Connect;
-use crate::plan::units::{parse_duration, parse_size};
+use crate::plan::units::{FlowLabels, parse_duration, parse_flow_labels, parse_size};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Queues")]
@@ -46,6 +46,9 @@ pub struct PathFlags {
     /// The service level, 0 to 15
     #[arg(long, value_name = "LEVEL")]
     pub sl: Option<u8>,
+    /// RoCE v2's flow labels, as in 7 or 1..16, dealt to the queue pairs in turn; a label fixes the path between switches
+    #[arg(long, value_name = "LIST", value_parser = parse_flow_labels)]
+    pub flow_label: Option<FlowLabels>,
     /// Register without PCIe relaxed ordering, on both ends
     #[arg(long)]
     pub no_relaxed_ordering: bool,

@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use super::accept::fabric_flags::read_plan;
 use super::limit_flags::LimitFlags;
 use super::output_flags::OutputFlags;
 use crate::cluster::evidence::Evidence;
 use crate::cluster::limits::ClusterLimits;
 use crate::cluster::verdict::Acceptance;
-use crate::cluster::{hosts, journal, judge};
+use crate::cluster::{cabling, hosts, journal, judge};
 use crate::doctor::Diagnosis;
 use crate::doctor::inventory::Inventory;
 use crate::failure::{Status, fail, failure};
@@ -42,6 +43,9 @@ pub struct Flags {
     result: PathBuf,
     #[command(flatten)]
     limits: LimitFlags,
+    /// For a cluster: hold its NICs' switch ports against this plan, as `accept --cabling` does
+    #[arg(long, value_name = "FILE")]
+    cabling: Option<PathBuf>,
     /// For a run of `client` or `loopback`: the least bandwidth, in each direction
     #[arg(long, value_name = "GBPS", value_parser = parse_gbps, help_heading = "Limits")]
     min_gbps: Option<f64>,
@@ -55,15 +59,22 @@ pub struct Flags {
 pub fn run(flags: Flags) -> Result<Status> {
     let saved = Saved::open(&flags.result)?;
     let of_a_run = flags.min_gbps.or(flags.min_interval_gbps).is_some();
-    let of_a_cluster = flags.limits.are_given();
+    let of_a_cluster = flags.limits.are_given() || flags.cabling.is_some();
     match saved.head.kind.as_str() {
+        kind if flags.cabling.is_some() && ![Acceptance::KIND, journal::KIND].contains(&kind) => {
+            fail!(Usage, "--cabling needs a result of `accept`, and this is of kind {kind:?}")
+        }
         RunResult::KIND if !flags.limits.need_a_cluster() => flags.show(&saved, flags.judge_run(saved.body()?)?),
         Acceptance::KIND | journal::KIND if of_a_run => {
             fail!(Usage, "a cluster's limits are --expect-gbps and --fail-percent")
         }
         Acceptance::KIND if !of_a_cluster => flags.show(&saved, saved.acceptance()?),
         Acceptance::KIND | journal::KIND => {
-            let (evidence, limits) = saved.evidence()?;
+            let (mut evidence, limits) = saved.evidence()?;
+            if let Some(path) = &flags.cabling {
+                evidence.cabling = read_plan(path)?;
+                cabling::check(&evidence)?;
+            }
             let limits = flags.limits.apply(limits)?;
             limits.check_cover(&evidence.settings)?;
             flags.show(&saved, judge::judge(evidence, limits))
@@ -125,7 +136,7 @@ impl<'a> Saved<'a> {
 
     fn acceptance(&self) -> Result<Acceptance> {
         let result: Acceptance = self.body()?;
-        self.check_hosts(&result.evidence).map(|()| result)
+        self.check(&result.evidence).map(|()| result)
     }
 
     /// What a cluster's run learned, and the limits that it was judged under.
@@ -134,11 +145,14 @@ impl<'a> Saved<'a> {
             return self.acceptance().map(|result| (result.evidence, result.limits));
         }
         let (evidence, limits) = journal::read(&self.text).with_context(|| self.name())?;
-        self.check_hosts(&evidence).map(|()| (evidence, limits))
+        self.check(&evidence).map(|()| (evidence, limits))
     }
 
-    /// They go on to ssh and into exclude lists, like those that are typed.
-    fn check_hosts(&self, evidence: &Evidence) -> Result<()> {
+    /// Its hosts go on to ssh and into exclude lists, like those that are typed.
+    fn check(&self, evidence: &Evidence) -> Result<()> {
+        if evidence.fabric.as_ref().is_some_and(|fabric| !fabric.is_whole()) {
+            fail!(Usage, "{}: its `fabric` speaks of a switch or a link that it does not list", self.name());
+        }
         let checked = evidence.hosts.iter().try_for_each(|host| hosts::check(&host.name));
         checked.map_err(|why| failure!(Usage, "{}: {why}", self.name()))
     }

@@ -157,6 +157,7 @@ impl RunFlags {
                 mtu: fabric.mtu,
                 traffic_class: fabric.tclass,
                 service_level: fabric.sl,
+                flow_labels: fabric.flow_label.map(|labels| labels.0).unwrap_or_default(),
                 relaxed_ordering: !fabric.no_relaxed_ordering,
                 ack_timeout: fabric.ack_timeout,
                 timeout,

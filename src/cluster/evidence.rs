@@ -7,12 +7,15 @@ pub use backends::Kind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::fabric_record::FabricRecord;
 use super::fleet::Fleet;
-use super::schedule::Flow;
+use super::schedule::{Flow, Round};
 use super::settings::{Settings, kind_name};
 pub use super::survey::{Survey, SurveyedPort};
 use super::verdict::Finding;
 pub use crate::checks::Check;
+use crate::fabric::cabling::PlannedCable;
+use crate::fabric::graph::Path;
 pub use crate::failure::{Code, Failure};
 pub use crate::machine::counters::Class;
 pub use crate::machine::port::Port;
@@ -27,6 +30,14 @@ pub struct Evidence {
     pub error: Option<Failure>,
     pub hosts: Vec<Host>,
     pub measurements: Vec<Measurement>,
+    /// The flows that were run to judge the links between switches.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub link_measurements: Vec<Measurement>,
+    /// Null in the results of release 0.1.0.
+    pub fabric: Option<FabricRecord>,
+    /// The rows of `--cabling`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cabling: Vec<PlannedCable>,
     /// After `--retest`, what earlier runs measured among the NICs that were not tested again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier_measurements: Vec<Measurement>,
@@ -54,6 +65,9 @@ pub struct OpenFinding {
     pub nics: Vec<NicId>,
     /// What must be repeated clean to clear it. None for what a survey showed.
     pub shown_by: Vec<Measurement>,
+    /// Counters of the switches or of FEC showed it, and must be read again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_counters: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -71,7 +85,16 @@ words! {
         Soak,
         /// With no other traffic on either host.
         Retest,
-    }
+/// Flows that are meant to share a link, which shows whether they keep to their paths.
+Sharing,
+/// Flows that share no link.
+Links,
+/// With no other traffic on the switches of its path.
+Alone,
+/// As many flows as a leaf's uplinks should carry.
+Load,
+LinkSoak,
+}
 }
 
 /// One direction between two NICs, or one NIC in loopback. `from` posts the requests.
@@ -88,6 +111,17 @@ pub struct Measurement {
     /// The same at `to`, where that is another NIC.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peer_gpu: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flow_label: Option<u32>,
+    /// The links between switches that it took, where that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<Box<Path>>,
+    /// The number of its round. Absent in the results of release 0.1.0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub round: Option<u32>,
+    /// How many flows that round had.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub at_once: Option<usize>,
     /// Absent where no test was timed, and in the results of release 0.1.0.
     #[serde(flatten)]
     pub times: Option<Times>,
@@ -145,11 +179,22 @@ pub struct UnreadCounter {
     pub name: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Side {
     From,
     To,
+}
+
+impl Stage {
+    /// Its measurements are among `link_measurements`.
+    pub fn is_of_links(self) -> bool {
+        matches!(self, Stage::Sharing | Stage::Links | Stage::Alone | Stage::Load | Stage::LinkSoak)
+    }
+
+    pub fn is_soak(self) -> bool {
+        matches!(self, Stage::Soak | Stage::LinkSoak)
+    }
 }
 
 impl Side {
@@ -166,17 +211,38 @@ impl Evidence {
         Self { settings, hosts, ..Self::default() }
     }
 
+    pub fn add(&mut self, measurement: Measurement) {
+        if measurement.stage.is_of_links() { &mut self.link_measurements } else { &mut self.measurements }
+            .push(measurement);
+    }
+
+    /// Those by which NICs are judged.
     pub fn all_measurements(&self) -> impl Iterator<Item = &Measurement> {
         self.earlier_measurements.iter().chain(&self.measurements)
     }
 }
 
 impl Measurement {
-    pub fn new(fleet: &Fleet, stage: Stage, flow: &Flow, times: Option<Times>, reading: Reading) -> Self {
+    /// Of the flow at place `index` of its round.
+    pub fn new(fleet: &Fleet, round: &Round, index: usize, times: Option<Times>, reading: Reading) -> Self {
+        let flow = &round.flows[index];
         let [from, to] = [flow.from, flow.to].map(|nic| fleet.nics[nic].id.clone());
         let gpu_of = |nic: usize| Some(flow.gpu_at(fleet, nic)?.pci.clone());
         let peer_gpu = gpu_of(flow.to).filter(|_| flow.from != flow.to);
-        Self { stage, memory: flow.memory, from, to, gpu: gpu_of(flow.from), peer_gpu, times, reading }
+        Self {
+            stage: round.stage,
+            memory: flow.memory,
+            from,
+            to,
+            gpu: gpu_of(flow.from),
+            peer_gpu,
+            flow_label: flow.label,
+            path: round.paths[index].clone().map(Box::new),
+            round: Some(round.number),
+            at_once: Some(round.flows.len()),
+            times,
+            reading,
+        }
     }
 
     pub fn end(&self, side: Side) -> &NicId {
@@ -187,7 +253,7 @@ impl Measurement {
     pub fn flow(&self, fleet: &Fleet) -> Option<Flow> {
         let (from, to) = fleet.find(&self.from).zip(fleet.find(&self.to))?;
         let gpu = if from == to { fleet.nics[from].place_of_gpu(self.gpu.as_ref()) } else { 0 };
-        Some(Flow { from, to, memory: self.memory, gpu })
+        Some(Flow { from, to, memory: self.memory, gpu, label: self.flow_label })
     }
 }
 

@@ -12,6 +12,11 @@ const USUAL_RAILS: usize = 8;
 /// An allowance for logging in, `devices` and `doctor`.
 pub const SURVEY_SECONDS: f64 = 15.0;
 
+/// An allowance for LLDP, traces or infiniband-diags.
+const DISCOVERY_SECONDS: f64 = 35.0;
+/// What a fat tree whose leaves have as many NICs as uplinks usually takes.
+const ROUNDS_ON_LINKS: usize = 12;
+
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Forecast {
     pub hosts: Vec<String>,
@@ -31,7 +36,7 @@ pub struct StageForecast {
 }
 
 impl Forecast {
-    pub fn new(hosts: Vec<String>, launcher: String, settings: Settings) -> Self {
+    pub fn new(hosts: Vec<String>, launcher: String, settings: Settings, discovers: bool) -> Self {
         let step = |round: Round, rounds: usize| StageForecast {
             stage: round.stage.to_string(),
             rounds,
@@ -46,6 +51,10 @@ impl Forecast {
             usual(Stage::Pairs, if settings.all_pairs { 2 * schedule::turns(hosts.len()) } else { few }),
         ];
         stages.extend(settings.cross_rail.then(|| usual(Stage::CrossRail, 2 * schedule::turns(rails))));
+        if discovers && hosts.len() > 1 {
+            stages.insert(1, StageForecast { stage: "discovery".into(), rounds: 1, seconds: DISCOVERY_SECONDS });
+            stages.push(usual(Stage::Links, ROUNDS_ON_LINKS));
+        }
         stages.extend(settings.soak_seconds.map(|seconds| step(Round::of_soak(seconds, few.max(1), Vec::new()), few)));
         let expected_seconds = stages.iter().map(|step| step.seconds).sum();
         Self { hosts, launcher, settings, stages, expected_seconds }

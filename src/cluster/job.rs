@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use backends::Kind;
 
+use super::evidence::{LinkLayer, Stage};
 use super::fleet::Fleet;
 use super::schedule::{Flow, Round};
 use super::settings::{Settings, duration};
@@ -15,6 +16,8 @@ use crate::plan::{Accelerator, Length, Limits, Memory, Op, PathOptions, Placemen
 const LATENCY_BYTES: u64 = 8;
 /// A bond hashes each queue pair to one member, and with this many for each it is all but sure to use them all.
 const QPS_OF_A_MEMBER: u32 = 8;
+/// With so many, a RoCE flow that loads a leaf is hashed to every uplink. On InfiniBand they would all go one way.
+const QPS_OF_A_LOAD: u32 = 16;
 /// The same as a server allows by default.
 const MAX_BUFFER_BYTES: u64 = 16 << 30;
 
@@ -33,6 +36,8 @@ pub struct Job {
 pub struct PlacedFlow {
     pub from: FlowEnd,
     pub to: FlowEnd,
+    label: Option<u32>,
+    fewest_qps: Option<u32>,
 }
 
 pub struct FlowEnd {
@@ -56,7 +61,7 @@ impl FlowTraffic {
         Plan {
             local: local.clone(),
             peer: peer.clone(),
-            options: *options,
+            options: options.clone(),
             sweeps: sweeps.clone(),
             limits: Limits::default(),
         }
@@ -75,7 +80,13 @@ impl Job {
             };
             FlowEnd { host: nic.host, placement, bond_members: nic.port.as_ref().and_then(|port| port.bond_members) }
         };
-        let flows = round.flows.iter().map(|flow| PlacedFlow { from: end(flow.from, flow), to: end(flow.to, flow) });
+        let is_hashed = |flow: &Flow| fleet.rails[fleet.nics[flow.from].rail].link_layer != Some(LinkLayer::InfiniBand);
+        let flows = round.flows.iter().map(|flow| PlacedFlow {
+            from: end(flow.from, flow),
+            to: end(flow.to, flow),
+            label: flow.label,
+            fewest_qps: (round.stage == Stage::Load && is_hashed(flow)).then_some(QPS_OF_A_LOAD),
+        });
         let job = Self { traffic: FlowTraffic::new(settings, round, timeout), flows: flows.collect() };
         (0..job.flows.len()).try_for_each(|flow| check_plan(&job.plan(flow)))?;
         Ok(job)
@@ -83,12 +94,15 @@ impl Job {
 
     /// The run that the sending end of a flow makes.
     pub fn plan(&self, flow: usize) -> Plan {
-        let PlacedFlow { from, to } = &self.flows[flow];
+        let PlacedFlow { from, to, label, fewest_qps } = &self.flows[flow];
         let mut plan = self.traffic.between(&from.placement, &to.placement);
-        if let Some(members) = from.bond_members.max(to.bond_members) {
-            for sweep in plan.sweeps.iter_mut().filter(|sweep| sweep.tests == [Test::Bw]) {
-                sweep.qps = sweep.qps.or((members * QPS_OF_A_MEMBER).checked_next_multiple_of(sweep.threads));
-            }
+        if let Some(label) = label {
+            plan.options.flow_labels = vec![*label];
+        }
+        let of_a_bond = from.bond_members.max(to.bond_members).map(|members| members * QPS_OF_A_MEMBER);
+        for sweep in plan.sweeps.iter_mut().filter(|sweep| sweep.tests == [Test::Bw]) {
+            let dealt = |qps: Option<u32>| qps?.checked_next_multiple_of(sweep.threads);
+            sweep.qps = sweep.qps.or(dealt(of_a_bond)).max(dealt(*fewest_qps));
         }
         plan
     }
@@ -96,7 +110,7 @@ impl Job {
 
 /// Refuses settings that no job could run with, before any host is asked.
 pub fn check(settings: &Settings, timeout: Duration) -> Result<()> {
-    let traffic = FlowTraffic::new(settings, &Round::new(super::evidence::Stage::Pairs, settings, Vec::new()), timeout);
+    let traffic = FlowTraffic::new(settings, &Round::new(Stage::Pairs, settings, Vec::new()), timeout);
     let soak = settings
         .soak_seconds
         .map(|seconds| FlowTraffic::new(settings, &Round::of_soak(seconds, 1, Vec::new()), timeout));

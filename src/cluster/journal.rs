@@ -9,8 +9,10 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::evidence::{Code, Evidence, Failure, Host, Measurement, OpenFinding};
+use super::fabric_record::FabricRecord;
 use super::limits::ClusterLimits;
 use super::settings::Settings;
+use crate::fabric::cabling::PlannedCable;
 use crate::failure::{fail, failure};
 use crate::text::warn;
 
@@ -28,6 +30,9 @@ enum Entry<'a> {
     },
     /// It replaces what was known of that host.
     Host(Cow<'a, Host>),
+    /// It replaces what was known of the fabric.
+    Fabric(Cow<'a, FabricRecord>),
+    Cabling(Cow<'a, PlannedCable>),
     Measurement(Cow<'a, Measurement>),
     EarlierMeasurement(Cow<'a, Measurement>),
     OpenFinding(Cow<'a, OpenFinding>),
@@ -54,6 +59,9 @@ impl Journal {
         let known = evidence.hosts.iter().filter(|host| host.survey.is_some() || host.lost.is_some());
         let earlier = evidence.earlier_measurements.iter().map(Cow::Borrowed).map(Entry::EarlierMeasurement);
         let earlier = earlier.chain(evidence.open_findings.iter().map(Cow::Borrowed).map(Entry::OpenFinding));
+        let earlier = earlier.chain(evidence.fabric.iter().map(Cow::Borrowed).map(Entry::Fabric));
+        let earlier = earlier.chain(evidence.link_measurements.iter().map(Cow::Borrowed).map(Entry::Measurement));
+        let earlier = earlier.chain(evidence.cabling.iter().map(Cow::Borrowed).map(Entry::Cabling));
         write_line(&mut file, head)?;
         for entry in [plan].into_iter().chain(known.map(Cow::Borrowed).map(Entry::Host)).chain(earlier) {
             write_line(&mut file, &entry)?;
@@ -70,9 +78,15 @@ impl Journal {
         append(&mut self.file, &Entry::Host(Cow::Borrowed(&self.evidence.hosts[host])));
     }
 
+    pub fn update_fabric(&mut self, change: impl FnOnce(&mut FabricRecord)) {
+        let record = self.evidence.fabric.get_or_insert_default();
+        change(record);
+        append(&mut self.file, &Entry::Fabric(Cow::Borrowed(record)));
+    }
+
     pub fn record(&mut self, measurement: Measurement) {
         append(&mut self.file, &Entry::Measurement(Cow::Borrowed(&measurement)));
-        self.evidence.measurements.push(measurement);
+        self.evidence.add(measurement);
     }
 
     pub fn end(mut self, error: Option<Failure>) -> Evidence {
@@ -116,7 +130,9 @@ pub fn read(text: &str) -> Result<(Evidence, ClusterLimits)> {
                 Some(&place) => evidence.hosts[place] = host.into_owned(),
                 None => fail!(Usage, "it speaks of {:?}, which is not among its hosts", host.name),
             },
-            Entry::Measurement(measurement) => evidence.measurements.push(measurement.into_owned()),
+            Entry::Measurement(measurement) => evidence.add(measurement.into_owned()),
+            Entry::Fabric(record) => evidence.fabric = Some(record.into_owned()),
+            Entry::Cabling(row) => evidence.cabling.push(row.into_owned()),
             Entry::EarlierMeasurement(measurement) => evidence.earlier_measurements.push(measurement.into_owned()),
             Entry::OpenFinding(finding) => evidence.open_findings.push(finding.into_owned()),
             Entry::End { error } => evidence.error = error,

@@ -10,6 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::evidence::{Failure, Kind, Reading, Survey};
+use super::question::Question;
 use super::secret::Secret;
 use super::settings::kind_name;
 use crate::plan::{Placement, Plan};
@@ -32,8 +33,12 @@ pub enum Order {
         secret: Secret,
         /// All agents are on one machine, and keep to its loopback.
         local: bool,
-        #[serde(with = "kind_name")]
-        memory: Kind,
+        scope: SurveyScope,
+    },
+    /// About the fabric. The answer comes in parts that carry the same number.
+    Ask {
+        number: usize,
+        question: Question,
     },
     /// Be the receiving end of a flow.
     Listen {
@@ -62,6 +67,12 @@ pub enum Order {
 pub enum Reply {
     Hello(AgentHello),
     Surveyed(Box<Survey>),
+    /// Together, the parts are the answer's JSON.
+    Answer {
+        number: usize,
+        part: String,
+        is_last: bool,
+    },
     Listening {
         flow: FlowId,
         address: SocketAddr,
@@ -85,6 +96,14 @@ pub enum Reply {
     Failed(String),
     /// With the time of the host's monotonic clock.
     Alive(Duration),
+}
+
+/// What a host's checks are held against.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct SurveyScope {
+    #[serde(with = "kind_name")]
+    pub memory: Kind,
+    pub traffic_class: Option<u8>,
 }
 
 /// The first line. Every release begins with it, and keeps its first three fields.

@@ -1,6 +1,6 @@
 //! `--retest`: what an earlier result leaves to be done, and what of it still stands.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use super::evidence::{Evidence, Host, Measurement, NicId, Side};
 use super::judge;
@@ -45,7 +45,7 @@ impl ResumeState {
         let untested = earlier.nics.iter().filter(|nic| nic.status == Grade::Untested).map(id_of);
         let stale: HashSet<NicId> = untested.filter(|_| earlier.evidence.error.is_some()).chain(open.clone()).collect();
         let is_kept = |kept: &&Measurement| !stale.contains(&*kept.from) && !stale.contains(&*kept.to);
-        let kept: Vec<Measurement> = earlier.evidence.all_measurements().filter(is_kept).cloned().collect();
+        let mut kept: Vec<Measurement> = earlier.evidence.all_measurements().filter(is_kept).cloned().collect();
         open.extend(left_without_partners(&earlier, &kept).filter(is_allowed).map(id_of));
 
         troubled.extend(open.iter().map(|nic| nic.host.clone()));
@@ -53,18 +53,52 @@ impl ResumeState {
         let to_repeat = shown.filter(|shown| open.contains(&*shown.from) || open.contains(&*shown.to));
         let partners: HashSet<&String> = to_repeat.flat_map(|shown| [&shown.from.host, &shown.to.host]).collect();
         let passed = earlier.nics.iter().map(id_of).filter(|nic| !open.contains(nic)).collect();
-        let Evidence { settings, mut hosts, .. } = earlier.evidence;
+        let is_fabric_in_doubt = !loose.is_empty() || earlier.evidence.error.is_some();
+        let mates = leaf_mates(&earlier, &open);
+        let partners: HashSet<&String> = partners.into_iter().chain(&mates).collect();
+        let Evidence { settings, mut hosts, mut fabric, mut link_measurements, cabling, .. } = earlier.evidence;
+        let says_nothing_of_its_nics = |it: &Measurement| it.reading.error.is_none() && it.reading.counters.is_empty();
+        link_measurements.retain(|it| is_kept(&it) || says_nothing_of_its_nics(it));
+        if is_fabric_in_doubt {
+            // Cables may have been moved, so the graph is learned anew, and earlier paths are not on it.
+            (fabric, link_measurements) = (None, Vec::new());
+            kept.iter_mut().for_each(|kept| kept.path = None);
+        }
         let started = with_partners(&hosts, &troubled, &partners, allowed.host);
         for &host in &started {
             hosts[host].lost = None;
         }
-        let evidence = Evidence { settings, hosts, earlier_measurements: kept, open_findings, ..Evidence::default() };
+        let evidence = Evidence {
+            settings,
+            hosts,
+            earlier_measurements: kept,
+            open_findings,
+            fabric,
+            link_measurements,
+            cabling,
+            ..Evidence::default()
+        };
         Self { evidence, hosts: started, passed }
     }
 }
 
 fn id_of(nic: &NicVerdict) -> NicId {
     NicId { host: nic.host.clone(), nic: nic.nic.clone() }
+}
+
+/// The hosts of as many sound NICs on each open NIC's switch and rail as it needs for partners.
+fn leaf_mates(earlier: &Acceptance, open: &HashSet<NicId>) -> Vec<String> {
+    let placed = earlier.nics.iter().filter(|nic| nic.switch.is_some());
+    let (open, others): (Vec<_>, Vec<_>) = placed.partition(|nic| open.contains(&id_of(nic)));
+    let mut wanted: HashMap<_, usize> = open.iter().map(|nic| ((&nic.switch, &nic.rail), PARTNERS)).collect();
+    let mut hosts = Vec::new();
+    for nic in others.into_iter().filter(|nic| nic.status == Grade::Pass) {
+        if let Some(left @ 1..) = wanted.get_mut(&(&nic.switch, &nic.rail)) {
+            *left -= 1;
+            hosts.push(nic.host.clone());
+        }
+    }
+    hosts
 }
 
 /// Those that somebody may have worked on, or that were not tested.

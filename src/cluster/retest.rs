@@ -5,14 +5,16 @@ use std::collections::{HashMap, HashSet};
 use super::evidence::{Kind, Side};
 use super::fleet::Rail;
 use super::judge::Analysis;
-use super::judge::fault::{Basis, Fault, Faults};
+use super::judge::fault::{Fault, Faults};
 use super::judge::graded::Graded;
 use super::judge::measurement::{GradedMeasurement, Symptom, partners};
 use super::judge::rules::unexplained;
-use super::judge::rules::wire::{Suspect, confirmed, suspect};
-use super::judge::thresholds::{PARTNERS_TO_BLAME, is_most};
+use super::judge::rules::wire::{Suspect, confirmed, may_be_its_route, receiving_side, suspect};
+use super::judge::thresholds::{NICS_TO_MEET_ALL, PARTNERS_TO_BLAME, is_most};
 use super::schedule::{self, Flow};
 use super::verdict::{Grade, Part};
+use crate::fabric::placement;
+use crate::fabric::routes::{Route, Routes};
 
 /// How far along its rail a suspect looks for a partner, each way.
 const NEIGHBOURS: usize = 16;
@@ -46,8 +48,26 @@ fn doubtful_loopbacks(Analysis { graded, faults }: &Analysis, clears: fn(&Graded
     flows.filter(is_doubtful).collect()
 }
 
+/// One pair alone tells a rail that is always slow from one that is slow under load.
+pub fn samples_of_slow_rails(
+    Analysis { graded, faults }: &Analysis,
+    is_available: &dyn Fn(usize) -> bool,
+) -> Vec<Flow> {
+    let is_sampled = |nic: &usize| graded.along_rail(*nic).any(|measured| measured.is_retest() && measured.is_clean());
+    let of_rail = |rail: usize| {
+        let nics = graded.fleet.rails[rail].nics.iter().copied();
+        let references: Vec<usize> =
+            nics.filter(|nic| graded.is_reference[*nic] && faults.is_clear(*nic) && is_available(*nic)).collect();
+        let [a, b, ..] = references[..] else { return None };
+        let flows = [Flow::new(a, b, graded.memory()), Flow::new(b, a, graded.memory())];
+        (!references.iter().any(is_sampled)).then_some(flows)
+    };
+    graded.rails().filter(|rail| graded.wire[*rail].missed_by_rail().is_some()).filter_map(of_rail).flatten().collect()
+}
+
 /// The flows to run alone next. There are none once no further measurement would change the verdict.
-pub fn plan(Analysis { graded, faults }: &Analysis, is_available: &dyn Fn(usize) -> bool) -> Vec<Flow> {
+pub fn plan(analysis: &Analysis, routes: &Routes, is_available: &dyn Fn(usize) -> bool) -> Vec<Flow> {
+    let Analysis { graded, faults } = analysis;
     let references_of = |rail: &Rail| {
         let unblamed = || rail.nics.iter().copied().filter(|nic| faults.is_clear(*nic) && is_available(*nic));
         let proven: Vec<usize> = unblamed().filter(|nic| graded.is_reference[*nic]).collect();
@@ -56,15 +76,27 @@ pub fn plan(Analysis { graded, faults }: &Analysis, is_available: &dyn Fn(usize)
         if proven.is_empty() && are_few { unblamed().collect() } else { proven }
     };
     let references = graded.fleet.rails.iter().map(references_of).collect();
-    let mut planner =
-        Planner { graded, faults, is_available, references, flows_of_host: HashMap::new(), flows: Vec::new() };
+    let mut under_leaf = vec![Vec::new(); graded.wiring.graph.switches.len()];
+    for (nic, leaf) in graded.nics().filter_map(|nic| Some((nic, graded.wiring.leaf(nic)?))) {
+        under_leaf[leaf].push(nic);
+    }
+    let mut planner = Planner {
+        graded,
+        faults,
+        routes,
+        under_leaf,
+        is_available,
+        references,
+        flows_of_host: HashMap::new(),
+        flows: Vec::new(),
+    };
     for nic in graded.nics() {
         if planner.is_open(nic) {
             planner.examine(nic);
         }
     }
     planner.repeat_the_unexplained();
-    planner.sample_slow_rails();
+    planner.flows.extend(samples_of_slow_rails(analysis, is_available));
     let mut planned = HashSet::new();
     planner.flows.into_iter().filter(|flow| planned.insert(*flow)).collect()
 }
@@ -72,6 +104,9 @@ pub fn plan(Analysis { graded, faults }: &Analysis, is_available: &dyn Fn(usize)
 struct Planner<'g, 'a> {
     graded: &'g Graded<'a>,
     faults: &'g Faults<'a>,
+    routes: &'g Routes,
+    /// By switch, its NICs.
+    under_leaf: Vec<Vec<usize>>,
     is_available: &'g dyn Fn(usize) -> bool,
     /// By rail, the NICs that can vouch for another.
     references: Vec<Vec<usize>>,
@@ -89,7 +124,21 @@ impl Planner<'_, '_> {
 
     fn add_with(&mut self, nic: usize, side: Side, partner: usize) {
         let (from, to) = if side == Side::From { (nic, partner) } else { (partner, nic) };
-        self.add(Flow::new(from, to, self.graded.memory()));
+        let label = self.routes.between(from, to).min_by_key(|route| self.doubts(route)).and_then(|route| route.label);
+        self.add(Flow { label, ..Flow::new(from, to, self.graded.memory()) });
+    }
+
+    /// How many of a route's links are suspects, and how many no flow has cleared.
+    fn doubts(&self, route: &Route) -> (usize, usize) {
+        let (known, payload) = (&self.graded.placed.elimination, self.graded.evidence.settings.payload());
+        let uncleared = route.path.loaded(payload).filter(|crossing| known.tally(*crossing).clean == 0).count();
+        (placement::doubts(self.graded.wiring.graph, known, &route.path, payload, None), uncleared)
+    }
+
+    /// The NICs of its rail under its leaf.
+    fn leaf_mates(&self, nic: usize) -> impl Iterator<Item = usize> {
+        let all = self.graded.wiring.leaf(nic).into_iter().flat_map(|leaf| self.under_leaf[leaf].iter().copied());
+        all.filter(move |other| *other != nic && self.graded.rail_of(*other) == self.graded.rail_of(nic))
     }
 
     fn can_vouch(&self, nic: usize) -> bool {
@@ -100,12 +149,35 @@ impl Planner<'_, '_> {
         self.flows_of_host.get(&self.graded.host_of(nic)).copied().unwrap_or(0)
     }
 
-    /// A reference peer on `rail` that is near in the host list, and so likely on the same switch, which takes the
-    /// fabric out of the question. The side alternates with each one `taken`, since a switch ends somewhere.
-    fn partner(&self, nic: usize, rail: usize, taken: &[usize]) -> Option<usize> {
+    /// A reference peer on `rail` that takes the fabric out of the question: one under the same leaf, or else on a path
+    /// that is clear.
+    fn partner(&self, nic: usize, side: Side, rail: usize, taken: &[usize]) -> Option<usize> {
+        let is_free = |other: &usize| {
+            self.references[rail].binary_search(other).is_ok()
+                && !taken.contains(other)
+                && self.load(*other) < MOST_FLOWS_OF_A_PARTNER
+        };
+        let routed = || {
+            let others = self.routes.from(nic).iter().map(|route| route.to).filter(is_free);
+            let routes = |other: usize| {
+                if side == Side::From { self.routes.between(nic, other) } else { self.routes.between(other, nic) }
+            };
+            others.min_by_key(|other| {
+                (routes(*other).map(|route| self.doubts(route)).min().unwrap_or((usize::MAX, 0)), self.load(*other))
+            })
+        };
+        self.leaf_mates(nic)
+            .filter(is_free)
+            .min_by_key(|other| self.load(*other))
+            .or_else(routed)
+            .or_else(|| self.near_by_name(nic, rail, taken))
+    }
+
+    /// Hosts with like names are likely on one switch. The side alternates with each one `taken`, since a switch ends somewhere.
+    fn near_by_name(&self, nic: usize, rail: usize, taken: &[usize]) -> Option<usize> {
         let references = &self.references[rail];
         let host = |nic: usize| self.graded.host_of(nic);
-        let (before, after) = references.split_at(references.partition_point(|other| host(*other) < host(nic)));
+        let (before, after) = references.split_at(references.partition_point(|other| *other < nic));
         let pick = |side: &mut dyn Iterator<Item = &usize>| {
             let strangers = side.copied().filter(|other| host(*other) != host(nic) && !taken.contains(other));
             let free = strangers.take(NEIGHBOURS).filter(|other| self.load(*other) < MOST_FLOWS_OF_A_PARTNER);
@@ -115,12 +187,8 @@ impl Planner<'_, '_> {
         if taken.len().is_multiple_of(2) { before.or(after) } else { after.or(before) }
     }
 
-    /// A NIC that has failed by the inventory, by loopback or by its own counters needs no retest, unless it seems to
-    /// have a second fault.
     fn is_open(&self, nic: usize) -> bool {
-        let is_settled =
-            self.faults.has_failed(nic) && self.faults.on_wire(nic).all(|fault| fault.basis != Basis::Outward);
-        (self.is_available)(nic) && self.faults.moves_data(nic) && !is_settled
+        (self.is_available)(nic) && self.faults.moves_data(nic) && !self.faults.is_settled(nic)
     }
 
     fn examine(&mut self, nic: usize) {
@@ -137,6 +205,7 @@ impl Planner<'_, '_> {
         {
             for suspect in &suspects {
                 self.meet_neighbours(nic, suspect.side);
+                self.meet_other_ways(nic, suspect);
             }
             self.isolate(nic, gravest);
         }
@@ -149,7 +218,7 @@ impl Planner<'_, '_> {
             .filter(|measured| measured.is_retest() && self.can_vouch(measured.partner(nic)));
         let mut taken = partners(nic, retests);
         while taken.len() < PARTNERS_TO_BLAME
-            && let Some(partner) = self.partner(nic, graded.rail_of(nic), &taken)
+            && let Some(partner) = self.partner(nic, side, graded.rail_of(nic), &taken)
         {
             taken.push(partner);
             self.add_with(nic, side, partner);
@@ -158,16 +227,36 @@ impl Planner<'_, '_> {
 
     /// Behind a switch with bad uplinks no NIC is a reference, yet each is fine with the one next to it.
     fn meet_neighbours(&mut self, nic: usize, side: Side) {
-        let rail = &self.graded.fleet.rails[self.graded.rail_of(nic)].nics;
+        let mut rail: Vec<usize> = self.leaf_mates(nic).collect();
+        if rail.is_empty() {
+            rail.extend(self.graded.fleet.rails[self.graded.rail_of(nic)].nics.iter().filter(|other| **other != nic));
+        }
         let met = partners(nic, self.graded.direction(nic, side));
         let (before, after) = rail.split_at(rail.partition_point(|other| *other < nic));
         let nearest =
             |side: &mut dyn Iterator<Item = &usize>| side.take(NEIGHBOURS).copied().find(|other| self.is_open(*other));
-        for neighbour in [nearest(&mut before.iter().rev()), nearest(&mut after[1..].iter())].into_iter().flatten() {
+        for neighbour in [nearest(&mut before.iter().rev()), nearest(&mut after.iter())].into_iter().flatten() {
             if !met.contains(&neighbour) {
                 self.add_with(nic, side, neighbour);
             }
         }
+    }
+
+    /// Where the NIC's flaw may be that of the route to it, only a partner on its own switch clears it. One that it was
+    /// fine with in the other direction is the likeliest.
+    fn meet_other_ways(&mut self, nic: usize, suspect: &Suspect) {
+        let graded = self.graded;
+        let met = partners(nic, graded.direction(nic, suspect.side));
+        let mut others =
+            partners(nic, graded.direction(nic, suspect.side.other()).filter(|it| it.is_retest() && it.is_clean()));
+        let rail = &graded.fleet.rails[graded.rail_of(nic)].nics;
+        if !may_be_its_route(graded, nic, suspect) {
+            return;
+        } else if others.is_empty() && rail.len() <= NICS_TO_MEET_ALL && suspect.side == receiving_side(graded) {
+            others.clone_from(rail);
+        }
+        others.retain(|other| *other != nic && !met.contains(other) && self.is_open(*other));
+        others.into_iter().for_each(|other| self.add_with(nic, suspect.side, other));
     }
 
     /// The measurements that tell apart the parts of a NIC whose flaw is confirmed.
@@ -177,7 +266,7 @@ impl Planner<'_, '_> {
         let mut flawed =
             graded.with_references(nic, suspect.side).filter(|measured| measured.is_retest() && !measured.is_clean());
         if let Some(flawed) = flawed.next().filter(|_| self.needs_host_memory(nic, suspect)) {
-            self.add(Flow::new(flawed.from, flawed.to, Kind::Host));
+            self.add(Flow { memory: Kind::Host, ..flawed.flow() });
         }
         let is_undetermined = self.faults.of(nic).iter().any(|fault: &Fault| fault.part == Part::Undetermined);
         if is_undetermined && !graded.loopbacks(nic, graded.memory()).any(GradedMeasurement::is_retest) {
@@ -206,13 +295,13 @@ impl Planner<'_, '_> {
         };
         let dead: Vec<usize> = graded.fleet.by_host[graded.host_of(nic)].clone().filter(is_dead).collect();
         for &other in dead.iter().filter(|other| **other != nic && dead.len() <= MOST_SWAPPED) {
-            if let Some(partner) = self.partner(nic, graded.rail_of(other), &[]) {
+            if let Some(partner) = self.partner(nic, Side::From, graded.rail_of(other), &[]) {
                 self.add_with(nic, Side::From, partner);
             }
         }
     }
 
-    /// The same pair again, on new queue pairs and so on another path.
+    /// The same flow again, on new queue pairs.
     fn repeat_the_unexplained(&mut self) {
         let graded = self.graded;
         // A NIC that has reference peers to meet may yet explain its flaws.
@@ -222,22 +311,7 @@ impl Planner<'_, '_> {
             let is_free =
                 |nic: usize| (self.is_available)(nic) && !examined.contains(&nic) && self.load(nic) < REPEATS_PER_HOST;
             if flawed.ends().all(is_free) && graded.repeat_of(flawed).is_none() {
-                self.add_with(flawed.from, Side::From, flawed.to);
-            }
-        }
-    }
-
-    /// One pair alone tells a rail that is always slow from one that is slow under load.
-    fn sample_slow_rails(&mut self) {
-        let graded = self.graded;
-        let is_sampled =
-            |nic: &usize| graded.along_rail(*nic).any(|measured| measured.is_retest() && measured.is_clean());
-        for rail in graded.rails().filter(|rail| graded.wire[*rail].missed_by_rail().is_some()) {
-            if let [a, b, ..] = self.references[rail][..]
-                && !self.references[rail].iter().any(is_sampled)
-            {
-                self.add_with(a, Side::From, b);
-                self.add_with(a, Side::To, b);
+                self.add(flawed.flow());
             }
         }
     }
@@ -260,10 +334,10 @@ mod tests {
     #[test]
     fn a_suspect_meets_the_references_on_either_side_and_a_sound_cluster_nobody() {
         let mut cluster = Cluster::sound(6, 1);
-        assert_eq!(planned(&cluster, |analysis| plan(analysis, &|_| true)), []);
+        assert_eq!(planned(&cluster, |analysis| plan(analysis, &Routes::default(), &|_| true)), []);
         cluster.set(|flow| flow.is_sent_by((2, 0)), at(200.0));
-        assert_eq!(planned(&cluster, |analysis| plan(analysis, &|_| true)), [(2, 1), (2, 3)]);
-        assert_eq!(planned(&cluster, |analysis| plan(analysis, &|nic| nic != 1)), [(2, 0), (2, 3)]);
+        assert_eq!(planned(&cluster, |analysis| plan(analysis, &Routes::default(), &|_| true)), [(2, 1), (2, 3)]);
+        assert_eq!(planned(&cluster, |analysis| plan(analysis, &Routes::default(), &|nic| nic != 1)), [(2, 0), (2, 3)]);
     }
 
     #[test]

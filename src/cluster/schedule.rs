@@ -8,6 +8,7 @@ use super::evidence::Stage;
 use super::fleet::Fleet;
 use super::settings::Settings;
 use super::survey::GpuRoute;
+use crate::fabric::graph::Path;
 use crate::plan::Test;
 
 /// With three, a NIC that meets one bad partner still has two good ones.
@@ -23,11 +24,13 @@ pub struct Flow {
     pub memory: Kind,
     /// Which of the NIC's own GPUs a loopback goes through. Between hosts each NIC uses its first.
     pub gpu: usize,
+    /// The flow label of all its queue pairs, which keeps them on one path.
+    pub label: Option<u32>,
 }
 
 impl Flow {
     pub fn new(from: usize, to: usize, memory: Kind) -> Self {
-        Self { from, to, memory, gpu: 0 }
+        Self { from, to, memory, gpu: 0, label: None }
     }
 
     /// The GPU at one of its ends.
@@ -43,16 +46,23 @@ pub struct Round {
     /// Of each test.
     pub seconds: f64,
     pub flows: Vec<Flow>,
+    /// By flow, where that is known. The campaign fills it in, and the number.
+    pub paths: Vec<Option<Path>>,
+    pub number: u32,
 }
 
 impl Round {
+    /// Links are judged by bandwidth, unless the run measures only latency.
     pub fn new(stage: Stage, settings: &Settings, flows: Vec<Flow>) -> Self {
-        Self { stage, tests: settings.tests.clone(), seconds: settings.seconds, flows }
+        let tests =
+            if stage.is_of_links() && settings.measures_bandwidth() { vec![Test::Bw] } else { settings.tests.clone() };
+        Self { stage, tests, seconds: settings.seconds, flows, paths: Vec::new(), number: 0 }
     }
 
     /// One of `rounds` that share a soak's length.
     pub fn of_soak(seconds: f64, rounds: usize, flows: Vec<Flow>) -> Self {
-        Self { stage: Stage::Soak, tests: vec![Test::Bw], seconds: seconds / rounds as f64, flows }
+        let seconds = seconds / rounds as f64;
+        Self { stage: Stage::Soak, tests: vec![Test::Bw], seconds, flows, paths: Vec::new(), number: 0 }
     }
 
     pub fn expected_seconds(&self) -> f64 {
@@ -104,15 +114,25 @@ pub fn few_partners(members: usize) -> Vec<Matching> {
     matchings
 }
 
+/// Pairs that give each of `nics` as many as `partners`, from all over the list. Another `shift` gives others.
+pub fn spread_pairs(nics: &[usize], partners: usize, shift: usize) -> Vec<(usize, usize)> {
+    let turns = turns(nics.len());
+    let partners = partners.min(turns);
+    (0..partners)
+        .flat_map(|index| among(nics, &matching(nics.len(), (index * turns / partners + shift) % turns)))
+        .collect()
+}
+
 fn ordered(a: usize, b: usize) -> (usize, usize) {
     (a.min(b), a.max(b))
 }
 
-/// Puts each item into the first batch in which both of the things that it needs are free.
-fn pack<T>(items: Vec<T>, needs: impl Fn(&T) -> [usize; 2]) -> Vec<Vec<T>> {
+/// Puts each item into the first batch in which all the things that it needs are free.
+pub fn pack<T, N: AsRef<[usize]>>(items: Vec<T>, needs: impl Fn(&T) -> N) -> Vec<Vec<T>> {
     let mut batches: Vec<(HashSet<usize>, Vec<T>)> = Vec::new();
     for item in items {
         let needed = needs(&item);
+        let needed = needed.as_ref();
         let free = batches.iter().position(|(busy, _)| !needed.iter().any(|thing| busy.contains(thing)));
         let index = free.unwrap_or_else(|| {
             batches.push(Default::default());

@@ -6,6 +6,8 @@ use backends::Kind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::survey::SurveyedPort;
+use crate::fabric::graph::Payload;
 use crate::plan::{Connect, Length, Memory, Op, PathOptions, Placement, Register, Sweep, Test, Tuning, Verify};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -54,6 +56,7 @@ pub struct Traffic {
     pub pkey_index: Option<u16>,
     pub connect: Option<Connect>,
     pub mtu: Option<u32>,
+    pub flow_label: Vec<u32>,
     pub no_relaxed_ordering: bool,
     pub ack_timeout_seconds: Option<f64>,
 }
@@ -91,6 +94,25 @@ impl Settings {
         self.traffic.op.unwrap_or(Op::Write)
     }
 
+    pub fn measures_bandwidth(&self) -> bool {
+        self.tests.contains(&Test::Bw)
+    }
+
+    /// A latency is that of both ways.
+    pub fn payload(&self) -> Payload {
+        match self.op() {
+            _ if self.traffic.bidir || !self.measures_bandwidth() => Payload::Both,
+            Op::Read => Payload::Back,
+            _ => Payload::Forth,
+        }
+    }
+
+    /// Whether the schedule may choose a flow's label, and knows the addresses that it goes between.
+    pub fn can_choose_labels(&self, port: &SurveyedPort) -> bool {
+        let Traffic { connect, gid_index, flow_label, .. } = &self.traffic;
+        port.has_flow_labels && *connect != Some(Connect::Cm) && gid_index.is_none() && flow_label.is_empty()
+    }
+
     pub fn bandwidth_sweep(&self, length: Length) -> Sweep {
         let Traffic { bidir, verify, threads, batch, signal_every, inline, span, .. } = self.traffic;
         let usual = Sweep::single(self.op(), Test::Bw, self.size, length);
@@ -112,6 +134,7 @@ impl Settings {
             mtu,
             traffic_class: self.tclass,
             service_level: self.sl,
+            flow_labels: self.traffic.flow_label.clone(),
             relaxed_ordering: !no_relaxed_ordering,
             ack_timeout: ack_timeout_seconds.and_then(exactly),
             timeout,

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::settings::kind_name;
 use crate::checks::Check;
 use crate::machine::pairing::Distance;
+use crate::machine::physical::PhysicalPort;
 use crate::machine::port::Port;
 use crate::machine::route::RouteLink;
 use crate::plan::NicChoice;
@@ -54,6 +55,12 @@ pub struct SurveyedPort {
     /// How many ports of a bond share its traffic.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bond_members: Option<u32>,
+    /// It speaks RoCE v2 through one cable, so that a flow label chooses its path.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_flow_labels: bool,
+    /// Its FEC counters can be read.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub counts_fec: bool,
     /// The PCIe links on its way to host memory.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub host_route: Vec<RouteLink>,
@@ -86,6 +93,10 @@ impl SurveyedPort {
     /// The port as `--nic` would name it.
     pub fn choice(&self) -> NicChoice {
         self.nic.parse().unwrap_or_else(|_| NicChoice { name: self.nic.clone(), port: None })
+    }
+
+    pub fn physical(&self) -> PhysicalPort {
+        PhysicalPort::of(&self.choice().name, &self.link)
     }
 
     /// Like cards on one kind of network have the same. Release 0.1.0 saved only the board.

@@ -1,12 +1,13 @@
 //! The result of `accept`, as it is saved.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::evidence::Evidence;
 use super::limits::ClusterLimits;
+use crate::fabric::graph::End;
 use crate::time::Timestamp;
 use crate::words::words;
 
@@ -22,6 +23,8 @@ pub struct Acceptance {
     /// How many GPUs the hosts have that no measurement went through.
     #[serde(default)]
     pub untested_gpus: usize,
+    /// How much of the fabric was judged. Null in the results of release 0.1.0.
+    pub coverage: Option<Coverage>,
     pub limits: ClusterLimits,
     pub rails: Vec<RailSummary>,
     /// Every NIC that was expected.
@@ -71,7 +74,25 @@ words! {
         Congestion,
         Changed,
         Setting,
-    }
+}
+/// Whether flows keep to the paths that traces and forwarding tables give.
+Paths {
+Fixed,
+/// They do not, as under adaptive routing.
+Spread,
+Unknown,
+}
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Coverage {
+    /// The known links between switches that the tested NICs' traffic may take.
+    pub links: usize,
+    /// Those that flows have crossed clean both ways, or have failed on.
+    pub crossed: usize,
+    /// The rest, by their indices in `fabric.links`.
+    pub uncrossed: Vec<usize>,
+    pub paths: Paths,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -87,6 +108,12 @@ pub struct Finding {
     pub part: Part,
     /// Null in a result that release 0.1.0 judged.
     pub cause: Option<Cause>,
+    /// The cable, or every candidate where paths cannot tell them apart. The end nearer to the NICs comes first.
+    #[serde(default)]
+    pub links: Vec<[End; 2]>,
+    /// The cabling plan's own columns for it.
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
     pub evidence: String,
     pub action: String,
 }
@@ -117,6 +144,11 @@ pub struct NicVerdict {
     pub status: Grade,
     pub rail: String,
     pub pci: Option<String>,
+    /// Its name, or else its GUID, chassis id or address.
+    pub switch: Option<String>,
+    pub switch_port: Option<String>,
+    /// On InfiniBand, that of its port.
+    pub guid: Option<String>,
     /// The index of the finding that gave it its status.
     pub finding: Option<usize>,
     pub send_gbps: Option<f64>,

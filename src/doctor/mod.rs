@@ -7,7 +7,7 @@ mod registration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::checks::{Check, Scope, Subject, bond, host, network, on_path, peer_to_peer, port};
+use crate::checks::{Check, Scope, Subject, bond, host, network, on_path, peer_to_peer, physical, port};
 use crate::machine::nic::Nic;
 use crate::machine::pairing::PairMap;
 use crate::machine::probe::Probe;
@@ -18,8 +18,13 @@ pub struct Diagnosis {
     pub checks: Vec<Check>,
 }
 
-/// Every check, on the `chosen` NICs or on all. It changes nothing.
-pub fn diagnose(probe: &Probe, chosen: &[NicChoice], map: &PairMap) -> Diagnosis {
+/// Every check, on the `chosen` NICs or on all, and what was read of their physical layer. It changes nothing.
+pub fn diagnose(
+    probe: &Probe,
+    chosen: &[NicChoice],
+    map: &PairMap,
+    traffic_class: Option<u8>,
+) -> (Diagnosis, physical::Readings) {
     let machine = &probe.machine;
     let is_named = !chosen.is_empty();
     let is_chosen =
@@ -33,6 +38,7 @@ pub fn diagnose(probe: &Probe, chosen: &[NicChoice], map: &PairMap) -> Diagnosis
     let nics = machine.nics.iter().filter(|nic| is_chosen(nic)).collect();
     let scope = Scope { machine, nics, gpus, pairs, is_named };
     let registrations = registration::routes(&scope, probe, map);
+    let readings = physical::Readings::of(&scope);
     let mut checks = [
         port::drivers(&scope, probe),
         port::states(&scope),
@@ -43,6 +49,7 @@ pub fn diagnose(probe: &Probe, chosen: &[NicChoice], map: &PairMap) -> Diagnosis
         network::mtus(&scope),
         network::arp(&scope),
         network::traffic_classes(&scope),
+        physical::checks(&scope, &readings, traffic_class),
         load::with_busy_gpus(probe, &scope.gpus, |busy| on_path(&scope, busy)),
         peer_to_peer::pairing(&scope),
         peer_to_peer::bars(&scope, probe, &registrations),
@@ -57,5 +64,5 @@ pub fn diagnose(probe: &Probe, chosen: &[NicChoice], map: &PairMap) -> Diagnosis
         !named.is_empty() && named.iter().all(|choice| choice.port.is_some_and(|port| port != *number))
     };
     checks.retain(|check| !names_another_port(check));
-    Diagnosis { checks }
+    (Diagnosis { checks }, readings)
 }

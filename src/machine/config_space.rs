@@ -10,7 +10,7 @@ const ATS: u16 = 0x000f;
 const EXTENDED: usize = 0x100;
 const WHOLE: usize = 4096;
 
-pub struct ConfigSpace(Vec<u8>);
+pub struct ConfigSpace(pub(crate) Vec<u8>);
 
 /// The bytes that would tell are cut off, or make no sense.
 #[derive(Clone, Copy, Debug, PartialEq)]

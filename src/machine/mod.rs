@@ -10,6 +10,7 @@ pub mod netdev;
 pub mod nic;
 pub mod pairing;
 pub mod pci;
+pub mod physical;
 pub mod port;
 pub mod probe;
 pub mod route;
@@ -81,7 +82,9 @@ impl Machine {
             let nic = &self.nics[at];
             let settled = |mut port: Port| {
                 port.interface = nic.interface(port.number);
-                if !port.is_infiniband() {
+                if port.is_infiniband() {
+                    port.guid = nic.guid(&port);
+                } else {
                     port.bond = nic.bond(port.number, &self.sysfs, &self.nics);
                     port.address = nic.address(&port);
                 }

@@ -33,13 +33,25 @@ pub fn gbps(sysfs: &Sysfs, interface: &str) -> Option<f64> {
     folder(sysfs, interface).quantity("speed").filter(is_known).map(|megabits| megabits / 1e3)
 }
 
+/// An interface, and those that it is stacked on. Of a bond's members it has the first.
+fn stack(top: Folder) -> impl Iterator<Item = Folder> {
+    let lower = |upper: &Folder| upper.children().find(|child| child.name().starts_with("lower_"));
+    std::iter::successors(Some(top), lower).take(1 + DEEPEST_STACK)
+}
+
+/// The interface with the cable, under any VLAN or bond.
+pub fn physical(sysfs: &Sysfs, interface: &str) -> String {
+    stack(folder(sysfs, interface))
+        .last()
+        .map_or(interface.into(), |lowest| lowest.name().trim_start_matches("lower_").into())
+}
+
 impl Bond {
     /// The bond that `interface` is, is a member of, or is stacked on.
     pub fn of(sysfs: &Sysfs, interface: &str) -> Option<Self> {
-        let lower = |upper: &Folder| upper.children().find(|child| child.name().starts_with("lower_"));
         let own = folder(sysfs, interface);
-        let stack = std::iter::successors(Some(own.clone()), lower).take(1 + DEEPEST_STACK);
-        let bond = stack.chain([own.join("master")]).find(|candidate| candidate.join("bonding").exists())?;
+        let bond =
+            stack(own.clone()).chain([own.join("master")]).find(|candidate| candidate.join("bonding").exists())?;
         let member = |name: &str| {
             let own = folder(sysfs, name);
             let states = [own.text("operstate"), own.text("bonding_slave/mii_status")];

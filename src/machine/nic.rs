@@ -160,6 +160,23 @@ impl Nic {
         table.children().filter_map(entry).map(address).collect()
     }
 
+    /// The low half of an InfiniBand port's first GID.
+    pub(super) fn guid(&self, port: &Port) -> Option<String> {
+        let by_verbs = port.verbs.as_ref().and_then(|port| Some(port.addresses.first()?.gid));
+        let gid = by_verbs.or_else(|| self.port_folder(port.number).text("gids/0")?.parse().ok())?;
+        Some(gid.to_bits() as u64).filter(|guid| *guid != 0).map(|guid| format!("{guid:#018x}"))
+    }
+
+    /// mlx5 can override the traffic class that a program asks for.
+    pub fn class_rules(&self, port: u8) -> Option<String> {
+        self.folder.text(&format!("tc/{port}/traffic_class"))
+    }
+
+    /// The class that such a rule gives to all traffic.
+    pub fn forced_class(&self, port: u8) -> Option<u8> {
+        self.class_rules(port)?.lines().find_map(|rule| rule.strip_prefix("Global tclass=")?.parse().ok())
+    }
+
     /// The address at which other hosts reach a RoCE port, this namespace's before any other's.
     pub(super) fn address(&self, port: &Port) -> Option<IpAddr> {
         let table = port.verbs.as_ref().map(|port| port.addresses.clone()).or_else(|| self.gid_table(port))?;

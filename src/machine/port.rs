@@ -28,6 +28,9 @@ pub struct Port {
     /// On InfiniBand.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lid: Option<u16>,
+    /// On InfiniBand, the port's GUID.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guid: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interface: Option<String>,
     /// On Ethernet, the address at which other hosts reach it.

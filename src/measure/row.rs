@@ -64,6 +64,9 @@ pub struct RowSettings {
     pub service_level: Option<u8>,
     /// The client's partition key. Its top bit marks a full member.
     pub pkey: Option<u16>,
+    /// Those that `--flow-label` gave to the queue pairs, in turn.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub flow_labels: Vec<u32>,
     /// The least interval that `--min-dip` asked for.
     pub min_dip_seconds: Option<f64>,
     /// With `every`, a bandwidth includes the time of the checks.

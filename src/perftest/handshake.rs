@@ -49,12 +49,12 @@ struct NativeHello {
 }
 
 pub fn handshake(invocation: &Invocation, pairs: &PairMap, printer: &Printer) -> Result<Handshake> {
-    let mut candidates = Candidates::new(&invocation.placement, invocation.options, pairs)?;
+    let mut candidates = Candidates::new(&invocation.placement, invocation.options.clone(), pairs)?;
     // What cannot work is refused before a peer is kept waiting.
     let reads_served =
         path::choose(&candidates.offer, &candidates.offer, &invocation.options)?.client.port.reads_served;
     if invocation.role == Role::Server && invocation.placement.kind() != Kind::Host {
-        preflight::check_registration(&invocation.placement, invocation.options, pairs)?;
+        preflight::check_registration(&invocation.placement, invocation.options.clone(), pairs)?;
     }
     let (wire, version, is_native) = open(invocation, printer)?;
     let numbers = |step, own: u32| wire.swap_bytes(step, own.to_be_bytes(), &mut || Ok(())).map(u32::from_be_bytes);

@@ -4,7 +4,7 @@ pub mod flags;
 mod handshake;
 mod invocation;
 mod json;
-mod keys;
+pub(crate) mod keys;
 mod parameters;
 mod printer;
 mod row;

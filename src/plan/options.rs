@@ -28,13 +28,15 @@ pub struct Placement {
 }
 
 /// What both ends must agree on.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PathOptions {
     pub transport: TransportKind,
     pub connect: Option<Connect>,
     pub mtu: Option<u32>,
     pub traffic_class: Option<u8>,
     pub service_level: Option<u8>,
+    /// Dealt to the queue pairs in turn. On RoCE v2 a label sets the UDP source port, and so the path.
+    pub flow_labels: Vec<u32>,
     pub relaxed_ordering: bool,
     /// How long a queue pair waits for an acknowledgement before it sends again.
     pub ack_timeout: Option<Duration>,
@@ -50,6 +52,7 @@ impl Default for PathOptions {
             mtu: None,
             traffic_class: None,
             service_level: None,
+            flow_labels: Vec::new(),
             relaxed_ordering: true,
             ack_timeout: None,
             timeout: Duration::from_secs(10),
@@ -60,7 +63,13 @@ impl Default for PathOptions {
 impl PathOptions {
     pub const MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
 
+    /// It has 20 bits.
+    pub const HIGHEST_FLOW_LABEL: u32 = 0xf_ffff;
+
     pub fn check(&self) -> Result<()> {
+        if self.flow_labels.iter().any(|label| *label > Self::HIGHEST_FLOW_LABEL) {
+            fail!(Usage, "--flow-label is out of range; give 0 to {}", Self::HIGHEST_FLOW_LABEL);
+        }
         if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&self.timeout) {
             fail!(Usage, "--timeout is out of range; give 100ms to 1h");
         }

@@ -38,7 +38,11 @@ impl Plan {
         if let Some(peer) = &self.peer.memory {
             self.check_memory(peer.kind)?;
         }
-        self.rows().iter().try_for_each(RowPlan::check)
+        let (rows, labels) = (self.rows(), self.options.flow_labels.len());
+        if labels > rows.iter().map(|row| row.qps as usize).max().unwrap_or(0) {
+            fail!(Usage, "--flow-label has more labels than any row has queue pairs; give --qps {labels}");
+        }
+        rows.iter().try_for_each(RowPlan::check)
     }
 
     fn any_sweep(&self, holds: impl Fn(&Sweep) -> bool) -> bool {
@@ -84,6 +88,7 @@ impl Plan {
         let for_direct = [
             ("--mtu", self.options.mtu.is_some()),
             ("--sl", self.options.service_level.is_some()),
+            ("--flow-label", !self.options.flow_labels.is_empty()),
             ("--pkey-index", either(|end| end.pkey_index.is_some())),
         ];
         let for_verbs = [

@@ -12,6 +12,10 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     let wrong = || format!("{text:?} is no size; use bytes, or a number with K, M or G, as in 64K");
     let text = text.trim();
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    // The library overflows when it rounds up the highest number of 20 digits.
+    if number.bytes().filter(u8::is_ascii_digit).count() > u64::MAX.ilog10() as usize {
+        return Err(wrong());
+    }
     let bytes = parse_size::Config::new().with_binary().parse_size(text).map_err(|_| wrong())?;
     // The library rounds a fraction of a byte, which would change the request silently.
     let unit = parse_size::Config::new().with_binary().parse_size(format!("1{}", &text[number.len()..]));
@@ -42,6 +46,34 @@ pub fn parse_sizes(text: &str) -> Result<Sizes, String> {
         }
     }
     Ok(Sizes(sizes))
+}
+
+/// A comma list of numbers and of ranges such as `1..16`.
+#[derive(Clone, Debug)]
+pub struct FlowLabels(pub Vec<u32>);
+
+pub fn parse_flow_labels(text: &str) -> Result<FlowLabels, String> {
+    const MOST: usize = 4096;
+    let number = |text: &str| {
+        let label = text
+            .trim()
+            .strip_prefix("0x")
+            .map_or_else(|| text.trim().parse(), |digits| u32::from_str_radix(digits, 16));
+        label.map_err(|_| format!("{text:?} is no flow label; give numbers and ranges, as in 7,0x20,100..115"))
+    };
+    let mut labels = Vec::new();
+    for item in text.split(',') {
+        let (low, high) = item.split_once("..").or(item.split_once('-')).unwrap_or((item, item));
+        let range = number(low)?..=number(high)?;
+        if range.is_empty() {
+            return Err(format!("the range {item:?} runs backwards; put the smaller label first"));
+        }
+        labels.extend(range.take(MOST + 1));
+        if labels.len() > MOST {
+            return Err(format!("a list holds at most {MOST} labels"));
+        }
+    }
+    Ok(FlowLabels(labels))
 }
 
 /// A time above zero, with its unit.

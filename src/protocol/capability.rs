@@ -12,6 +12,7 @@ use crate::plan::{Op, Plan, TransportKind};
 pub enum Capability {
     AckTimeout,
     MinDip,
+    FlowLabel,
 }
 
 /// What the other end said of itself.
@@ -32,6 +33,7 @@ impl Capability {
     fn flag(self) -> &'static str {
         match self {
             Capability::AckTimeout => "--ack-timeout",
+            Capability::FlowLabel => "--flow-label",
             Capability::MinDip => "--min-dip with --bidir",
         }
     }
@@ -50,6 +52,7 @@ impl Capability {
         ops.filter_map(of_op)
             .chain(of_transport)
             .chain(of_options)
+            .chain(plan.options.flow_labels.first().map(|_| Capability::FlowLabel))
             .chain(of_sweeps.then_some(Capability::MinDip))
             .collect()
     }

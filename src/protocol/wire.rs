@@ -91,6 +91,8 @@ mirror! {
         mtu: Option<u32>,
         traffic_class: Option<u8>,
         service_level: Option<u8>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        flow_labels: Vec<u32>,
         relaxed_ordering: bool,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         ack_timeout: Option<Duration>,

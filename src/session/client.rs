@@ -79,7 +79,7 @@ pub fn run(
 
 impl Client<'_> {
     fn run(&mut self, pairs: &PairMap, connect: impl FnOnce() -> Result<TcpStream>) -> Result<()> {
-        let candidates = Candidates::new(&self.plan.local, self.plan.options, pairs)?;
+        let candidates = Candidates::new(&self.plan.local, self.plan.options.clone(), pairs)?;
         let buffer_bytes = self.plan.buffer_bytes(Role::Client).max(self.plan.buffer_bytes(Role::Server));
         let channel = Channel::new(connect()?, Role::Client, self.plan.options.timeout, buffer_bytes)?;
         let mut end = match self.open(&channel, candidates) {
@@ -115,7 +115,7 @@ impl Client<'_> {
         let plan = self.plan;
         let inherits_pool = plan.peer.memory.is_none() && plan.peer.pool == plan.local.pool;
         channel.send(Message::Open(Box::new(Request {
-            options: plan.options.into(),
+            options: plan.options.clone().into(),
             placement: Placement { pool: plan.peer.pool.clone().filter(|_| !inherits_pool), ..plan.peer.clone() }
                 .into(),
             kind: Memory::any(plan.local.kind()),

@@ -118,7 +118,7 @@ impl Endpoint {
         let device =
             device.ok_or_else(|| failure!(Protocol, "the peer chose {}, which was not offered", port.label()))?;
         let registrar = self.register_with(device)?;
-        let transport = RcTransport::new(registrar, path, self.role, self.options, self.placement.pkey_index)?;
+        let transport = RcTransport::new(registrar, path, self.role, self.options.clone(), self.placement.pkey_index)?;
         describe_port(&transport, &mut self.end);
         Ok(transport)
     }

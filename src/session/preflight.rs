@@ -10,7 +10,7 @@ use crate::verbs::path;
 
 /// Registers a buffer with the NIC that a peer like this end would be given.
 pub fn check_registration(placement: &Placement, options: PathOptions, pairs: &PairMap) -> Result<()> {
-    let candidates = Candidates::new(placement, options, pairs)?;
+    let candidates = Candidates::new(placement, options.clone(), pairs)?;
     let path = path::choose(&candidates.offer, &candidates.offer, &options)?;
     Endpoint::new(candidates, Some(&path), Role::Server, 1, &[])?.open_rc(path).map(drop)
 }

@@ -108,13 +108,13 @@ where
         throughputs: Default::default(),
         check: PayloadCheck::default(),
     };
-    let outcome = run.run(granted);
+    let outcome = run.run(&granted);
     monitor.take_events(endpoint);
-    outcome.map_err(|error| RowFailure { error, so_far: run.cut_short(granted).map(Box::new) })
+    outcome.map_err(|error| RowFailure { error, so_far: run.cut_short(&granted).map(Box::new) })
 }
 
 impl<Q: Queues> RowRun<'_, Q> {
-    fn run(&mut self, granted: Granted) -> Result<RowOutcome> {
+    fn run(&mut self, granted: &Granted) -> Result<RowOutcome> {
         self.exercise(None, &[Role::Client])?;
         // Warmed up together, each direction would learn a pace that depends on the other's luck.
         if self.row.bidir {
@@ -137,7 +137,7 @@ impl<Q: Queues> RowRun<'_, Q> {
     }
 
     /// The row so far, if its timed part has measured anything.
-    fn cut_short(&self, granted: Granted) -> Option<Row> {
+    fn cut_short(&self, granted: &Granted) -> Option<Row> {
         let has_figures =
             if self.row.test == Test::Bw { self.throughputs.0.messages } else { self.samples.count() } > 0;
         (self.role == Role::Client && self.window.is_some() && has_figures).then(|| {
@@ -316,7 +316,7 @@ impl<Q: Queues> RowRun<'_, Q> {
         self.channel.receive()
     }
 
-    fn report(&self, granted: Granted) -> Row {
+    fn report(&self, granted: &Granted) -> Row {
         let Self { row, payload, check, .. } = self;
         let window = self.send_window();
         let batching = self.guarantees.work_requests.then_some(window.batching);
@@ -336,6 +336,7 @@ impl<Q: Queues> RowRun<'_, Q> {
             traffic_class: granted.traffic_class,
             service_level: granted.service_level,
             pkey: granted.pkey,
+            flow_labels: granted.flow_labels.clone(),
             min_dip_seconds: row.min_dip.map(|time| time.as_secs_f64()),
             verify: Some(row.verify),
         };

@@ -158,7 +158,7 @@ impl Serving<'_> {
         if let Some(resources) = resources {
             resources.check_alone(bytes)?;
         }
-        let mut candidates = Candidates::new(placement, *options, pairs)?;
+        let mut candidates = Candidates::new(placement, options.clone(), pairs)?;
         candidates.offer.hint = Some(channel.local_ip());
         let path = choose_path(offer, &candidates.offer, options)?;
         if let Some(resources) = resources {

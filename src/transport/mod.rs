@@ -50,7 +50,7 @@ pub struct Connected<Q> {
 }
 
 /// The settings that are in force. `None` is one that the transport does not have.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Granted {
     pub inline: Option<u32>,
     pub relaxed_ordering: Option<bool>,
@@ -60,5 +60,6 @@ pub struct Granted {
     pub traffic_class: Option<u8>,
     pub service_level: Option<u8>,
     pub pkey: Option<u16>,
+    pub flow_labels: Vec<u32>,
     pub negotiated: Negotiated,
 }

@@ -102,7 +102,12 @@ impl Connection {
         if remote.len() != self.queues.len() {
             fail!(Protocol, "the peer made {} queue pairs for our {}", remote.len(), self.queues.len());
         }
-        self.queues.iter().zip(remote).try_for_each(|(queue, remote)| queue.connect(attrs, *remote))
+        let mut labels = attrs.flow_labels.iter().copied().cycle();
+        let mut own = attrs.clone();
+        self.queues.iter().zip(remote).try_for_each(|(queue, remote)| {
+            own.flow_labels = Vec::from_iter(labels.next());
+            queue.connect(&own, *remote)
+        })
     }
 }
 

@@ -95,6 +95,13 @@ pub fn choose(client: &Offer, server: &Offer, options: &PathOptions) -> Result<P
             summary(server)
         );
     };
+    if !options.flow_labels.is_empty() && (from.kind != GidType::RoceV2 || a.iwarp) {
+        fail!(
+            Unsupported,
+            "--flow-label chooses a path only on RoCE v2, which {} does not use; leave it out",
+            a.label()
+        );
+    }
     let most = a.mtu.min(b.mtu);
     if let Some(mtu) = options.mtu.filter(|mtu| *mtu > most) {
         fail!(

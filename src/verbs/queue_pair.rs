@@ -59,6 +59,8 @@ pub struct QpAttrs {
     /// Without one, rdma_cm takes the administrator's default.
     pub traffic_class: Option<u8>,
     pub service_level: u8,
+    /// Dealt to the queue pairs in turn. Without any, the NIC makes one up from their numbers.
+    pub flow_labels: Vec<u32>,
     pub ack_timeout: AckTimeout,
     pub reads_initiated: u8,
     pub reads_served: u8,
@@ -99,6 +101,7 @@ impl QpAttrs {
             mtu: path.mtu,
             traffic_class: options.traffic_class,
             service_level: options.service_level.unwrap_or(0),
+            flow_labels: options.flow_labels.clone(),
             ack_timeout: options.ack_timeout.map_or(AckTimeout::USUAL, AckTimeout::at_least),
             reads_initiated: path.reads_in_flight(role),
             reads_served: path.reads_in_flight(role.other()),
@@ -201,7 +204,7 @@ fn ready_to_receive(attrs: &QpAttrs, remote: QueueId) -> ibv_qp_attr {
         route.is_global = 1;
         route.grh = ibv_global_route {
             dgid,
-            flow_label: 0,
+            flow_label: attrs.flow_labels.first().copied().unwrap_or(0),
             sgid_index,
             hop_limit: HOP_LIMIT,
             traffic_class: attrs.traffic_class.unwrap_or(0),

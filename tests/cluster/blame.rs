@@ -174,7 +174,7 @@ fn a_slow_link_between_switches_is_not_blamed_on_cables() {
 }
 
 #[test]
-fn flows_that_collide_are_the_fabrics_and_a_rare_collision_is_only_noted() {
+fn flows_that_collide_on_unknown_paths_are_only_noted() {
     let collide = |one_in: usize| {
         move |cluster: &mut Simulation| {
             let collides =
@@ -183,8 +183,8 @@ fn flows_that_collide_are_the_fabrics_and_a_rare_collision_is_only_noted() {
                 Box::new(move |from, to, stage| if stage == Stage::Pairs && collides(from, to) { 0.5 } else { 1.0 });
         }
     };
-    always(64, 1, collide(5), &["warn - mlx5_0 fabric"]);
-    assert!(always(64, 1, collide(61), &[]).notes[0].text.contains("ran again alone and passed"));
+    assert!(always(64, 1, collide(5), &[]).notes[0].text.contains("as flows that share a link do"));
+    always(64, 1, collide(61), &[]);
 }
 
 #[test]
@@ -352,7 +352,7 @@ fn a_nic_whose_measurements_mostly_break_off_does_not_pass() {
         always(8, 1, breaking(&[Stage::Soak], gbps), &["untested 0 mlx5_0 undetermined"]);
         always(8, 1, breaking(&[Stage::Pairs], gbps), &["untested 0 mlx5_0 undetermined"]);
     }
-    always(8, 1, breaking(&[Stage::Pairs, Stage::Retest], Some(100.0)), &["fail 0 mlx5_0 undetermined"]);
+    always(8, 1, breaking(&[Stage::Pairs, Stage::Retest], Some(100.0)), &["untested 0 mlx5_0 undetermined"]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod blame;
+mod fat_trees;
 mod faults;
 mod fleets;
 mod jobs;
@@ -16,3 +17,5 @@ mod simulation;
 mod snapshots;
 #[path = "../support/mod.rs"]
 mod support;
+mod topology_files;
+mod wiring;

@@ -44,7 +44,7 @@ fn a_leaf_fails_until_it_is_mended_whichever_hosts_are_retested() {
 fn what_failed_under_load_is_repeated_under_load() {
     let crowded = || {
         let mut cluster = cluster(&[]);
-        cluster.fabric = Box::new(|_, _, stage| if stage == Stage::Retest { 1.0 } else { 0.5 });
+        cluster.fabric = Box::new(|from, _, stage| if stage == Stage::Retest || from.0 % 2 == 0 { 1.0 } else { 0.0 });
         cluster
     };
     let first = failed(crowded());

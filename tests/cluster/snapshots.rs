@@ -71,7 +71,8 @@ fn snapshot(name: &str, count: u64, accept: impl Fn(&mut Simulation) -> (String,
             let action = found.action.split(' ').take(4).collect::<Vec<_>>().join(" ");
             writeln!(text, "{} {host} {nic} {}: {} [{action}]", found.status, found.part, found.evidence).unwrap();
         }
-        for note in result.notes.iter().chain(&result.differences) {
+        // Every cluster here has the note that nothing tells of its switches.
+        for note in result.notes.iter().filter(|note| !note.text.starts_with("no source")).chain(&result.differences) {
             writeln!(text, "note on {}: {}", note.hosts.len(), note.text).unwrap();
         }
     }

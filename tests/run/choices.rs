@@ -136,3 +136,12 @@ fn names_ipv4_and_ipv6_all_reach_a_server() {
         }
     }
 }
+
+#[test]
+fn flow_labels_are_dealt_to_the_queue_pairs_and_need_roce() {
+    let (lab, row) = (Lab::new(), "loopback --test bw --size 64K --iters 50 --format json");
+    let result = lab.run("roce=1", &format!("{row} --qps 4 --flow-label 7,20..22")).exits(0).json();
+    assert_eq!(result["results"][0]["settings"]["flow_labels"], serde_json::json!([7, 20, 21, 22]));
+    lab.run("roce=1", &format!("{row} --qps 1 --flow-label 7,8")).exits(2).says("give --qps 2");
+    lab.run("", &format!("{row} --flow-label 7")).exits(3).says("only on RoCE v2");
+}

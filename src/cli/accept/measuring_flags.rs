@@ -143,6 +143,7 @@ impl MeasuringFlags {
             pkey_index: self.pkey_index.or(usual.pkey_index),
             connect: path.connect.or(usual.connect),
             mtu: path.mtu.or(usual.mtu),
+            flow_label: path.flow_label.clone().map_or(usual.flow_label, |labels| labels.0),
             no_relaxed_ordering: path.no_relaxed_ordering || usual.no_relaxed_ordering,
             ack_timeout_seconds: seconds(path.ack_timeout).or(usual.ack_timeout_seconds),
         }

@@ -1,5 +1,6 @@
 //! `accept`: a cluster in, a repair list out.
 
+pub(super) mod fabric_flags;
 mod host_flags;
 mod journal_file;
 mod launch_flags;
@@ -19,11 +20,12 @@ use crate::cluster::limits::ClusterLimits;
 use crate::cluster::resume::{Allowed, ResumeState};
 use crate::cluster::settings::Settings;
 use crate::cluster::verdict::Acceptance;
-use crate::cluster::{campaign, job, judge};
+use crate::cluster::{cabling, campaign, job, judge};
 use crate::failure::{Code, Failure, Status, fail};
 use crate::report::json::Head;
 use crate::report::{Document, print, render};
 use crate::text::{say, warn};
+use fabric_flags::{FabricFlags, read_plan};
 use host_flags::{HostFlags, chosen};
 use journal_file::JournalFile;
 use launch_flags::LaunchFlags;
@@ -36,7 +38,8 @@ Examples:
   rdma-gpu-bench accept --hosts 'gpu[001-128]' --mem rocm --out result.json --out sign-off.html
   salloc -N 64 --exclusive rdma-gpu-bench accept --mem cuda --exclude-nic mlx5_8
   rdma-gpu-bench accept --hostfile hosts --copy-binary --soak 2h --dry-run
-  rdma-gpu-bench accept --retest result.json --out after-repairs.json
+  rdma-gpu-bench accept --hostfile hosts --topology ibnetdiscover.txt --cabling plan.csv
+rdma-gpu-bench accept --retest result.json --out after-repairs.json
 
 Exit status: 0 pass, 1 fail, 2 wrong usage, 3 incomplete, 130 interrupted.";
 
@@ -53,6 +56,8 @@ pub struct Flags {
     #[command(flatten)]
     limits: LimitFlags,
     #[command(flatten)]
+    fabric: FabricFlags,
+    #[command(flatten)]
     launching: LaunchFlags,
     #[command(flatten)]
     output: OutputFlags,
@@ -67,7 +72,13 @@ pub struct Flags {
 
 pub fn run(flags: Flags) -> Result<Status> {
     let output = flags.output.open::<Acceptance>()?;
-    let (ResumeState { evidence, hosts, passed }, limits) = flags.resume_state()?;
+    let (ResumeState { mut evidence, hosts, passed }, limits) = flags.resume_state()?;
+    let discovery = flags.fabric.discovery()?;
+    discovery.check_hosts(&evidence.hosts.iter().map(|host| host.name.clone()).collect::<Vec<_>>())?;
+    if let Some(path) = &flags.fabric.cabling {
+        evidence.cabling = read_plan(path)?;
+        cabling::check(&evidence)?;
+    }
     let names: Vec<String> = hosts.iter().map(|host| evidence.hosts[*host].name.clone()).collect();
     if evidence.settings.all_pairs && names.len() > MAX_HOSTS_IN_ALL_PAIRS {
         fail!(Usage, "--all-pairs takes at most {MAX_HOSTS_IN_ALL_PAIRS} hosts; run it on parts of the cluster");
@@ -77,14 +88,14 @@ pub fn run(flags: Flags) -> Result<Status> {
     job::check(&evidence.settings, launch.timeout)?;
     let journal_file = JournalFile::choose(flags.journal, &output)?;
     if flags.dry_run {
-        let body = Forecast::new(names, launch.launcher.to_string(), evidence.settings);
+        let body = Forecast::new(names, launch.launcher.to_string(), evidence.settings, !discovery.is_off);
         print(&render(&Document { head: Head::now::<Forecast>(), body }, output.stdout)?)?;
         return Ok(Status::Passed);
     }
 
     crate::interrupt::catch()?;
     let mut journal = journal_file.create(evidence, limits)?;
-    let outcome = campaign::run(&mut Coordinator::new(launch, hosts), &mut journal, &limits, &passed);
+    let outcome = campaign::run(&mut Coordinator::new(launch, hosts), &mut journal, &limits, &discovery, &passed);
     let error = outcome.as_ref().err().map(Failure::of);
     let evidence = journal.end(error.clone());
     if let Some(error) = error.clone().filter(|error| error.code == Code::Usage) {

@@ -1,6 +1,7 @@
 //! The part of `accept` that runs on each host. It ends when its input does, and its workers end with it.
 
 mod address;
+mod answers;
 mod control;
 mod digest;
 mod pool;
@@ -18,6 +19,7 @@ use anyhow::{Context, Result, bail};
 use super::protocol::{self, AgentHello, Order, Reply};
 use super::secret::Secret;
 use crate::time::monotonic;
+use answers::Answerer;
 use control::ControlListener;
 use pool::{Pool, WorkerEvent};
 use worker::Setup;
@@ -29,6 +31,8 @@ const TIMEOUT: Duration = Duration::from_secs(300);
 enum Input {
     Order(serde_json::Result<Order>),
     Worker(WorkerEvent),
+    /// The parts of an answer.
+    Answered(Vec<Reply>),
     /// The coordinator has hung up.
     End,
 }
@@ -39,13 +43,14 @@ struct Agent {
     inputs: Sender<Input>,
     /// There is none before the order to survey.
     pool: Option<Pool>,
+    answerer: Answerer,
 }
 
 /// With `listen`, the standard streams carry only the hello, and the rest goes over a connection of its own.
 pub fn run(listen: bool, interface: Option<String>) -> Result<()> {
     let (inputs, inbox) = mpsc::channel();
     let listener = listen.then(|| ControlListener::open(interface.as_deref())).transpose()?;
-    let mut agent = Agent { interface, pad: Secret::random()?, inputs, pool: None };
+    let mut agent = Agent { interface, pad: Secret::random()?, inputs, pool: None, answerer: Answerer::default() };
     let hello = AgentHello {
         protocol: protocol::VERSION,
         version: protocol::RELEASE.into(),
@@ -77,6 +82,7 @@ pub fn run(listen: bool, interface: Option<String>) -> Result<()> {
                 order.context("an order that this release cannot read").and_then(|order| agent.obey(order))
             }
             Ok(Input::Worker(event)) => agent.pool().and_then(|pool| pool.hear(event)),
+            Ok(Input::Answered(parts)) => parts.iter().try_for_each(|part| send(&mut output, part)),
             Ok(Input::End) | Err(RecvTimeoutError::Disconnected) => return Ok(()),
             Err(RecvTimeoutError::Timeout) => Ok(()),
         };
@@ -101,14 +107,19 @@ impl Agent {
 
     fn obey(&mut self, order: Order) -> Result<()> {
         match order {
-            Order::Survey { secret, local, memory } => {
+            Order::Survey { secret, local, scope } => {
                 let address = match self.interface.as_deref() {
                     None if local => Ipv4Addr::LOCALHOST.into(),
                     interface => address::for_peers(interface)?,
                 };
                 let inputs = self.inputs.clone();
                 let setup = Setup { secret: secret.padded(&self.pad), address };
-                self.pool.insert(Pool::new(setup, move |event| drop(inputs.send(Input::Worker(event))))).survey(memory)
+                self.pool.insert(Pool::new(setup, move |event| drop(inputs.send(Input::Worker(event))))).survey(scope)
+            }
+            Order::Ask { number, question } => {
+                let (answerer, inputs) = (self.answerer.clone(), self.inputs.clone());
+                let answer = move || drop(inputs.send(Input::Answered(answerer.replies(number, question))));
+                thread::Builder::new().spawn(answer).map(drop).map_err(crate::spawn::no_thread)
             }
             Order::Listen { flow, placement } => self.pool().map(|pool| pool.listen(flow, &placement)),
             Order::Connect { flow, plan, peer } => self.pool().map(|pool| pool.connect(flow, plan, peer)),

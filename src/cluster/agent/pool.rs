@@ -19,7 +19,7 @@ use nix::sys::signal::Signal;
 use super::worker::{MAX_FRAME, Setup, Task, WorkerReport};
 use crate::cluster::evidence::{Code, Failure, Kind};
 use crate::cluster::launch::last_words::LastWords;
-use crate::cluster::protocol::{FlowId, Reply};
+use crate::cluster::protocol::{FlowId, Reply, SurveyScope};
 use crate::plan::{Accelerator, NicChoice, Placement, Plan};
 use crate::process;
 use crate::protocol::frame;
@@ -77,8 +77,8 @@ impl Pool {
         }
     }
 
-    pub fn survey(&mut self, memory: Kind) -> Result<()> {
-        self.worker_for(Duty::Survey, memory)?.tell(&Task::Survey(memory));
+    pub fn survey(&mut self, scope: SurveyScope) -> Result<()> {
+        self.worker_for(Duty::Survey, scope.memory)?.tell(&Task::Survey(scope));
         Ok(())
     }
 

@@ -5,22 +5,27 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use crate::checks::Health;
+use crate::checks::physical::{Readings, lossless_dscps, lossless_priorities};
 use crate::cluster::evidence::Kind;
-use crate::cluster::protocol::RELEASE;
+use crate::cluster::protocol::{RELEASE, SurveyScope};
 use crate::cluster::survey::{GpuRoute, Survey, SurveyedGpu, SurveyedPort};
 use crate::doctor::diagnose;
 use crate::doctor::inventory::{Inventory, ListedNic};
 use crate::machine::Gpu;
 use crate::machine::nic::{Access, Nic};
 use crate::machine::pairing::{Distance, PairMap};
+use crate::machine::physical::FecCounts;
 use crate::machine::port::Port;
 use crate::machine::probe::{Open, Probe};
+use crate::verbs::GidType;
 
-pub fn survey(memory: Kind, pairs: &PairMap) -> Result<Survey> {
+pub fn survey(SurveyScope { memory, traffic_class }: SurveyScope, pairs: &PairMap) -> Result<Survey> {
     let probe = Probe::new(Some(memory), Open::All, pairs)?;
     let inventory = Inventory::of(&probe);
+    let (diagnosis, readings) = diagnose(&probe, &[], pairs, Some(traffic_class.unwrap_or(0)));
     let nics = probe.machine.nics.iter().zip(&inventory.nics);
-    let mut ports: Vec<SurveyedPort> = nics.flat_map(|(nic, listed)| ports(&probe, nic, listed, &inventory)).collect();
+    let mut ports: Vec<SurveyedPort> =
+        nics.flat_map(|(nic, listed)| ports(&probe, nic, listed, &inventory, &readings)).collect();
     share_out_cards_without_an_address(&probe, &mut ports);
     let is_meant = |gpu: &&Gpu| (memory == Kind::Host || gpu.kind == memory) && !probe.is_of_another_container(gpu);
     let gpus = probe.machine.gpus.iter().filter(is_meant);
@@ -34,16 +39,31 @@ pub fn survey(memory: Kind, pairs: &PairMap) -> Result<Survey> {
         gpus: gpus.map(|gpu| SurveyedGpu { kind: gpu.kind, pci: gpu.pci.clone() }).collect(),
         product: facts.get("product").cloned(),
         facts,
-        checks: diagnose(&probe, &[], pairs).checks.into_iter().filter(|check| check.status >= Health::Warn).collect(),
+        checks: diagnosis.checks.into_iter().filter(|check| check.status >= Health::Warn).collect(),
     })
 }
 
-fn ports(probe: &Probe, nic: &Nic, listed: &ListedNic, inventory: &Inventory) -> Vec<SurveyedPort> {
+fn ports(
+    probe: &Probe,
+    nic: &Nic,
+    listed: &ListedNic,
+    inventory: &Inventory,
+    readings: &Readings,
+) -> Vec<SurveyedPort> {
     let function = inventory.tree.iter().find(|function| Some(&function.pci) == listed.pci.as_ref());
     let link = function.and_then(|link| Some(format!("{} GT/s x{}", link.link_speed?, link.link_width?)));
     let facts = |port: &Port| -> BTreeMap<String, String> {
         let mtu = port.mtu.filter(|_| port.is_active()).map(|mtu| mtu.to_string());
-        let facts = [("firmware", &listed.firmware), ("board", &listed.board), ("PCIe link", &link), ("MTU", &mtu)];
+        let control = readings.get(nic, port).and_then(|layer| layer.flow_control.as_ref().ok());
+        let (pfc, dscps) = (control.map(lossless_priorities), control.map(lossless_dscps));
+        let facts = [
+            ("firmware", &listed.firmware),
+            ("board", &listed.board),
+            ("PCIe link", &link),
+            ("MTU", &mtu),
+            ("PFC", &pfc),
+            ("lossless DSCP", &dscps),
+        ];
         facts.into_iter().filter_map(|(name, value)| Some((name.into(), value.clone()?))).collect()
     };
     let (gpus, hidden_gpus) = if nic.access == Access::Usable { gpus_of(probe, nic) } else { Default::default() };
@@ -55,6 +75,13 @@ fn ports(probe: &Probe, nic: &Nic, listed: &ListedNic, inventory: &Inventory) ->
         link: port.clone(),
         card: Some(nic.card.clone()).filter(|card| !card.is_empty()),
         bond_members: port.bond.as_ref().filter(|bond| bond.spreads).map(|bond| bond.members.len() as u32),
+        has_flow_labels: port.bond.is_none()
+            && port.address.is_some()
+            && nic.gid_table(port).iter().flatten().any(|gid| gid.kind == GidType::RoceV2),
+        counts_fec: readings
+            .get(nic, port)
+            .and_then(|layer| layer.fec.as_ref().ok())
+            .is_some_and(|fec| fec.counts != FecCounts::default()),
         host_route: probe.machine.route(nic, None),
         gpus: gpus.clone(),
         hidden_gpus: hidden_gpus.clone(),

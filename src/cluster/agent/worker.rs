@@ -12,10 +12,10 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{digest, survey};
-use crate::cluster::evidence::{Code, Failure, Kind};
-use crate::cluster::protocol::{FlowId, FlowResult, Reply};
+use crate::cluster::evidence::{Code, Failure};
+use crate::cluster::protocol::{FlowId, FlowResult, Reply, SurveyScope};
 use crate::cluster::secret::Secret;
-use crate::cluster::settings::kind_name;
+
 use crate::failure::{catch_panic, failure};
 use crate::machine::pairing::PairMap;
 use crate::measure::result::RunResult;
@@ -39,7 +39,7 @@ pub(super) struct Setup {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Task {
-    Survey(#[serde(with = "kind_name")] Kind),
+    Survey(SurveyScope),
     Listen(FlowId),
     Connect {
         flow: FlowId,
@@ -78,7 +78,7 @@ pub fn run(pairs: PairMap) -> Result<()> {
     let mut flows = Vec::new();
     while let Ok(task) = frame::read(&socket, MAX_FRAME) {
         match task {
-            Task::Survey(memory) => worker.reply(Reply::Surveyed(Box::new(survey::survey(memory, &worker.pairs)?))),
+            Task::Survey(scope) => worker.reply(Reply::Surveyed(Box::new(survey::survey(scope, &worker.pairs)?))),
             Task::Listen(flow) => flows.push(worker.spawn(flow, move |worker, starts| worker.serve(flow, starts))?),
             Task::Connect { flow, plan, peer } => {
                 flows.push(worker.spawn(flow, move |worker, starts| Ok(worker.send(flow, &plan, peer, starts)))?);

@@ -17,7 +17,8 @@ use super::fleet::Fleet;
 use super::job::Job;
 use super::journal::Journal;
 use super::launch::Launch;
-use super::protocol::{self, AgentHello, FlowId, Order, Reply};
+use super::protocol::{self, AgentHello, FlowId, Order, Reply, SurveyScope};
+use super::question::{Answer, Question};
 use super::schedule::Round;
 use super::secret::Secret;
 use super::settings::duration;
@@ -46,6 +47,9 @@ pub struct Coordinator {
     timeout: Duration,
     progress: Progress,
     next_flow: FlowId,
+    questions: usize,
+    /// Of the last question.
+    title: String,
 }
 
 impl Coordinator {
@@ -58,6 +62,8 @@ impl Coordinator {
             clocks: Clocks::new(),
             progress: Progress::new(),
             next_flow: 0,
+            questions: 0,
+            title: String::new(),
         }
     }
 
@@ -162,9 +168,10 @@ impl Testbed for Coordinator {
         let local = self.are_on_one_machine(&hellos, journal);
         self.progress.begin("inventory and doctor");
         let secret = Secret::random()?;
-        let memory = journal.evidence().settings.memory;
+        let settings = &journal.evidence().settings;
+        let scope = SurveyScope { memory: settings.memory, traffic_class: settings.tclass };
         for (host, hello) in &hellos {
-            self.links.send(*host, &Order::Survey { secret: secret.padded(&hello.pad), local, memory });
+            self.links.send(*host, &Order::Survey { secret: secret.padded(&hello.pad), local, scope });
         }
         let mut surveyed = BTreeSet::new();
         let timeout = protocol::SURVEY_TIMEOUT + self.timeout;
@@ -179,6 +186,46 @@ impl Testbed for Coordinator {
 
     fn reaches(&self, host: usize) -> bool {
         self.surveyed.contains(&host) && self.links.is_open(host)
+    }
+
+    fn ask(
+        &mut self,
+        title: &str,
+        questions: Vec<(usize, Question)>,
+        journal: &mut Journal,
+    ) -> Result<Vec<(usize, Answer)>> {
+        if std::mem::replace(&mut self.title, title.into()) != title {
+            self.progress.begin(title);
+        }
+        self.questions += 1;
+        let longest = questions.iter().map(|(_, question)| question.timeout()).max().unwrap_or_default();
+        let deadline = Instant::now() + longest + self.timeout;
+        let mut awaited: HashMap<usize, String> = HashMap::new();
+        for (host, question) in questions.into_iter().filter(|(host, _)| self.reaches(*host)).collect::<Vec<_>>() {
+            self.links.send(host, &Order::Ask { number: self.questions, question });
+            awaited.insert(host, String::new());
+        }
+        self.progress.expect(awaited.len());
+        let mut answers = Vec::new();
+        while !awaited.is_empty() && Instant::now() < deadline {
+            interrupt::check()?;
+            for (host, reply) in self.replies(journal)? {
+                match (reply, awaited.get_mut(&host)) {
+                    (Some(Reply::Answer { number, part, is_last }), Some(json)) if number == self.questions => {
+                        json.push_str(&part);
+                        if is_last {
+                            answers.extend(serde_json::from_str(json).ok().map(|answer| (host, answer)));
+                            awaited.remove(&host);
+                            self.progress.advance();
+                        }
+                    }
+                    (None, _) => drop(awaited.remove(&host)),
+                    _ => {}
+                }
+            }
+        }
+        answers.sort_by_key(|(host, _)| *host);
+        Ok(answers)
     }
 
     fn run(&mut self, fleet: &Fleet, round: &Round, title: &str, journal: &mut Journal) -> Result<()> {
@@ -230,7 +277,7 @@ impl Testbed for Coordinator {
                     started: self.clocks.timestamp_of_host(host, window.start),
                     ended: self.clocks.timestamp_of_host(host, window.end),
                 });
-                journal.record(Measurement::new(fleet, round.stage, &round.flows[index], times, result.reading));
+                journal.record(Measurement::new(fleet, round, index, times, result.reading));
                 self.progress.advance();
             }
         }

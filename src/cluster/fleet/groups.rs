@@ -3,11 +3,12 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 
-use super::{commonest, ports};
+use super::ports;
 use crate::cluster::evidence::{Host, SurveyedPort};
 use crate::cluster::settings::Settings;
 use crate::machine::left_out::LeftOut;
 use crate::plan::NicChoice;
+use crate::statistics::commonest;
 
 /// A port that is in use on fewer than one host in this many is those hosts' own, and no rail.
 const RARE: usize = 10;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::commonest;
+use crate::statistics::commonest;
 
 /// Hosts with half the parts or fewer are a kind if they are one host in this many. Fewer have lost a CPU's devices.
 const SHARE_OF_A_KIND: usize = 10;

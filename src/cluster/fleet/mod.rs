@@ -10,13 +10,15 @@ use std::sync::Arc;
 use super::evidence::{Evidence, Host, LinkLayer, NicId, SurveyedPort};
 use super::survey::GpuRoute;
 use crate::machine::ceiling::best_of_like;
+use crate::statistics::commonest;
+use crate::text::natural_key;
 use groups::Group;
 pub use groups::{is_among, means};
 
 /// Hosts, rails and NICs are known by their indices.
 pub struct Fleet {
     pub rails: Vec<Rail>,
-    /// By host, then by rail.
+    /// By their hosts' names, then by rail, so that the order in which hosts were given changes nothing.
     pub nics: Vec<FleetNic>,
     /// Each host's part of `nics`.
     pub by_host: Vec<Range<usize>>,
@@ -34,7 +36,7 @@ pub struct Rail {
     pub link_layer: Option<LinkLayer>,
     /// The commonest among its active ports.
     pub mtu: Option<u32>,
-    /// In the order of their hosts.
+    /// In the order of their hosts' names.
     pub nics: Vec<usize>,
 }
 
@@ -81,14 +83,17 @@ impl Fleet {
         fleet.tell_rails_apart();
         let addresses: Vec<_> =
             groups.iter().map(|group| commonest(group.ports.values().filter_map(|port| port.pci.as_ref()))).collect();
-        for (host, record) in hosts.iter().enumerate() {
+        let mut by_name: Vec<_> = hosts.iter().enumerate().collect();
+        by_name.sort_by_cached_key(|(_, record)| natural_key(super::hosts::node(&record.name)));
+        fleet.by_host = vec![0..0; hosts.len()];
+        for (host, record) in by_name {
             let first = fleet.nics.len();
             for &place in &places[host] {
                 let port = groups[place].ports.get(&host).or(groups[place].withheld.get(&host)).copied();
                 let pci = port.map_or(record.survey.as_ref().and(addresses[place]), |port| port.pci.as_ref());
                 fleet.add(host, record, rail_of[&(host, place)], port, pci.cloned());
             }
-            fleet.by_host.push(first..fleet.nics.len());
+            fleet.by_host[host] = first..fleet.nics.len();
         }
         fleet
     }
@@ -223,13 +228,4 @@ fn ports(host: &Host) -> &[SurveyedPort] {
 /// The name of every rail, chosen or not.
 pub fn rail_names(evidence: &Evidence) -> Vec<&str> {
     groups::of(&evidence.hosts, &evidence.settings).iter().map(|group| group.name).collect()
-}
-
-/// The value that occurs most often, and of several such the greatest.
-pub fn commonest<T: Ord>(values: impl IntoIterator<Item = T>) -> Option<T> {
-    let mut counts = BTreeMap::new();
-    for value in values {
-        *counts.entry(value).or_insert(0) += 1;
-    }
-    counts.into_iter().max_by_key(|(_, count)| *count).map(|(value, _)| value)
 }

@@ -1,7 +1,6 @@
 //! What a rail's measurements are held against.
 
 use super::measurement::{Flaw, GradedMeasurement, Outcome, Symptom, losses, outcome_of_error};
-use super::statistics::{median, quantile};
 use super::thresholds::{
     BEST_OF_A_RAIL, CLEARLY_BETTER, CLEARLY_LATER, LIKE_ITS_RAIL, LIKE_ITS_SLOW_RAIL, LONG_PATHS_SHARE,
     LONGEST_DETOUR_US, NEAR_THE_BEST, is_most,
@@ -10,6 +9,7 @@ use crate::cluster::evidence::Reading;
 use crate::cluster::limits::ClusterLimits;
 use crate::cluster::verdict::Grade;
 use crate::machine::ceiling::best_of_like;
+use crate::statistics::{median, quantile};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Baseline {
@@ -25,6 +25,8 @@ pub struct Baseline {
     ceiling_us: Option<f64>,
     /// Most of the rail loses packets, so that loss singles out no NIC.
     pub loss_is_usual: bool,
+    /// The rail's flows collide while all run, so its median is that of flows alone.
+    pub is_of_retests: bool,
 }
 
 /// A figure that misses an absolute limit.
@@ -86,12 +88,33 @@ impl Baseline {
             limit_us,
             ceiling_us,
             loss_is_usual: false,
+            is_of_retests: false,
         }
     }
 
     /// With latency held against `far_us` in place of the median.
     pub fn for_long_paths(self, far_us: f64, limits: &ClusterLimits) -> Self {
         Self { ceiling_us: Self::new(None, None, Some(far_us), limits).ceiling_us, ..self }
+    }
+
+    /// With the bandwidth that flows reach alone in place of the median.
+    pub fn of_retests(self, gbps: f64, limits: &ClusterLimits) -> Self {
+        let Self { median_gbps, floor_gbps, .. } = Self::new(self.expected_gbps, Some(gbps), None, limits);
+        Self { median_gbps, floor_gbps, is_of_retests: true, ..self }
+    }
+
+    /// For a path between two leaves, whose links carry this `share` of a NIC's rate.
+    pub fn between_leaves(self, share: f64) -> Self {
+        Self {
+            expected_gbps: self.expected_gbps.map(|gbps| gbps * share),
+            median_gbps: self.median_gbps.map(|gbps| gbps * share),
+            limit_gbps: self.limit_gbps * share,
+            floor_gbps: self.floor_gbps * share,
+            ceiling_us: self
+                .ceiling_us
+                .map(|ceiling| (ceiling + LONGEST_DETOUR_US).min(self.limit_us.unwrap_or(f64::INFINITY).max(ceiling))),
+            ..self
+        }
     }
 
     /// For a path between two rails: the slower one's bandwidth, and a latency with room for more hops.

@@ -42,6 +42,11 @@ pub fn note(fleet: &Fleet, measurements: &mut [GradedMeasurement]) {
     }
 }
 
+/// Whether all these, on whatever hosts, were timed at the same time.
+pub fn are_together(flows: &[&GradedMeasurement]) -> bool {
+    !are_staggered(flows.iter().filter_map(|measured| measured.measurement.times.as_ref()))
+}
+
 /// The time in which all ran is held against the shortest, since a slow flow takes longer to drain.
 fn are_staggered<'t>(flows: impl Iterator<Item = &'t Times> + Clone) -> bool {
     let last_start = flows.clone().map(|times| times.started).max();

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::wording;
 use crate::cluster::evidence::Evidence;
-use crate::cluster::fleet::{Fleet, commonest};
+use crate::cluster::fleet::Fleet;
 use crate::cluster::verdict::Remark;
+use crate::statistics::commonest;
 use crate::text::count;
 
 /// Each host's value of one thing.

@@ -3,11 +3,17 @@
 use std::collections::BTreeMap;
 
 use super::baseline::{Baseline, Miss};
-use super::measurement::Symptom;
+use super::graded::Graded;
+use super::measurement::{Symptom, losses};
+use super::rules::leaves::LeafLoad;
 use crate::checks::{Check, CheckId};
 use crate::cluster::evidence::{Kind, Measurement, OpenFinding, PortState, Side, Survey};
+use crate::cluster::fabric_record::PortRise;
 use crate::cluster::fleet::Fleet;
 use crate::cluster::verdict::{Cause, Grade, Part};
+use crate::fabric::cabling::PlannedCable;
+use crate::fabric::graph::End;
+use crate::fabric::sources::port_errors::LINK_DOWNED;
 use crate::machine::counters::counts_flaps;
 
 #[derive(Clone, Debug)]
@@ -21,6 +27,8 @@ pub struct Fault<'a> {
     pub basis: Basis,
     /// Checks of `doctor` that may be its cause.
     pub checks: Vec<&'a Check>,
+    /// For a fault between switches, the link or its candidates.
+    pub links: Vec<[End; 2]>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -150,6 +158,7 @@ pub enum Detail<'a> {
         all: usize,
     },
 
+    Link(LinkDetail<'a>),
     /// The same fault on several NICs of one rail, which has `on_rail`.
     AlikeOnRail {
         first: Box<Fault<'a>>,
@@ -167,6 +176,32 @@ pub enum Detail<'a> {
         open: &'a OpenFinding,
         why: Standing,
     },
+}
+
+/// The evidence that comes from the switches, or from flows whose paths are known.
+#[derive(Clone, Debug)]
+pub enum LinkDetail<'a> {
+    Crossed { seen: Sighting<'a>, flows: usize, way: Way },
+    AlikeOnSwitch { first: Box<Fault<'a>>, switch: End },
+    BadRoutes { seen: Sighting<'a>, routes: usize },
+    InSoak { seen: Sighting<'a>, flows: usize },
+    LeafCarriesLess(Vec<LeafLoad>),
+    TrainedLow { gbps: f64, usual_gbps: f64 },
+    Missing { uplinks: usize, usual: usize, may_be_design: bool },
+    CountsErrors(Vec<&'a PortRise>),
+    BitErrors { raw_ber: Option<f64>, uncorrected: u64 },
+    NotAsPlanned(&'a PlannedCable),
+    PlannedNicMissing(&'a PlannedCable),
+    OnAnotherRailsSwitch { rail: usize, its_nics: usize },
+}
+
+/// The direction in which a link is bad. Up is away from the NICs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Way {
+    Up,
+    Down,
+    Both,
+    Unknown,
 }
 
 /// Why an earlier run's failure is not cleared.
@@ -204,6 +239,10 @@ pub enum Clue {
     LoopbackIsBetter,
     LoopbackIsLowToo,
     LoopbackCannotTell,
+    /// Its flawed flows all took one link that no other flow has cleared.
+    SharesALink,
+    /// InfiniBand routes by destination, and its routes are unknown.
+    MayBeItsRoute,
 }
 
 /// What is known of why a whole rail misses a limit.
@@ -259,13 +298,48 @@ impl Detail<'_> {
     }
 }
 
+impl LinkDetail<'_> {
+    fn cause(&self) -> Cause {
+        use LinkDetail::*;
+        match self {
+            InSoak { seen, .. } if seen.symptom == Symptom::Dead => Cause::Flapping,
+            Crossed { seen, .. } | BadRoutes { seen, .. } | InSoak { seen, .. } => match seen.symptom {
+                Symptom::Slow if losses(&seen.measurement.reading).next().is_some() => Cause::Lossy,
+                symptom => cause_of(symptom),
+            },
+            AlikeOnSwitch { first, .. } => first.cause(),
+            LeafCarriesLess(_) => Cause::Slow,
+            TrainedLow { .. } => Cause::Degraded,
+            Missing { .. } => Cause::Down,
+            CountsErrors(rises) if rises.iter().any(|rise| rise.counter == LINK_DOWNED && rise.by.is_some()) => {
+                Cause::Flapping
+            }
+            CountsErrors(_) | BitErrors { .. } => Cause::Lossy,
+            NotAsPlanned(_) | OnAnotherRailsSwitch { .. } => Cause::Miswired,
+            PlannedNicMissing(_) => Cause::Missing,
+        }
+    }
+}
+
 impl<'a> Fault<'a> {
     pub fn new(place: Place, grade: Grade, part: Part, detail: Detail<'a>) -> Self {
-        Self { place, grade, part, gpu: 0, detail, basis: Basis::Own, checks: Vec::new() }
+        Self { place, grade, part, gpu: 0, detail, basis: Basis::Own, checks: Vec::new(), links: Vec::new() }
     }
 
     pub fn of_nic(nic: usize, grade: Grade, part: Part, detail: Detail<'a>) -> Self {
         Self::new(Place::Nic(nic), grade, part, detail)
+    }
+
+    /// No NIC takes its grade.
+    pub fn of_links(links: Vec<[End; 2]>, grade: Grade, detail: LinkDetail<'a>) -> Self {
+        let place = Place::Fabric { rail: None, nics: Vec::new() };
+        Self { links, ..Self::new(place, grade, Part::Fabric, Detail::Link(detail)) }
+    }
+
+    /// The same, as something that further measurements could have cleared.
+    pub fn unconfirmed(self) -> Self {
+        let (place, links) = (self.place.clone(), self.links.clone());
+        Self { links, ..Self::new(place, Grade::Untested, Part::Undetermined, Detail::Unconfirmed(Box::new(self))) }
     }
 
     pub fn basis(self, basis: Basis) -> Self {
@@ -279,6 +353,16 @@ impl<'a> Fault<'a> {
                 first
             }
             _ => self,
+        }
+    }
+
+    /// The cable of its NIC, if that may be at fault and its switch is known.
+    pub fn nics_cable(&self, graded: &Graded) -> Option<[End; 2]> {
+        match (&self.place, self.part) {
+            (Place::Nic(nic), Part::Cable | Part::Port | Part::Undetermined) if self.grade != Grade::Untested => {
+                graded.wiring.cable(*nic)
+            }
+            _ => None,
         }
     }
 
@@ -308,6 +392,8 @@ impl<'a> Fault<'a> {
                 _ if check.saw_damage => Cause::Corrupt,
                 CheckId::Port | CheckId::Bond => Cause::Down,
                 CheckId::PcieLink => Cause::Degraded,
+                CheckId::Optics => Cause::Optics,
+                CheckId::BitErrors => Cause::Lossy,
                 CheckId::Registration => Cause::Dead,
                 _ => Cause::Setting,
             },
@@ -316,6 +402,7 @@ impl<'a> Fault<'a> {
                 Cause::Lossy
             }
             Detail::ReachesOtherRail(_) => Cause::Miswired,
+            Detail::Link(found) => found.cause(),
             Detail::ComesAndGoes { seen, .. } | Detail::SeenOnce(seen) if seen.symptom == Symptom::Dead => {
                 Cause::Flapping
             }
@@ -351,13 +438,40 @@ impl<'a> Fault<'a> {
         (self.grade, self.is_damage())
     }
 
+    /// Knowing where a NIC is plugged in says more than that it reaches no partner.
+    fn supersedes(&self, other: &Fault) -> bool {
+        let is_a_guess = matches!(other.detail, Detail::ReachesOtherRail(_));
+        match self.detail {
+            Detail::Link(LinkDetail::OnAnotherRailsSwitch { .. }) => {
+                is_a_guess || other.cause() == Cause::Dead && other.basis == Basis::Outward
+            }
+            Detail::Link(LinkDetail::NotAsPlanned(_)) => is_a_guess,
+            _ => false,
+        }
+    }
+
+    /// Flows point at it, and `known` has named one of its candidates.
+    fn is_named_by(&self, known: &Fault) -> bool {
+        use LinkDetail::*;
+        let is_of_flows = matches!(
+            self.detail,
+            Detail::Link(Crossed { .. } | BadRoutes { .. } | InSoak { .. } | LeafCarriesLess(_))
+                | Detail::BadPaths { .. }
+                | Detail::Unconfirmed(_)
+        );
+        is_of_flows && known.grade == Grade::Fail && matches!(&known.links[..], [link] if self.links.contains(link))
+    }
+
     /// Whether `other`, of the same NIC, may be only another view of this fault.
     fn accounts_for(&self, other: &Fault) -> bool {
         match other.detail {
             _ if other.is_damage() => self.is_damage(),
+            Detail::Link(LinkDetail::NotAsPlanned(_) | LinkDetail::OnAnotherRailsSwitch { .. }) => false,
             // Counters are evidence of their own, which no measurement explains.
-            Detail::CountersRose { .. } => self.part == other.part && self.cause() == other.cause(),
+            Detail::CountersRose { .. } | Detail::Link(_) => self.part == other.part && self.cause() == other.cause(),
             _ if other.grade == Grade::Untested || other.part == Part::Undetermined => true,
+            // A cable in the wrong port may be bad as well.
+            _ if matches!(self.detail, Detail::Link(_)) && self.cause() == Cause::Miswired => false,
             _ => {
                 self.part == other.part && self.gpu == other.gpu
                     || self.cause() == Cause::Degraded && matches!(other.cause(), Cause::Slow | Cause::Congestion)
@@ -392,8 +506,16 @@ impl<'a> Faults<'a> {
 
     /// Of two faults of which one accounts for the other, the graver stands, or else the earlier.
     pub fn add(&mut self, fault: Fault<'a>) {
-        let Place::Nic(nic) = fault.place else { return self.shared.push(fault) };
+        let Place::Nic(nic) = fault.place else {
+            if !self.shared.iter().any(|known| fault.is_named_by(known)) {
+                self.shared
+                    .retain(|known| !(matches!(known.detail, Detail::BadPaths { .. }) && known.is_named_by(&fault)));
+                self.shared.push(fault);
+            }
+            return;
+        };
         let own = &mut self.by_nic[nic];
+        own.retain(|known| !fault.supersedes(known));
         if !own.iter().any(|known| known.weight() >= fault.weight() && known.accounts_for(&fault)) {
             own.retain(|known| !(fault.weight() > known.weight() && fault.accounts_for(known)));
             own.insert(own.partition_point(|known| known.weight() >= fault.weight()), fault);
@@ -423,6 +545,11 @@ impl<'a> Faults<'a> {
 
     pub fn has_failed(&self, nic: usize) -> bool {
         self.on_wire(nic).any(|fault| fault.grade == Grade::Fail)
+    }
+
+    /// It has failed by the inventory, by loopback or by its own counters, and seems to have no second fault.
+    pub fn is_settled(&self, nic: usize) -> bool {
+        self.has_failed(nic) && self.on_wire(nic).all(|fault| fault.basis != Basis::Outward)
     }
 
     /// Whether a test between hosts could tell anything about the NIC or its partner.

@@ -1,14 +1,17 @@
 //! Faults as a repair list, and a status for every NIC.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
-use super::fault::{Detail, Fault, Faults, Place};
+use super::fault::{Detail, Fault, Faults, LinkDetail, Place};
 use super::graded::Graded;
-use super::measurement::GradedMeasurement;
-use super::statistics::median;
+use super::measurement::{Flaw, GradedMeasurement, Symptom};
 use super::wording;
+use crate::cluster::cabling::Cabling;
 use crate::cluster::evidence::{Kind, Reading, Side};
 use crate::cluster::verdict::{Finding, Grade, NicVerdict, Part, RailSummary, Verdict};
+use crate::fabric::graph::End;
+use crate::statistics::median;
 
 pub fn list(graded: &Graded, faults: &Faults) -> (Vec<Finding>, Vec<NicVerdict>) {
     let mut all: Vec<&Fault> = faults.all().collect();
@@ -20,7 +23,10 @@ pub fn list(graded: &Graded, faults: &Faults) -> (Vec<Finding>, Vec<NicVerdict>)
             nics[nic].finding = Some(index);
         }
     }
-    (all.into_iter().map(|fault| finding(graded, fault)).collect(), nics)
+    let cabling = Cabling::of(graded.fleet, graded.evidence);
+    let mut nics: Vec<Option<NicVerdict>> = nics.into_iter().map(Some).collect();
+    let as_listed = graded.fleet.by_host.iter().flat_map(Range::clone).filter_map(|nic| nics[nic].take()).collect();
+    (all.into_iter().map(|fault| finding(graded, &cabling, fault)).collect(), as_listed)
 }
 
 fn host_of(graded: &Graded, place: &Place) -> Option<usize> {
@@ -31,7 +37,7 @@ fn host_of(graded: &Graded, place: &Place) -> Option<usize> {
     }
 }
 
-pub fn finding(graded: &Graded, fault: &Fault) -> Finding {
+pub fn finding(graded: &Graded, cabling: &Cabling, fault: &Fault) -> Finding {
     let (nic, pci) = match fault.place {
         Place::Nic(nic) => (Some(graded.fleet.nics[nic].id.nic.clone()), graded.fleet.nics[nic].pci.clone()),
         Place::Host(_) => (None, None),
@@ -45,8 +51,22 @@ pub fn finding(graded: &Graded, fault: &Fault) -> Finding {
         gpu: gpu_of(graded, fault),
         part: fault.part,
         cause: Some(fault.cause()),
+        links: links_of(graded, fault),
+        labels: match (&fault.detail, &fault.place) {
+            (Detail::Link(LinkDetail::NotAsPlanned(row) | LinkDetail::PlannedNicMissing(row)), _) => row.labels.clone(),
+            (_, Place::Nic(nic)) => cabling.labels(graded.host_of(*nic), Some(*nic)),
+            (_, Place::Host(host)) => cabling.labels(*host, None),
+            (_, Place::Fabric { .. }) => Default::default(),
+        },
         evidence: wording::evidence(graded, fault),
         action: wording::action(graded, fault),
+    }
+}
+
+fn links_of(graded: &Graded, fault: &Fault) -> Vec<[End; 2]> {
+    match &fault.detail {
+        Detail::Carried { open, .. } => open.finding.links.clone(),
+        _ => fault.links.iter().cloned().chain(fault.nics_cable(graded)).collect(),
     }
 }
 
@@ -63,8 +83,12 @@ fn gpu_of(graded: &Graded, fault: &Fault) -> Option<String> {
 
 fn figures(graded: &Graded, faults: &Faults, index: usize) -> NicVerdict {
     let nic = &graded.fleet.nics[index];
+    let end = graded.wiring.cable(index).map(|[_, end]| end);
     let is_telling = |measured: &GradedMeasurement| {
-        measured.is_clean() || !measured.is_void() && graded.is_reference[measured.partner(index)]
+        let has_collided = faults.is_clear(index)
+            && measured.flaw() == Some(Flaw::fail(Symptom::Slow))
+            && graded.may_have_collided(measured);
+        measured.is_clean() || !measured.is_void() && graded.is_reference[measured.partner(index)] && !has_collided
     };
     let has_blameless_partner = |measured: &GradedMeasurement| {
         faults.of(measured.partner(index)).iter().all(|fault| fault.part == Part::Undetermined)
@@ -86,6 +110,9 @@ fn figures(graded: &Graded, faults: &Faults, index: usize) -> NicVerdict {
         status: Grade::Pass,
         rail: graded.fleet.rails[nic.rail].name.clone(),
         pci: nic.pci.clone(),
+        switch: end.as_ref().and_then(|end| end.switch.clone().or(end.switch_id.clone())),
+        switch_port: end.and_then(|end| end.port),
+        guid: nic.port.as_ref().and_then(|port| port.link.guid.clone()),
         finding: None,
         send_gbps: figure(Side::From, |reading| reading.gbps),
         receive_gbps: figure(Side::To, |reading| reading.gbps),

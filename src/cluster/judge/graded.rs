@@ -7,17 +7,21 @@ use super::baseline::Baseline;
 use super::company;
 use super::expected::{self, Expected};
 use super::fault::{Faults, Sighting};
-use super::measurement::{Flaw, GradedMeasurement, Outcome, Symptom};
-use super::statistics::{distinct, median};
+use super::measurement::{Flaw, GradedMeasurement, Outcome, Symptom, outcome_of_error};
+use super::placed::Placed;
+use super::thin_links::ThinLinks;
 use super::thresholds::{
-    CORRECTED_ERRORS_A_SECOND, FEWEST_FOR_A_SHARE, LONG_PATHS_SHARE, LONGEST_DETOUR_US, reaches_share,
+    CLEARLY_BETTER, CORRECTED_ERRORS_A_SECOND, FEWEST_FOR_A_SHARE, LONG_PATHS_SHARE, LONGEST_DETOUR_US, reaches_share,
 };
 use crate::cluster::evidence::{Class, Counter, Evidence, Kind, Measurement, Reading, Side, Stage};
 use crate::cluster::fleet::{Fleet, Rail};
 use crate::cluster::limits::ClusterLimits;
 use crate::cluster::schedule::{self, Flow};
-use crate::machine::counters::CORRECTED_PCIE_ERRORS;
+use crate::cluster::verdict::{Grade, Paths};
+use crate::cluster::wiring::Wiring;
+use crate::machine::counters::{CORRECTED_PCIE_ERRORS, counts_damaged_packets, counts_flaps};
 use crate::machine::pairing::Distance;
+use crate::statistics::{distinct, median};
 
 /// Measurements that can be gone through more than once.
 pub trait Measurements<'g, 'a: 'g>: Iterator<Item = &'g GradedMeasurement<'a>> + Clone {}
@@ -30,7 +34,13 @@ pub struct Graded<'a> {
     pub fleet: &'a Fleet,
     pub evidence: &'a Evidence,
     pub limits: &'a ClusterLimits,
+    pub wiring: Wiring<'a>,
+    /// Those by which NICs are judged.
     pub measurements: Vec<GradedMeasurement<'a>>,
+    /// Those by which links between switches are judged.
+    pub on_links: Vec<GradedMeasurement<'a>>,
+    pub placed: Placed,
+    pub thin_links: ThinLinks,
     /// By NIC, the measurements that it took part in.
     by_nic: Vec<Vec<u32>>,
     /// By rail.
@@ -48,11 +58,21 @@ pub struct Graded<'a> {
 impl<'a> Graded<'a> {
     /// Every measurement is void until it has been graded.
     pub fn new(fleet: &'a Fleet, evidence: &'a Evidence, limits: &'a ClusterLimits) -> Self {
-        let placed = |(index, measurement): (usize, &'a Measurement)| {
-            let is_earlier = index < evidence.earlier_measurements.len();
-            Some(GradedMeasurement::new(measurement, measurement.flow(fleet)?, is_earlier))
+        let wiring = Wiring::of(fleet, evidence);
+        let of_fleet = |measurement: &'a Measurement, is_earlier: bool| {
+            let path = measurement.path.as_deref().filter(|path| wiring.graph.holds(path));
+            Some(GradedMeasurement {
+                path,
+                ..GradedMeasurement::new(measurement, measurement.flow(fleet)?, is_earlier)
+            })
         };
-        let mut measurements: Vec<_> = evidence.all_measurements().enumerate().filter_map(placed).collect();
+        let all = evidence.all_measurements().enumerate();
+        let mut measurements: Vec<_> =
+            all.filter_map(|(index, it)| of_fleet(it, index < evidence.earlier_measurements.len())).collect();
+        let on_links: Vec<_> = evidence.link_measurements.iter().filter_map(|it| of_fleet(it, false)).collect();
+        let of_nics = on_links.iter().filter(|measured| tells_of_its_nics(measured));
+        measurements
+            .extend(of_nics.map(|measured| GradedMeasurement::new(measured.measurement, measured.flow(), false)));
         company::note(fleet, &mut measurements);
         let mut by_nic = vec![Vec::new(); fleet.nics.len()];
         for (graded, index) in measurements.iter().zip(0..) {
@@ -65,6 +85,10 @@ impl<'a> Graded<'a> {
             evidence,
             limits,
             expected: expected::of_rails(fleet, evidence, &measurements),
+            wiring,
+            on_links,
+            placed: Placed::default(),
+            thin_links: ThinLinks::default(),
             measurements,
             by_nic,
             wire: Vec::new(),
@@ -119,17 +143,84 @@ impl<'a> Graded<'a> {
     pub(super) fn grade_wire(&mut self, faults: &Faults) {
         let readings = |&nic: &usize| -> Vec<&Reading> {
             let scheduled = self.along_rail(nic).filter(|graded| graded.measurement.stage == Stage::Pairs);
-            let sound = scheduled.filter(|graded| graded.ends().all(|end| faults.is_clear(end)));
-            sound.map(GradedMeasurement::reading).filter(|reading| reading.error.is_none()).collect()
+            let sound = scheduled
+                .filter(|graded| graded.ends().all(|end| faults.is_clear(end)) && graded.reading().error.is_none());
+            // What a NIC does under its own leaf is its own.
+            let is_near = |graded: &&GradedMeasurement| !self.wiring.are_apart(graded.from, graded.to);
+            let has_near = sound.clone().any(|graded| is_near(&graded));
+            let telling = sound
+                .filter(|graded| if has_near { is_near(graded) } else { self.thin_links.share(self, graded) == 1.0 });
+            telling.map(GradedMeasurement::reading).collect()
         };
         let baseline = |(index, rail): (usize, &Rail)| {
             let readings: Vec<_> = rail.nics.iter().map(readings).collect();
             let baseline = Baseline::for_wire(&readings, self.expected_gbps(index), self.limits);
+            let baseline = self
+                .gbps_without_collisions(index, &baseline)
+                .map_or(baseline, |gbps| baseline.of_retests(gbps, self.limits));
             let far = baseline.median_us.and_then(|median| self.far_latency(rail, median));
             far.map_or(baseline, |far| baseline.for_long_paths(far, self.limits))
         };
         self.wire = self.fleet.rails.iter().enumerate().map(baseline).collect();
+        self.thin_links = ThinLinks::of(self);
         self.grade(|graded| !graded.is_loopback());
+    }
+
+    /// What pairs reach alone, on a rail that misses its limit only while flows that may share links all run.
+    fn gbps_without_collisions(&self, rail: usize, baseline: &Baseline) -> Option<f64> {
+        let usual = baseline.median_gbps.filter(|gbps| !baseline.allows(*gbps))?;
+        let is_better = |gbps: &f64| baseline.allows(*gbps) && *gbps > usual * CLEARLY_BETTER;
+        let sent = || self.fleet.rails[rail].nics.iter().flat_map(|nic| self.direction(*nic, Side::From));
+        let may_collide = sent()
+            .filter(|it| it.measurement.stage == Stage::Pairs)
+            .all(|it| it.measurement.round.is_some() && !self.wiring.share_no_link(it.from, it.to));
+        // Loopbacks that are as slow while all of a host's run show that the hosts hold the flows back.
+        let inside = self.loopback_baseline(rail, self.memory()).median_gbps;
+        let has_one_nic = self.fleet.rails.len() == 1;
+        let alone = sent().filter(|it| it.is_alone()).filter_map(|it| it.reading().gbps).filter(is_better);
+        median(alone)
+            .filter(|_| may_collide && (has_one_nic || inside.is_none_or(|gbps| gbps > usual * CLEARLY_BETTER)))
+    }
+
+    /// Grades the flows on links, finds the links that they point at, and voids the NICs' flaws that those account for.
+    pub(super) fn place_flows(&mut self, faults: &Faults) {
+        for index in 0..self.on_links.len() {
+            let measured = &self.on_links[index];
+            // A cut-through switch passes on what a link has damaged.
+            let is_damaged = Side::BOTH
+                .iter()
+                .flat_map(|side| measured.rises(measured.end(*side), Class::Link))
+                .any(|it| counts_damaged_packets(&it.name));
+            self.on_links[index].outcome = match self.outcome(measured) {
+                Outcome::Clean if is_damaged => Outcome::Flawed(Flaw::warn(Symptom::Lossy)),
+                outcome => outcome,
+            };
+        }
+        self.placed =
+            Placed::of(self, faults, &[Stage::Pairs, Stage::CrossRail, Stage::Retest, Stage::Links, Stage::Alone]);
+        for place in self.placed.excuses(self) {
+            self.measurements[place].outcome = Outcome::Void;
+        }
+    }
+
+    /// It ran with other flows, over links that nothing kept those off.
+    pub fn may_have_collided(&self, measured: &GradedMeasurement) -> bool {
+        let is_placed = measured.path().is_some() && self.placed.paths != Paths::Spread;
+        !measured.had_the_fabric()
+            && !is_placed
+            && !measured.is_loopback()
+            && !self.wiring.share_no_link(measured.from, measured.to)
+    }
+
+    /// Flows do collide on the rail: before any soak, some fell short that had none of the NICs in question at an end.
+    pub fn has_collisions(&self, rail: usize, is_in_question: impl Fn(usize) -> bool) -> bool {
+        let sent = self.fleet.rails[rail].nics.iter().flat_map(|nic| self.direction(*nic, Side::From));
+        let mut others = sent.filter(|it| !it.is_of_soak() && !it.ends().any(&is_in_question));
+        others.any(|it| {
+            it.flaw().is_some_and(|flaw| flaw.grade == Grade::Fail)
+                && it.ends().all(|nic| self.is_reference[nic])
+                && self.may_have_collided(it)
+        })
     }
 
     pub(super) fn choose_references(&mut self, faults: &Faults) {
@@ -139,19 +230,19 @@ impl<'a> Graded<'a> {
 
     fn grade(&mut self, is_due: impl Fn(&GradedMeasurement<'a>) -> bool) {
         for index in 0..self.measurements.len() {
-            let graded = &self.measurements[index];
-            if !is_due(graded) {
-                continue;
+            if is_due(&self.measurements[index]) {
+                self.measurements[index].outcome = self.outcome(&self.measurements[index]);
             }
-            self.measurements[index].outcome = match self.baseline(graded).grade(graded) {
-                // A host that is dying makes its last measurements slow or dead. It does not damage their payload.
-                Outcome::Flawed(flaw)
-                    if flaw.symptom != Symptom::Corrupt && graded.ends().any(|nic| self.is_lost(nic)) =>
-                {
-                    Outcome::Void
-                }
-                outcome => outcome,
-            };
+        }
+    }
+
+    fn outcome(&self, graded: &GradedMeasurement) -> Outcome {
+        match self.baseline(graded).grade(graded) {
+            // A host that is dying makes its last measurements slow or dead. It does not damage their payload.
+            Outcome::Flawed(flaw) if flaw.symptom != Symptom::Corrupt && graded.ends().any(|nic| self.is_lost(nic)) => {
+                Outcome::Void
+            }
+            outcome => outcome,
         }
     }
 
@@ -184,7 +275,12 @@ impl<'a> Graded<'a> {
             return *self.loopback_baseline(self.rail_of(graded.from), graded.measurement.memory);
         }
         let (here, there) = (&self.wire[self.rail_of(graded.from)], &self.wire[self.rail_of(graded.to)]);
-        if self.crosses_rails(graded) { here.across(there) } else { *here }
+        let usual = if self.crosses_rails(graded) { here.across(there) } else { *here };
+        if self.wiring.are_apart(graded.from, graded.to) {
+            usual.between_leaves(self.thin_links.share(self, graded))
+        } else {
+            usual
+        }
     }
 
     pub fn loopback_baseline(&self, rail: usize, memory: Kind) -> &Baseline {
@@ -300,6 +396,9 @@ impl<'a> Graded<'a> {
 
     /// A sound PCIe link corrects an error now and then, so those count only at a rate.
     pub fn has_rises(&self, graded: &GradedMeasurement, nic: usize, class: Class) -> bool {
+        if !graded.has_counters {
+            return false;
+        }
         let settings = &self.evidence.settings;
         let seconds = match graded.measurement.times {
             Some(times) if graded.is_of_soak() => times.ended.since(times.started).as_secs_f64(),
@@ -317,11 +416,17 @@ impl<'a> Graded<'a> {
         sent.filter(|graded| !graded.is_retest() && !graded.is_void() && graded.ends().all(|nic| faults.is_clear(nic)))
     }
 
-    /// The retest of the same pair in the same direction.
+    /// A clean retest of the same flow, or else the last.
     pub fn repeat_of(&self, first: &GradedMeasurement) -> Option<&GradedMeasurement<'a>> {
-        let is_repeat = |other: &&GradedMeasurement| {
-            (other.from, other.to) == (first.from, first.to) && other.measurement.memory == self.memory()
-        };
-        self.of_nic(first.from).filter(|other| other.is_retest()).find(is_repeat)
+        let flow = Flow { memory: self.memory(), ..first.flow() };
+        let repeats = self.of_nic(first.from).filter(|other| other.is_retest() && other.flow() == flow);
+        repeats.clone().find(|repeat| repeat.is_clean()).or_else(|| repeats.last())
     }
+}
+
+/// No link between switches damages a payload, or takes a NIC's port down.
+fn tells_of_its_nics(measured: &GradedMeasurement) -> bool {
+    let reading = measured.reading();
+    outcome_of_error(reading) == Some(Outcome::Flawed(Flaw::fail(Symptom::Corrupt)))
+        || reading.counters.iter().any(|it| counts_flaps(&it.name))
 }

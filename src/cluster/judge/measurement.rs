@@ -1,11 +1,12 @@
 //! A measurement, and what is wrong with it.
 
 use super::company::Company;
-use super::statistics::distinct;
 use super::thresholds::{CLEARLY_BETTER, CLEARLY_LATER, STALL_SHARE};
 use crate::cluster::evidence::{Class, Code, Counter, Measurement, Reading, Side, Stage};
 use crate::cluster::schedule::Flow;
 use crate::cluster::verdict::Grade;
+use crate::fabric::graph::Path;
+use crate::statistics::distinct;
 
 pub struct GradedMeasurement<'a> {
     pub measurement: &'a Measurement,
@@ -16,8 +17,11 @@ pub struct GradedMeasurement<'a> {
     pub gpu: usize,
     /// A retest has carried it over from an earlier run.
     pub is_earlier: bool,
+    /// Few have any, and the rules would wait for memory to learn that of each.
+    pub has_counters: bool,
     pub outcome: Outcome,
     pub(super) company: Company,
+    pub(super) path: Option<&'a Path>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,11 +62,43 @@ impl Flaw {
 
 impl<'a> GradedMeasurement<'a> {
     pub fn new(measurement: &'a Measurement, Flow { from, to, gpu, .. }: Flow, is_earlier: bool) -> Self {
-        Self { measurement, from, to, gpu, is_earlier, outcome: Outcome::Void, company: Company::default() }
+        let has_counters = !measurement.reading.counters.is_empty();
+        Self {
+            measurement,
+            from,
+            to,
+            gpu,
+            is_earlier,
+            has_counters,
+            outcome: Outcome::Void,
+            company: Company::default(),
+            path: None,
+        }
     }
 
     pub fn reading(&self) -> &'a Reading {
         &self.measurement.reading
+    }
+
+    /// The links between switches that it took, where that is known.
+    pub fn path(&self) -> Option<&'a Path> {
+        self.path
+    }
+
+    /// The flow that would repeat it.
+    pub fn flow(&self) -> Flow {
+        Flow {
+            from: self.from,
+            to: self.to,
+            memory: self.measurement.memory,
+            gpu: self.gpu,
+            label: self.measurement.flow_label,
+        }
+    }
+
+    /// No other flow ran anywhere meanwhile, as far as is recorded.
+    pub fn had_the_fabric(&self) -> bool {
+        self.measurement.at_once.is_none_or(|flows| flows == 1)
     }
 
     pub fn is_loopback(&self) -> bool {
@@ -70,7 +106,7 @@ impl<'a> GradedMeasurement<'a> {
     }
 
     pub fn is_retest(&self) -> bool {
-        self.measurement.stage == Stage::Retest
+        matches!(self.measurement.stage, Stage::Retest | Stage::Alone)
     }
 
     /// It was retested with its hosts otherwise idle.
@@ -103,7 +139,7 @@ impl<'a> GradedMeasurement<'a> {
     }
 
     pub fn is_of_soak(&self) -> bool {
-        self.measurement.stage == Stage::Soak
+        self.measurement.stage.is_soak()
     }
 
     /// Its error is one of the port's state or addresses.

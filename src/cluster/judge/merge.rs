@@ -1,10 +1,12 @@
 //! Many faults of one kind in one place have one cause, and become one fault.
 
+use std::collections::BTreeMap;
+
 use super::fault::{Basis, Detail, Fault, Faults, Place};
 use super::graded::Graded;
 use super::thresholds::{NICS_OF_A_SWITCH, NICS_OF_A_WHOLE, is_most};
-use crate::cluster::fleet::commonest;
 use crate::cluster::verdict::{Grade, Part};
+use crate::statistics::commonest;
 
 pub fn merge<'a>(graded: &Graded<'a>, faults: &mut Faults<'a>) {
     merge_gpu_paths(graded, faults);
@@ -47,7 +49,8 @@ fn merge_gpu_paths<'a>(graded: &Graded<'a>, faults: &mut Faults<'a>) {
     }
 }
 
-/// The majority of a rail that is alike, wherever it stands in the list, and runs of neighbours that are alike.
+/// The majority of a rail that is alike, wherever it stands in the list, and the majority of a leaf. Where
+/// leaves are unknown, hosts with like names stand for one.
 fn merge_rail<'a>(graded: &Graded<'a>, faults: &mut Faults<'a>, rail: usize) {
     let was_heard = |nic: &usize| graded.fleet.nics[*nic].port.is_some() && !graded.is_lost(*nic);
     let nics: Vec<usize> = graded.fleet.rails[rail].nics.iter().copied().filter(was_heard).collect();
@@ -61,19 +64,24 @@ fn merge_rail<'a>(graded: &Graded<'a>, faults: &mut Faults<'a>, rail: usize) {
     let is_group = |run: &&[usize]| {
         run.len() >= NICS_OF_A_SWITCH && kind(&run[0]).is_some_and(|kind| !is_majority || kind != usual)
     };
+    let (placed, unplaced): (Vec<usize>, Vec<usize>) = nics.iter().partition(|nic| graded.wiring.leaf(**nic).is_some());
     let mut groups: Vec<Vec<usize>> =
-        nics.chunk_by(|a, b| kind(a) == kind(b)).filter(is_group).map(Vec::from).collect();
+        unplaced.chunk_by(|a, b| kind(a) == kind(b)).filter(is_group).map(Vec::from).collect();
+    let mut by_leaf: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    placed.into_iter().for_each(|nic| by_leaf.entry(graded.wiring.leaf(nic)).or_default().push(nic));
+    for mates in by_leaf.into_values() {
+        let own = commonest(mates.iter().filter_map(kind));
+        let alike: Vec<usize> = mates.iter().copied().filter(|nic| kind(nic) == own).collect();
+        groups.extend((is_group(&&alike[..]) && is_most(alike.len(), mates.len())).then_some(alike));
+    }
     groups.extend(is_majority.then_some(alike));
     for group in groups {
         let Some(first) = take(faults, &group, could_be_the_switchs) else { continue };
         let part = if group.len() == nics.len() { Part::Undetermined } else { Part::Fabric };
-        let place = Place::Fabric { rail: Some(rail), nics: group };
-        faults.add(Fault::new(
-            place,
-            first.grade,
-            part,
-            Detail::AlikeOnRail { first: Box::new(first), on_rail: nics.len() },
-        ));
+        let links = group.iter().filter_map(|nic| graded.wiring.cable(*nic)).collect();
+        let (grade, place) = (first.grade, Place::Fabric { rail: Some(rail), nics: group });
+        let detail = Detail::AlikeOnRail { first: Box::new(first), on_rail: nics.len() };
+        faults.add(Fault { links, ..Fault::new(place, grade, part, detail) });
     }
 }
 

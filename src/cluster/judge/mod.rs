@@ -3,11 +3,13 @@
 //! Each measurement is graded against its rail's [`baseline`]. Then [`rules`] turn the flaws into [`fault`]s, from the
 //! surest cause to the least sure: what a host says of itself, its loopback, its own counters, partners that are known
 //! to be good, and last what no single NIC accounts for. A flaw that one end explains says nothing about the other.
+//! Links between switches are judged by the flows between NICs that are known to be good.
 //!
 //! Every number that a rule compares with is in [`thresholds`], and every sentence in [`wording`].
 
 pub(super) mod baseline;
 mod company;
+mod coverage;
 mod differences;
 mod expected;
 pub(super) mod fault;
@@ -16,23 +18,27 @@ pub(super) mod graded;
 pub(super) mod measurement;
 mod merge;
 mod notes;
+mod placed;
 pub(super) mod rules;
-mod statistics;
+mod sharing;
 #[cfg(test)]
 pub(super) mod testing;
+mod thin_links;
 pub(super) mod thresholds;
 mod unconfirmed;
 mod wording;
 
+use super::cabling::Cabling;
 use super::evidence::{Evidence, OpenFinding};
 use super::fleet::Fleet;
 use super::limits::ClusterLimits;
 use super::verdict::{Acceptance, Grade};
-use fault::{Detail, Fault, Faults};
+use fault::{Detail, Fault, Faults, LinkDetail};
 use graded::Graded;
 use notes::Note;
 use rules::{
-    Rule, carried, counters, doctor, inventory, loopback, majority, paths, rail, stalls, unexplained, unproven, wire,
+    Rule, carried, counters, doctor, inventory, leaves, links, loopback, majority, miswiring, paths, rail, stalls,
+    switches, unexplained, unproven, wire,
 };
 
 // Each rule sees the faults that those before it have found.
@@ -51,6 +57,20 @@ const ON_WHAT_IS_LEFT: &[Rule] = &[
     rail::misses_its_limit,
     paths::between_sound_nics,
 ];
+/// What the switches say comes first, since it names a link that flows may only point at.
+const ON_THE_FABRIC: &[Rule] = &[
+    switches::trained_low,
+    switches::errors_between_switches,
+    links::by_elimination,
+    switches::missing_uplinks,
+    links::bad_routes,
+    leaves::carry_too_little,
+    links::in_the_soak,
+    switches::errors_on_nics_cables,
+    switches::bit_errors,
+    miswiring::against_the_plan,
+    miswiring::on_another_rails_switch,
+];
 const AFTER_MERGING: &[Rule] = &[inventory::hosts, inventory::hidden_gpus, doctor::failed_checks, carried::not_cleared];
 
 pub fn judge(evidence: Evidence, limits: ClusterLimits) -> Acceptance {
@@ -63,6 +83,7 @@ pub fn judge(evidence: Evidence, limits: ClusterLimits) -> Acceptance {
         differences: differences::of(&fleet, &evidence),
         rails: findings::rails(&graded),
         untested_gpus: notes::untested_gpus(&graded).iter().sum(),
+        coverage: coverage::of(&graded),
         findings,
         notes,
         limits,
@@ -75,12 +96,17 @@ pub fn judge(evidence: Evidence, limits: ClusterLimits) -> Acceptance {
 pub fn open_findings(evidence: &Evidence, limits: &ClusterLimits) -> Vec<OpenFinding> {
     let fleet = Fleet::of(evidence);
     let (Analysis { graded, faults }, _) = Analysis::concluded(&fleet, evidence, limits);
+    let cabling = Cabling::of(&fleet, evidence);
     let open = |fault: &Fault| match fault.detail {
         Detail::Carried { open, .. } => open.clone(),
         _ => OpenFinding {
-            finding: findings::finding(&graded, fault),
+            finding: findings::finding(&graded, &cabling, fault),
             nics: fault.place.nics(&fleet).iter().map(|nic| (*fleet.nics[*nic].id).clone()).collect(),
             shown_by: carried::shown_by(&graded, &faults, fault).into_iter().cloned().collect(),
+            needs_counters: matches!(
+                fault.detail,
+                Detail::Link(LinkDetail::CountsErrors(_) | LinkDetail::BitErrors { .. })
+            ),
         },
     };
     faults.all().filter(|fault| fault.grade == Grade::Fail).map(open).collect()
@@ -107,6 +133,7 @@ impl<'a> Analysis<'a> {
         }
         analysis.apply(ON_COUNTERS);
         analysis.graded.choose_references(&analysis.faults);
+        analysis.graded.place_flows(&analysis.faults);
         analysis.apply(WITH_REFERENCE_PEERS);
         analysis
     }
@@ -116,6 +143,7 @@ impl<'a> Analysis<'a> {
         let mut analysis = Self::new(fleet, evidence, limits);
         analysis.apply(ON_WHAT_IS_LEFT);
         unconfirmed::withdraw(&analysis.graded, &mut analysis.faults);
+        analysis.apply(ON_THE_FABRIC);
         let mut notes = notes::of_measurements(&analysis.graded, &analysis.faults);
         merge::merge(&analysis.graded, &mut analysis.faults);
         analysis.apply(AFTER_MERGING);

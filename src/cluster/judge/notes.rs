@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use super::coverage::{self, FabricNote};
 use super::fault::Faults;
 use super::graded::Graded;
-use super::measurement::GradedMeasurement;
+use super::measurement::{GradedMeasurement, Symptom};
 use super::rules::paths;
+use super::thresholds::FEWEST_FOR_A_SHARE;
 use crate::checks::Check;
 use crate::cluster::evidence::Host;
 use crate::machine::left_out::LeftOut;
@@ -18,6 +20,14 @@ pub enum Note<'a> {
         passed: usize,
         hosts: Vec<usize>,
     },
+    /// Flows fell short beside others, and together carried this `share` of their NICs' rate.
+    Collisions {
+        short: usize,
+        all: usize,
+        share: f64,
+        hosts: Vec<usize>,
+    },
+    Fabric(FabricNote),
     Unmeasured {
         measurements: usize,
         first_error: &'a str,
@@ -52,7 +62,13 @@ pub enum Note<'a> {
 
 /// Of the measurements between NICs that have no fault.
 pub fn of_measurements<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec<Note<'a>> {
-    [accidents(graded, faults), unmeasured(graded, faults), staggered(graded), off_cpu(graded)]
+    let rare = paths::accidents(graded, faults);
+    let (collided, others): (Vec<_>, Vec<_>) = rare.iter().partition(|it| {
+        it.shows(Symptom::Slow) && graded.may_have_collided(it) && it.ends().all(|nic| faults.is_clear(nic))
+    });
+    let collisions = collisions(graded, faults, &collided);
+    let accidents = accidents(graded, if collisions.is_some() { &others } else { &rare });
+    [collisions, accidents, unmeasured(graded, faults), staggered(graded), off_cpu(graded)]
         .into_iter()
         .flatten()
         .collect()
@@ -69,19 +85,37 @@ pub fn of_coverage<'a>(graded: &Graded<'a>) -> Vec<Note<'a>> {
         .into_iter()
         .flatten()
         .chain(left_out(graded))
+        .chain(coverage::notes(graded).into_iter().map(Note::Fabric))
         .collect()
 }
 
-fn accidents<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Option<Note<'a>> {
-    let rare = paths::accidents(graded, faults);
+fn collisions<'a>(graded: &Graded<'a>, faults: &Faults, collided: &[&GradedMeasurement]) -> Option<Note<'a>> {
+    let share = |measured: &GradedMeasurement| Some(measured.reading().gbps? / graded.baseline(measured).median_gbps?);
+    let is_like = |it: &&GradedMeasurement| {
+        !it.is_retest() && graded.may_have_collided(it) && it.ends().all(|nic| faults.is_clear(nic))
+    };
+    let shares: Vec<f64> = graded.measurements.iter().filter(is_like).filter_map(share).collect();
+    let (short, all) = (collided.len(), shares.len());
+    (short >= FEWEST_FOR_A_SHARE).then(|| Note::Collisions {
+        short,
+        all,
+        share: shares.iter().sum::<f64>() / all.max(1) as f64,
+        hosts: graded.hosts_of(collided),
+    })
+}
+
+fn accidents<'a>(graded: &Graded<'a>, rare: &[&GradedMeasurement]) -> Option<Note<'a>> {
     let passed = rare.iter().filter(|first| graded.repeat_of(first).is_some_and(GradedMeasurement::is_clean)).count();
-    (!rare.is_empty()).then(|| Note::Accidents { measurements: rare.len(), passed, hosts: graded.hosts_of(&rare) })
+    (!rare.is_empty()).then(|| Note::Accidents { measurements: rare.len(), passed, hosts: graded.hosts_of(rare) })
 }
 
 fn unmeasured<'a>(graded: &Graded<'a>, faults: &Faults) -> Option<Note<'a>> {
     let is_sound = |nic: usize| faults.is_clear(nic) && !graded.is_lost(nic);
-    let void: Vec<_> =
-        graded.measurements.iter().filter(|measured| measured.is_void() && measured.ends().all(is_sound)).collect();
+    let void: Vec<_> = graded
+        .measurements
+        .iter()
+        .filter(|measured| measured.broke_off() && measured.is_void() && measured.ends().all(is_sound))
+        .collect();
     let first_error = void.iter().find_map(|measured| measured.error())?;
     Some(Note::Unmeasured { measurements: void.len(), first_error, hosts: graded.hosts_of(&void) })
 }

@@ -130,6 +130,10 @@ impl Cluster {
             to,
             gpu: None,
             peer_gpu: None,
+            flow_label: None,
+            path: None,
+            round: None,
+            at_once: None,
             times: None,
             reading,
         });
@@ -162,6 +166,7 @@ impl Cluster {
         graded.grade_loopbacks(&faults);
         graded.grade_wire(&faults);
         graded.choose_references(&faults);
+        graded.place_flows(&faults);
         look(&graded, &faults)
     }
 

@@ -48,6 +48,15 @@ pub const NICS_OF_A_SWITCH: usize = 4;
 /// Nor do all the NICs of a host, or of a rail, that has this many.
 pub const NICS_OF_A_WHOLE: usize = 3;
 
+/// All the links on one side of a switch do not fail by chance, if it has this many.
+pub const LINKS_OF_A_SWITCH: usize = 4;
+/// So many links that all carry the same fraction of a NIC's rate were built so.
+pub const LINKS_OF_A_DESIGN: usize = 4;
+/// A link that retrains may count a few errors. A sound one counts none in the minutes of a run.
+pub const ERRORS_OF_A_BAD_CABLE: u64 = 10;
+/// On a rail of no more NICs, a suspect can meet each in a few minutes, and so finds one on its own switch.
+pub const NICS_TO_MEET_ALL: usize = 33;
+
 /// More than half.
 pub fn is_most(part: usize, whole: usize) -> bool {
     2 * part > whole

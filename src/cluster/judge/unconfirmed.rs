@@ -12,15 +12,7 @@ pub fn withdraw<'a>(graded: &Graded<'a>, faults: &mut Faults<'a>) {
         return;
     }
     for fault in std::mem::replace(faults, Faults::none(graded.fleet)).into_all() {
-        faults.add(match is_confirmed(&fault) {
-            true => fault,
-            false => Fault::new(
-                fault.place.clone(),
-                Grade::Untested,
-                Part::Undetermined,
-                Detail::Unconfirmed(Box::new(fault)),
-            ),
-        });
+        faults.add(if is_confirmed(&fault) { fault } else { fault.unconfirmed() });
     }
 }
 

@@ -1,6 +1,6 @@
 //! How an agent is started on a host.
 
-mod gres;
+pub(crate) mod gres;
 pub(super) mod last_words;
 pub(super) mod logins;
 pub(super) mod pipe;

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use askama::Template;
 
+use super::between_switches;
 use crate::cluster::verdict::{Acceptance, Finding, Grade};
 
 #[derive(Template)]
@@ -15,7 +16,7 @@ struct Suite<'a> {
 
 struct Case<'a> {
     class: &'a str,
-    name: &'a str,
+    name: String,
     status: Grade,
     /// Its type and its message.
     trouble: Option<(&'a str, String)>,
@@ -25,19 +26,19 @@ pub fn write(result: &Acceptance) -> Result<String> {
     let trouble = |finding: &Finding| (finding.part.into(), format!("{}. {}", finding.evidence, finding.action));
     let of_nics = result.nics.iter().map(|nic| Case {
         class: &nic.host,
-        name: &nic.nic,
+        name: nic.nic.clone(),
         status: nic.status,
         trouble: result.finding_of(nic).map(trouble),
     });
     let of_findings = result.findings_of_no_nic().map(|finding| Case {
         class: finding.host.as_deref().unwrap_or("fabric"),
-        name: finding.nic.as_deref().unwrap_or(finding.part.into()),
+        name: finding.nic.clone().or_else(|| between_switches(finding)).unwrap_or(finding.part.to_string()),
         status: finding.status,
         trouble: Some(trouble(finding)),
     });
     let early = result.evidence.error.as_ref().map(|error| Case {
         class: "run",
-        name: "schedule",
+        name: "schedule".into(),
         status: Grade::Untested,
         trouble: Some(("incomplete", error.to_string())),
     });

@@ -1,5 +1,6 @@
 //! A cluster's verdict.
 
+mod fabric_map;
 mod forecast;
 mod heat_map;
 mod histogram;
@@ -11,9 +12,11 @@ mod terminal;
 use std::collections::HashMap;
 
 use super::{Export, Report, Sheet};
+use crate::cluster::fabric_record::SourceKind;
 use crate::cluster::hosts::{compress, node};
 use crate::cluster::schedule::PARTNERS;
 use crate::cluster::verdict::{Acceptance, Finding, Grade, NicVerdict, Remark, Verdict};
+use crate::fabric::graph::show_link;
 use crate::failure::Status;
 use crate::plan::units::show_size;
 use crate::text::count;
@@ -57,6 +60,11 @@ impl Report for Acceptance {
             "cause",
             "gpus",
             "measured",
+            "switch",
+            "switch_port",
+            "guid",
+            "links",
+            "labels",
         ];
         let cause = |finding: Option<&Finding>| [finding.and_then(|found| found.cause).map(<&str>::from).into()];
         let described = |finding: Option<&Finding>| {
@@ -67,6 +75,7 @@ impl Report for Acceptance {
             ]
             .map(Into::into)
         };
+        let cabled = |finding: Option<&Finding>| [finding.and_then(links), finding.and_then(labels)].map(Into::into);
         let of_nic = |nic: &NicVerdict| {
             let names =
                 [Some(&*nic.host), Some(&nic.nic), Some(nic.status.into()), Some(&nic.rail), nic.pci.as_deref()];
@@ -82,9 +91,13 @@ impl Report for Acceptance {
                     [
                         Some(nic.gpus.join(" ")).filter(|gpus| !gpus.is_empty()),
                         nic.measured.map(|time| time.to_string()),
+                        nic.switch.clone(),
+                        nic.switch_port.clone(),
+                        nic.guid.clone(),
                     ]
                     .map(Into::into),
                 )
+                .chain(cabled(self.finding_of(nic)))
                 .collect()
         };
         let of_finding = |finding: &Finding| {
@@ -101,7 +114,8 @@ impl Report for Acceptance {
                 .chain(described(Some(finding)))
                 .chain([None::<f64>; 5].map(Into::into))
                 .chain(cause(Some(finding)))
-                .chain([finding.gpu.clone(), None].map(Into::into))
+                .chain([finding.gpu.clone(), None, None, None, None].map(Into::into))
+                .chain(cabled(Some(finding)))
                 .collect()
         };
         Sheet::new(&columns, self.nics.iter().map(of_nic).chain(self.findings_of_no_nic().map(of_finding)))
@@ -109,6 +123,27 @@ impl Report for Acceptance {
 
     fn html(&self) -> impl askama::Template {
         page::SignOff::new(self)
+    }
+}
+
+fn links(finding: &Finding) -> Option<String> {
+    let links: Vec<String> = finding.links.iter().map(show_link).collect();
+    (!links.is_empty()).then(|| links.join("; "))
+}
+
+/// The cabling plan's own columns.
+fn labels(finding: &Finding) -> Option<String> {
+    let labels: Vec<String> = finding.labels.iter().map(|(column, text)| format!("{column}: {text}")).collect();
+    (!labels.is_empty()).then(|| labels.join(", "))
+}
+
+/// Where a finding between switches is.
+fn between_switches(finding: &Finding) -> Option<String> {
+    match &finding.links[..] {
+        _ if finding.host.is_some() || finding.nic.is_some() => None,
+        [] => None,
+        [only] => Some(show_link(only)),
+        several => Some(format!("{} between switches", count(several.len(), "link"))),
     }
 }
 
@@ -204,7 +239,8 @@ fn method(result: &Acceptance) -> Vec<String> {
         settings.cross_rail.then(|| "cross-rail".into()),
         settings.soak_seconds.map(|seconds| format!("a soak of {seconds} s")),
     ];
-    let measurements = count(result.evidence.measurements.len(), "measurement");
+    let measurements =
+        count(result.evidence.measurements.len() + result.evidence.link_measurements.len(), "measurement");
     let schedules = schedules.into_iter().flatten().collect::<Vec<_>>().join(", ");
     let expected = limits.expect_gbps.map_or("the expected rate".into(), |gbps| format!("{gbps} Gb/s"));
     let latency = limits.max_latency_us.map_or(String::new(), |most| format!(" or {most} µs"));
@@ -222,8 +258,27 @@ fn method(result: &Acceptance) -> Vec<String> {
     ]
 }
 
-fn remark(remark: &Remark) -> String {
-    format!("{} ({})", remark.text, compress(remark.hosts.iter().map(String::as_str)))
+/// Which sources told of the switches, and how much of them was judged.
+fn sources(result: &Acceptance) -> Vec<String> {
+    let name = |kind| match kind {
+        SourceKind::Lldp => "LLDP",
+        SourceKind::Traces => "Traces",
+        SourceKind::Ibnetdiscover => "ibnetdiscover",
+        SourceKind::ForwardingTables => "Forwarding tables",
+        SourceKind::PortCounters => "Port counters",
+        SourceKind::TopologyFile => "--topology",
+    };
+    let sources = result.evidence.fabric.iter().flat_map(|fabric| &fabric.sources);
+    let lines =
+        sources.map(|it| format!("{}: {}{}", name(it.kind), if it.used { "" } else { "not used: " }, it.detail));
+    let coverage = result.coverage.as_ref().filter(|coverage| coverage.links > 0);
+    let crossed =
+        coverage.map(|it| format!("Crossed both ways: {} of {} between switches", it.crossed, count(it.links, "link")));
+    lines.chain(crossed).collect()
+}
+
+fn remark(Remark { text, hosts }: &Remark) -> String {
+    if hosts.is_empty() { text.clone() } else { format!("{text} ({})", compress(hosts.iter().map(String::as_str))) }
 }
 
 fn rails(result: &Acceptance) -> Sheet {

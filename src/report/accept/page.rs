@@ -2,9 +2,10 @@
 
 use askama::Template;
 
+use super::fabric_map::FabricMap;
 use super::heat_map::HeatMap;
 use super::histogram::{self, Histogram};
-use super::{Repair, caveats, method, remark, tally};
+use super::{Repair, between_switches, caveats, labels, method, remark, sources, tally};
 use crate::cluster::verdict::{Acceptance, Remark};
 use crate::report::html::Table;
 
@@ -18,6 +19,7 @@ pub struct SignOff<'a> {
     in_sight: Vec<Repair<'a>>,
     folded: Vec<Repair<'a>>,
     heat_map: HeatMap<'a>,
+    fabric_map: FabricMap,
     histograms: Vec<Histogram>,
     remark_lists: [(&'static str, &'a [Remark]); 2],
     rails: Table,
@@ -27,12 +29,14 @@ impl<'a> SignOff<'a> {
     pub fn new(result: &'a Acceptance) -> Self {
         let mut in_sight = super::repairs(result);
         let heat_map = HeatMap::new(result, &in_sight);
+        let fabric_map = FabricMap::new(result, &in_sight);
         let folded = in_sight.split_off(REPAIRS_IN_SIGHT.min(in_sight.len()));
         Self {
             result,
             in_sight,
             folded,
             heat_map,
+            fabric_map,
             histograms: histogram::of(result),
             remark_lists: [("Differences between hosts", &result.differences), ("Notes", &result.notes)],
             rails: Table::new(super::rails(result)),

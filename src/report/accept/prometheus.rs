@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::between_switches;
 use crate::cluster::verdict::{Acceptance, Grade, NicVerdict, Verdict};
 use crate::text::printable;
 
@@ -21,6 +22,12 @@ pub fn write(result: &Acceptance) -> String {
             labels(&[("host", host), ("nic", nic), ("part", finding.part.into()), ("status", finding.status.into())]);
         *findings.entry(series).or_default() += 1.0;
     }
+    let mut links: BTreeMap<String, f64> = BTreeMap::new();
+    for (finding, link) in result.findings.iter().filter_map(|finding| Some((finding, between_switches(finding)?))) {
+        *links.entry(labels(&[("link", &link), ("status", finding.status.into())])).or_default() += 1.0;
+    }
+    let coverage = result.coverage.iter().flat_map(|it| [("yes", it.crossed), ("no", it.uncrossed.len())]);
+    let coverage = coverage.map(|(crossed, count)| (labels(&[("crossed", crossed)]), count as f64));
     let of_nic =
         |nic: &NicVerdict, more: &[(&str, &str)]| labels(&[&[("host", &*nic.host), ("nic", &nic.nic)], more].concat());
     let nics = || result.nics.iter();
@@ -36,6 +43,8 @@ pub fn write(result: &Acceptance) -> String {
         family("verdict", "1 for the verdict that was reached.", verdict),
         family("nics", "NICs by status.", counts),
         family("findings", "Entries of the repair list.", findings),
+        family("link_findings", "Those of them that lie between switches.", links),
+        family("links", "Known links between switches, by whether flows crossed them both ways.", coverage),
         family("nic_status", "1 for the status that each NIC has.", statuses),
         family("nic_bytes_per_second", "Payload rate with good partners.", rates),
         family("nic_latency_seconds", "Median round trip of an RDMA read.", latencies),

@@ -1,6 +1,6 @@
 //! For a terminal: the repair list first, and the verdict last, where the eye comes to rest.
 
-use super::{Repair, caveats, method, rails, remark, repairs, tally};
+use super::{Repair, between_switches, caveats, labels, method, rails, remark, repairs, sources, tally};
 use crate::cluster::verdict::Acceptance;
 use crate::report::table;
 use crate::text::printable;
@@ -19,21 +19,23 @@ pub fn write(result: &Acceptance) -> String {
         if repairs.is_empty() { "Nothing to repair.\n\n".into() } else { section("Repair list", repairs) },
         section("Differences between hosts", result.differences.iter().map(remark).collect()),
         section("Notes", result.notes.iter().map(remark).collect()),
+        section("The fabric", sources(result)),
         if result.rails.is_empty() { String::new() } else { table::write(&rails(result)) + "\n" },
         closing.chain([verdict]).map(|line| printable(&line) + "\n").collect(),
     ]
     .concat()
 }
 
-fn entry(repair: &Repair) -> [String; 3] {
+fn entry(repair: &Repair) -> Vec<String> {
     let Repair { number, finding, .. } = repair;
     let place: Vec<String> =
-        [repair.hosts(), repair.nic(), finding.pci.clone(), repair.gpu()].into_iter().flatten().collect();
+        [repair.hosts(), repair.nic(), finding.pci.clone(), repair.gpu(), between_switches(finding)]
+            .into_iter()
+            .flatten()
+            .collect();
     let place = if place.is_empty() { "all rails".into() } else { place.join(" ") };
     let indent = " ".repeat(number.to_string().len() + 2);
-    [
-        format!("{number}. {} {place}: {}", finding.status.to_string().to_uppercase(), finding.part),
-        format!("{indent}{}", finding.evidence),
-        format!("{indent}{}", finding.action),
-    ]
+    let title = format!("{number}. {} {place}: {}", finding.status.to_string().to_uppercase(), finding.part);
+    let lines = [Some(finding.evidence.clone()), labels(finding), Some(finding.action.clone())];
+    [title].into_iter().chain(lines.into_iter().flatten().map(|line| format!("{indent}{line}"))).collect()
 }

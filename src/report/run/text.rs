@@ -95,6 +95,11 @@ pub fn title(row: &Row) -> String {
     join([
         Some(traffic),
         settings.traffic_class.filter(|class| *class != 0).map(|class| format!("traffic class {class}")),
+        match &settings.flow_labels[..] {
+            [] => None,
+            [label] => Some(format!("flow label {label}")),
+            labels => Some(format!("{} flow labels", labels.len())),
+        },
         settings.service_level.filter(|level| *level != 0).map(|level| format!("service level {level}")),
         settings.pkey.filter(|key| *key != DEFAULT_PKEY).map(|key| format!("partition key {key:#06x}")),
     ])

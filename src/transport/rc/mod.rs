@@ -282,6 +282,7 @@ impl Transport for RcTransport {
             inline: Some(connection.inline),
             relaxed_ordering: Some(relaxed_ordering && peer_is_relaxed != Some(false)),
             reads_in_flight: row.op.needs().responder_resource.then_some(self.attrs.reads_initiated.into()),
+            flow_labels: attrs.flow_labels.iter().copied().take(row.qps as usize).collect(),
             ..self.granted_path(&attrs, negotiated)
         };
         Ok(Connected { queues: RcQueues::new(connection, row, Layout::new(row, self.role), &remote)?, granted })

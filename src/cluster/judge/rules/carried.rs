@@ -1,14 +1,21 @@
 //! A failure of an earlier run stands until the measurements that showed it are repeated and are clean.
 
+use std::collections::HashSet;
+
 use super::counters::has_own_errors;
 use super::inventory::absence;
+use super::leaves;
+use super::paths::is_bad_path;
 use super::unexplained::is_unexplained;
 use crate::cluster::evidence::{Measurement, OpenFinding, Side, Stage};
-use crate::cluster::judge::fault::{Detail, Fault, Faults, Place, Standing};
+use crate::cluster::fabric_record::FabricRecord;
+use crate::cluster::judge::coverage::is_clear;
+use crate::cluster::judge::fault::{Detail, Fault, Faults, LinkDetail, Place, Standing};
 use crate::cluster::judge::graded::Graded;
 use crate::cluster::judge::measurement::GradedMeasurement;
 use crate::cluster::judge::thresholds::{CONGESTED_SHARE, reaches_share};
-use crate::cluster::verdict::{Cause, Grade};
+use crate::cluster::verdict::{Cause, Grade, Part, Paths};
+use crate::fabric::graph::{Crossing, End};
 
 /// What became of one measurement that showed a failure.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,6 +34,11 @@ pub fn not_cleared<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec<Fault<'a
     let of_finding = |open: &'a OpenFinding| {
         let nics: Vec<usize> = open.nics.iter().filter_map(|id| graded.fleet.find(id)).collect();
         let place = place_of(graded, open, &nics)?;
+        if open.finding.host.is_none() && nics.is_empty() && open.shown_by.is_empty() && !open.finding.links.is_empty()
+        {
+            let detail = Detail::Carried { open, why: Standing::NotRepeated };
+            return link_stands(graded, faults, open).then(|| Fault::new(place, Grade::Fail, Part::Fabric, detail));
+        }
         let why = standing(graded, &failed, open, &nics)?;
         let covers = |fault: &&Fault| why == Standing::StillShort || fault.part == open.finding.part;
         let is_found_again = match nics.is_empty() {
@@ -36,6 +48,41 @@ pub fn not_cleared<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec<Fault<'a
         (!is_found_again).then(|| Fault::new(place, Grade::Fail, open.finding.part, Detail::Carried { open, why }))
     };
     graded.evidence.open_findings.iter().filter_map(of_finding).collect()
+}
+
+/// A link is cleared by flows that cross it clean both ways, and by the counters that showed it. If it is not in the
+/// graph any more, its cable was moved, and the same goes for all links of its switch.
+fn link_stands(graded: &Graded, faults: &Faults, open: &OpenFinding) -> bool {
+    let graph = graded.wiring.graph;
+    let is_same = |old: &[End; 2], new: &[End; 2]| {
+        old.iter().all(|end| *end == End::default() || new.iter().any(|other| end.matches(other)))
+    };
+    let mut failed = faults.all().filter(|fault| fault.grade == Grade::Fail).flat_map(|fault| &fault.links);
+    if failed.any(|new| open.finding.links.iter().any(|old| is_same(old, new))) {
+        return false;
+    }
+    let loaded: HashSet<usize> = leaves::loads(graded).iter().map(|load| load.leaf).collect();
+    let needs_the_soak = open.finding.cause == Some(Cause::Flapping) && !open.needs_counters;
+    let was_soaked = |link: usize| {
+        let soaked = graded.on_links.iter().filter(|it| it.is_of_soak() && it.is_clean());
+        soaked.filter_map(GradedMeasurement::path).any(|path| path.round_trip().any(|crossing| crossing.link() == link))
+    };
+    let is_tested = |link: &usize| match graded.placed.paths {
+        // What the switches said of it needs no flow to take it back.
+        _ if open.needs_counters || matches!(open.finding.cause, Some(Cause::Degraded | Cause::Down)) => true,
+        Paths::Spread => graph.links[*link].ends.iter().any(|end| loaded.contains(&end.switch)),
+        _ => is_clear(graded, *link) && (!needs_the_soak || was_soaked(*link)),
+    };
+    let is_cleared = |old: &[End; 2]| {
+        let like = |old: &[End; 2]| {
+            Vec::from_iter((0..graph.links.len()).filter(|link| is_same(old, &graph.ends(Crossing::new(*link, 0)))))
+        };
+        let its_switch = [End { port: None, address: None, ..old[0].clone() }, End::default()];
+        let links = Some(like(old)).filter(|links| !links.is_empty()).unwrap_or_else(|| like(&its_switch));
+        !links.is_empty() && links.iter().all(is_tested)
+    };
+    let has_counters = graded.evidence.fabric.as_ref().is_some_and(|fabric| fabric.port_errors.is_some());
+    open.needs_counters && !has_counters || !open.finding.links.iter().all(is_cleared)
 }
 
 /// `None` for a NIC that has gone from a host that was surveyed again. Whatever took its place is judged anew.
@@ -54,7 +101,14 @@ fn standing(graded: &Graded, failed: &[Vec<&Fault>], open: &OpenFinding, nics: &
     if open.shown_by.is_empty() {
         // A survey showed it, and a host that was reached has a new one.
         let mut hosts = graded.evidence.hosts.iter().filter(|host| Some(&host.name) == open.finding.host.as_ref());
-        return hosts.any(|host| absence(host).is_some()).then_some(Standing::NotRepeated);
+        let was_read = |fabric: &FabricRecord| {
+            fabric.port_errors.is_some() || fabric.bit_errors.iter().any(|it| open.nics.contains(&it.nic))
+        };
+        let lacks_counters = open.needs_counters && !graded.evidence.fabric.as_ref().is_some_and(was_read);
+        let lacks_its_port =
+            open.finding.cause == Some(Cause::Miswired) && nics.iter().any(|nic| graded.wiring.switch(*nic).is_none());
+        return (hosts.any(|host| absence(host).is_some()) || lacks_counters || lacks_its_port)
+            .then_some(Standing::NotRepeated);
     }
     let needs_load = open.finding.cause == Some(Cause::Congestion);
     let repeats: Vec<(&Measurement, Repeat)> =
@@ -62,7 +116,7 @@ fn standing(graded: &Graded, failed: &[Vec<&Fault>], open: &OpenFinding, nics: &
     let those = |repeat: Repeat| repeats.iter().filter(move |(_, own)| *own == repeat).map(|(shown, _)| *shown);
     // Among many flows under load, a few collide on any fabric.
     let is_telling = |repeat: Repeat| {
-        those(repeat).any(|shown| shown.stage == Stage::Retest)
+        those(repeat).any(|shown| matches!(shown.stage, Stage::Retest | Stage::Alone))
             || reaches_share(those(repeat).count(), repeats.len(), CONGESTED_SHARE)
     };
     let is_untried = |(nic, side): (&usize, Side)| {
@@ -87,11 +141,17 @@ fn repeat(graded: &Graded, failed: &[Vec<&Fault>], shown: &Measurement, nics: &[
         stage => {
             (measured.from, measured.to, measured.measurement.memory) == (from, to, shown.memory)
                 && measured.gpu == graded.fleet.nics[from].place_of_gpu(shown.gpu.as_ref())
+                && measured.measurement.flow_label == shown.flow_label
                 && measured.is_of_soak() == (stage == Stage::Soak)
                 && !(needs_load && measured.is_retest())
         }
     };
-    let new = graded.of_nic(subject).filter(|measured| !measured.is_earlier && !measured.is_void()).filter(is_repeat);
+    let on_links = graded.on_links.iter().filter(|_| shown.stage.is_of_links());
+    let new = graded
+        .of_nic(subject)
+        .chain(on_links)
+        .filter(|measured| !measured.is_earlier && !measured.is_void())
+        .filter(is_repeat);
     let new: Vec<&GradedMeasurement> = new.collect();
     // Only the last ran in the company that it had at first.
     let new = if needs_load { &new[new.len().saturating_sub(1)..] } else { &new[..] };
@@ -128,6 +188,10 @@ pub fn shown_by<'a>(graded: &Graded<'a>, faults: &Faults<'a>, fault: &Fault<'a>)
     let nics = fault.place.nics(graded.fleet);
     let mut shown: Vec<&GradedMeasurement> = match (&fault.first().detail, &fault.place) {
         (detail, _) if detail.is_of_the_survey() => Vec::new(),
+        (Detail::Link(LinkDetail::BadRoutes { .. }), _) => {
+            graded.placed.unexplained(graded).filter(|flows| graded.placed.is_bad_route(flows)).flatten().collect()
+        }
+        (Detail::Link(_), _) => Vec::new(),
         (Detail::ReceiversCountDamage { .. }, _) => {
             let sent = nics.iter().flat_map(|nic| graded.direction(*nic, Side::From));
             sent.filter(|measured| has_own_errors(graded, measured, measured.to)).collect()
@@ -140,7 +204,13 @@ pub fn shown_by<'a>(graded: &Graded<'a>, faults: &Faults<'a>, fault: &Fault<'a>)
                 *rail == Some(graded.rail_of(measured.from)).filter(|_| !graded.crosses_rails(measured))
             };
             let unexplained = graded.measurements.iter().filter(|measured| is_unexplained(graded, faults, measured));
-            unexplained.filter(is_on_it).filter(|measured| falls_short(graded, measured, &[])).collect()
+            let is_meant =
+                |it: &&GradedMeasurement| !matches!(fault.detail, Detail::BadPaths { .. }) || is_bad_path(it);
+            unexplained
+                .filter(is_on_it)
+                .filter(is_meant)
+                .filter(|measured| falls_short(graded, measured, &[]))
+                .collect()
         }
         _ => {
             let once =

@@ -61,11 +61,12 @@ fn damaged_receivers(graded: &Graded, nic: usize, spread: &[usize]) -> Vec<usize
 
 /// The receiver's link counted damaged packets, and nothing that only its own cable can cause, such as a flap.
 fn arrived_damaged(graded: &GradedMeasurement) -> bool {
-    let mut rises = graded.rises(graded.to, Class::Link).peekable();
-    !graded.is_loopback()
+    let rises = || graded.rises(graded.to, Class::Link);
+    graded.has_counters
+        && !graded.is_loopback()
         && !graded.is_void()
-        && rises.peek().is_some()
-        && rises.all(|rise| counts_damaged_packets(&rise.name))
+        && rises().next().is_some()
+        && rises().all(|rise| counts_damaged_packets(&rise.name))
 }
 
 /// Once is a warning. Twice, during a soak, or with the link going down, is a failure.

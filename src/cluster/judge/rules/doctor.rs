@@ -72,9 +72,9 @@ fn proof(graded: &Graded, faults: &Faults, nic: usize, check: &Check) -> Proof {
     }
 }
 
-/// No good measurement takes back damaged data, or a link that both its ends say is low or down.
+/// No good measurement takes back damaged data, a link that both its ends say is low or down, or a module's alarm.
 fn is_beyond_doubt(check: &Check) -> bool {
-    check.saw_damage || matches!(check.id, CheckId::PcieLink | CheckId::Bond)
+    check.saw_damage || matches!(check.id, CheckId::PcieLink | CheckId::Bond | CheckId::Optics)
 }
 
 /// Adds each check to the faults that it may be the cause of, and makes notes of the warnings that are left.
@@ -148,6 +148,7 @@ fn part_of(check: &Check) -> Part {
         _ if check.accelerator_only => Part::GpuPath,
         _ if check.nics.is_empty() => Part::Host,
         Subject::Host => Part::Host,
+        Subject::Port(..) if matches!(check.id, CheckId::Optics | CheckId::BitErrors) => Part::Cable,
         Subject::Port(..) => Part::Port,
         Subject::Nic(_) | Subject::Function(_) => Part::Slot,
     }

@@ -1,6 +1,6 @@
 //! What is left lies between NICs that are fine with others: in the fabric, or in chance.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::unexplained::{is_unexplained, repeatable};
 use crate::cluster::evidence::Stage;
@@ -19,6 +19,20 @@ struct Leftovers<'g, 'a> {
 /// Paths that are bad twice, or else so many bad flows that the fabric is congested.
 pub fn between_sound_nics<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec<Fault<'a>> {
     leftovers(graded, faults).filter_map(|leftovers| leftovers.fault(graded, faults)).collect()
+}
+
+/// It fell short in a retest, and not for sharing a link.
+pub fn is_bad_path(repeat: &GradedMeasurement) -> bool {
+    repeat.is_retest() && repeat.flaw().is_some() && (repeat.had_the_fabric() || repeat.shows(Symptom::Dead))
+}
+
+/// The leaves that all of these flows between leaves start or end at, if there are any.
+pub fn common_leaves(graded: &Graded, flows: &[&GradedMeasurement]) -> Option<BTreeSet<usize>> {
+    let leaves = |measured: &&GradedMeasurement| -> BTreeSet<usize> {
+        let ends = measured.ends().filter(|_| graded.wiring.are_apart(measured.from, measured.to));
+        ends.filter_map(|nic| graded.wiring.leaf(nic)).collect()
+    };
+    flows.iter().map(leaves).reduce(|a, b| &a & &b).filter(|common| !common.is_empty())
 }
 
 /// The flaws that are too rare to be a fault.
@@ -52,7 +66,9 @@ impl<'a> Leftovers<'_, 'a> {
         let mut paths = HashSet::new();
         let repeats = self.flawed.iter().filter_map(|first| graded.repeat_of(first));
         let lasting: Vec<_> = repeats
-            .filter(|repeat| is_unexplained(graded, faults, repeat) && paths.insert((repeat.from, repeat.to)))
+            .filter(|repeat| {
+                is_bad_path(repeat) && is_unexplained(graded, faults, repeat) && paths.insert((repeat.from, repeat.to))
+            })
             .collect();
         let (flawed, flaw) = typical(lasting.iter().copied())?;
         let detail = Detail::BadPaths {
@@ -60,10 +76,16 @@ impl<'a> Leftovers<'_, 'a> {
             paths: lasting.len(),
             hosts: graded.hosts_of(&lasting),
         };
-        Some(Fault::new(self.place(), flaw.grade, Part::Fabric, detail))
+        let links = common_leaves(graded, &lasting)
+            .into_iter()
+            .flatten()
+            .flat_map(|leaf| graded.wiring.uplinks(leaf))
+            .collect();
+        Some(Fault { links, ..Fault::new(self.place(), flaw.grade, Part::Fabric, detail) })
     }
 
-    /// Latency is left out: it rises under load on a fabric that is in order. The soak is counted apart.
+    /// Latency is left out: it rises under load on a fabric that is in order. So are flows that may have shared a link.
+    /// The soak is counted apart.
     fn congestion(&self, graded: &Graded<'a>, faults: &Faults, in_soak: bool) -> Option<Fault<'a>> {
         let soaked = graded.measurements.iter().filter(|measured| measured.is_of_soak() && !measured.is_void());
         let soaked = soaked.filter(|measured| measured.ends().all(|nic| faults.is_clear(nic)));
@@ -74,8 +96,13 @@ impl<'a> Leftovers<'_, 'a> {
             Some(rail) if in_soak => soaked.filter(|measured| graded.rail_of(measured.from) == rail).count(),
             Some(rail) => graded.scheduled(rail, faults).count(),
         };
+        // A soak repeats earlier rounds, so it is not for sharing links that its flows alone fall short.
+        let may_collide = !in_soak || self.rail.is_none_or(|rail| graded.has_collisions(rail, |_| false));
         let counted = || {
-            self.flawed.iter().copied().filter(|flawed| flawed.is_of_soak() == in_soak && !flawed.shows(Symptom::Late))
+            self.flawed.iter().copied().filter(|flawed| {
+                let has_collided = may_collide && flawed.shows(Symptom::Slow) && graded.may_have_collided(flawed);
+                flawed.is_of_soak() == in_soak && !flawed.shows(Symptom::Late) && !has_collided
+            })
         };
         let (flawed, flaw) = typical(counted())?;
         let short = counted().count();

@@ -32,7 +32,10 @@ pub fn slow_under_load<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec<Faul
                 others().count(),
                 OTHERS_SLOW_SHARE,
             );
-        if is_usual { BTreeMap::new() } else { slow }
+        let may_be_unlucky =
+            |nic: &usize| graded.along_rail(*nic).any(|it| is_slow(it) && graded.may_have_collided(it));
+        let has_collisions = !slow.is_empty() && graded.has_collisions(rail, |nic| slow.contains_key(&nic));
+        slow.into_iter().filter(|(nic, _)| !(is_usual || has_collisions && may_be_unlucky(nic))).collect::<Vec<_>>()
     };
     let fault = |(nic, seen)| {
         Fault::of_nic(nic, Grade::Warn, Part::Undetermined, Detail::SlowUnderLoad(seen)).basis(Basis::Load)

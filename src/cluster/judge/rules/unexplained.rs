@@ -1,5 +1,8 @@
 //! The flaws that no fault accounts for: those that come and go, and those that were seen once.
 
+use std::collections::HashSet;
+
+use super::paths::is_bad_path;
 use crate::cluster::judge::fault::{Basis, Detail, Fault, Faults};
 use crate::cluster::judge::graded::{Graded, Measurements};
 use crate::cluster::judge::measurement::{Flaw, GradedMeasurement, Symptom, partners, typical};
@@ -11,10 +14,25 @@ pub fn comes_and_goes<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec<Fault
     let along_rail = |nic| {
         graded.of_nic(nic).filter(|flawed| is_unexplained(graded, faults, flawed) && !graded.crosses_rails(flawed))
     };
+    let repeats = repeatable(graded, faults).filter_map(|flawed| graded.repeat_of(flawed));
+    let with_bad_paths: HashSet<usize> =
+        repeats.filter(|repeat| is_bad_path(repeat)).map(|repeat| graded.rail_of(repeat.from)).collect();
+    let has_collisions: Vec<bool> = graded.rails().map(|rail| graded.has_collisions(rail, |_| false)).collect();
+    // Another flow on its path, or a bad link that only some paths take, comes and goes too.
+    let may_be_the_paths = |flawed: &GradedMeasurement| {
+        let has_a_path = flawed.measurement.round.is_some() && !graded.wiring.share_no_link(flawed.from, flawed.to);
+        let may_have_collided = !flawed.shows(Symptom::Dead)
+            && has_collisions[graded.rail_of(flawed.from)]
+            && graded.may_have_collided(flawed);
+        has_a_path
+            && !cannot_be_taken_back(flawed)
+            && (may_have_collided || with_bad_paths.contains(&graded.rail_of(flawed.from)))
+    };
     let of_nic = |nic: usize| {
         let has_trouble_only_here =
             |other| graded.is_reference[other] && along_rail(other).all(|flawed| flawed.partner(other) == nic);
-        let own = || along_rail(nic).filter(|flawed| has_trouble_only_here(flawed.partner(nic)));
+        let own =
+            || along_rail(nic).filter(|flawed| has_trouble_only_here(flawed.partner(nic)) && !may_be_the_paths(flawed));
         // A link that was dead and then works has not been mended, but flaps.
         let is_lasting = |flawed: &&GradedMeasurement| {
             !is_repeatable(flawed) || flawed.shows(Symptom::Dead) || lasts_the_soak(graded, nic, flawed)

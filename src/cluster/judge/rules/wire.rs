@@ -1,13 +1,16 @@
 //! A NIC is blamed for what happens between hosts only when it happens with two reference peers.
 
-use crate::cluster::evidence::{Class, Side};
+use std::collections::BTreeSet;
+
+use crate::cluster::evidence::{Class, LinkLayer, Side};
 use crate::cluster::judge::fault::{Basis, Clue, Detail, Fault, Faults};
 use crate::cluster::judge::graded::Graded;
 use crate::cluster::judge::measurement::{Flaw, GradedMeasurement, Symptom, partners, typical};
 use crate::cluster::judge::thresholds::{
-    CLEARLY_BETTER, LOOPBACK_SHARE_OF_A_DROP, PARTNERS_TO_BLAME, is_half, is_most,
+    CLEARLY_BETTER, LOOPBACK_SHARE_OF_A_DROP, NICS_TO_MEET_ALL, PARTNERS_TO_BLAME, is_half, is_most,
 };
 use crate::cluster::verdict::{Grade, Part};
+use crate::fabric::graph::{Crossing, Payload};
 
 /// One direction of a NIC that is flawed with reference peers.
 pub struct Suspect<'g, 'a> {
@@ -51,14 +54,29 @@ fn of_nic<'a>(graded: &Graded<'a>, faults: &Faults<'a>, nic: usize) -> Option<Fa
     let suspects: Vec<Suspect> = Side::BOTH.iter().filter_map(|side| confirmed(graded, nic, *side)).collect();
     let suspect @ Suspect { typical, flaw, partners, partners_alone, .. } =
         suspects.iter().max_by_key(|suspect| suspect.flaw)?;
-    let (part, clue) = isolate(graded, faults, nic, suspect);
+    let (part, clue) = match isolate(graded, faults, nic, suspect) {
+        (Part::Cable, Clue::LoopbackIsFine) if shares_a_link(graded, nic, suspect.side) => {
+            (Part::Undetermined, Clue::SharesALink)
+        }
+        (Part::Cable, Clue::LoopbackIsFine)
+            if suspects.iter().all(|it| may_be_its_route(graded, nic, it))
+                && graded.fleet.rails[graded.rail_of(nic)].nics.len() > NICS_TO_MEET_ALL
+                && (flaw.symptom != Symptom::Dead || has_a_black_hole(graded, graded.rail_of(nic))) =>
+        {
+            (Part::Undetermined, Clue::MayBeItsRoute)
+        }
+        found => found,
+    };
     if let Some(rail) = other_rail_reached(graded, nic) {
         return Some(Fault::of_nic(nic, flaw.grade, part, Detail::ReachesOtherRail(rail)));
     }
     let basis = match clue {
-        Clue::PartnersReachOthers | Clue::LoopbackIsFine | Clue::LoopbackIsBetter | Clue::LoopbackCannotTell => {
-            Basis::Outward
-        }
+        Clue::PartnersReachOthers
+        | Clue::LoopbackIsFine
+        | Clue::LoopbackIsBetter
+        | Clue::LoopbackCannotTell
+        | Clue::SharesALink
+        | Clue::MayBeItsRoute => Basis::Outward,
         Clue::HostMemoryIsFine
         | Clue::PassedChecksums
         | Clue::LinkCountsErrors
@@ -74,6 +92,36 @@ fn of_nic<'a>(graded: &Graded<'a>, faults: &Faults<'a>, nic: usize) -> Option<Fa
         clue,
     };
     Some(Fault::of_nic(nic, flaw.grade, part, detail).basis(basis))
+}
+
+/// All its flawed flows of one direction crossed one link that no flow has cleared.
+fn shares_a_link(graded: &Graded, nic: usize, side: Side) -> bool {
+    let uncleared = |flawed: &GradedMeasurement| -> BTreeSet<Crossing> {
+        let loaded = flawed.path().into_iter().flat_map(|path| path.loaded(graded.evidence.settings.payload()));
+        loaded.filter(|crossing| graded.placed.elimination.tally(*crossing).clean == 0).collect()
+    };
+    let flawed = graded.with_references(nic, side).filter(|measured| !measured.is_clean());
+    flawed.map(uncleared).reduce(|a, b| &a & &b).is_some_and(|common| !common.is_empty())
+}
+
+/// The end of a flow that the payload arrives at.
+pub fn receiving_side(graded: &Graded) -> Side {
+    if graded.evidence.settings.payload() == Payload::Back { Side::From } else { Side::To }
+}
+
+/// InfiniBand's switches route by destination, so one bad link can spoil all that other leaves send to one NIC.
+pub fn may_be_its_route(graded: &Graded, nic: usize, suspect: &Suspect) -> bool {
+    let is_unplaced = graded.evidence.fabric.is_some() && graded.wiring.leaf(nic).is_none();
+    let is_inbound = suspect.side == receiving_side(graded)
+        && graded.direction(nic, suspect.side.other()).any(GradedMeasurement::is_clean);
+    let is_on_infiniband = graded.fleet.rails[graded.rail_of(nic)].link_layer == Some(LinkLayer::InfiniBand);
+    is_unplaced && is_on_infiniband && (is_inbound || suspect.flaw.symptom == Symptom::Dead)
+}
+
+/// A dead link carries nothing in its other direction either, which serves the routes to other NICs.
+fn has_a_black_hole(graded: &Graded, rail: usize) -> bool {
+    let mut flows = graded.fleet.rails[rail].nics.iter().flat_map(|nic| graded.along_rail(*nic));
+    flows.any(|measured| measured.shows(Symptom::Dead) && measured.ends().all(|nic| graded.is_reference[nic]))
 }
 
 fn other_rail_reached(graded: &Graded, nic: usize) -> Option<usize> {

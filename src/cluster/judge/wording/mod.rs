@@ -1,5 +1,7 @@
 //! Every sentence of the judge: the evidence for a fault, what to do about it, and the notes.
 
+mod fabric;
+
 use std::collections::BTreeMap;
 
 use super::baseline::{Baseline, Miss};
@@ -7,7 +9,6 @@ use super::fault::{Absence, Basis, Clue, Detail, Fault, Gap, Place, RailClue, Sh
 use super::graded::Graded;
 use super::measurement::{Symptom, losses};
 use super::notes::Note;
-use super::statistics::distinct;
 use crate::checks::Check;
 use crate::cluster::evidence::{Failure, Kind, PortState, Side, Stage};
 use crate::cluster::hosts::compress;
@@ -15,12 +16,17 @@ use crate::cluster::verdict::{Grade, Part, Remark};
 use crate::memory::advice;
 use crate::plan::Op;
 use crate::plan::units::show_number;
+use crate::statistics::distinct;
 use crate::text::{count, natural_key};
 
 const ONE_OF_TWO: &str = "it is one of these two or the path between them, and the evidence cannot tell which";
 
 pub fn evidence(graded: &Graded, fault: &Fault) -> String {
-    fault.checks.iter().fold(detail(graded, fault), |text, check| format!("{text}; {}", of_check(check)))
+    let text = fault.checks.iter().fold(detail(graded, fault), |text, check| format!("{text}; {}", of_check(check)));
+    match fault.nics_cable(graded).filter(|_| !matches!(fault.detail, Detail::Carried { .. })) {
+        Some([_, end]) => format!("{text}; it is cabled to {end}"),
+        None => text,
+    }
 }
 
 fn detail(graded: &Graded, fault: &Fault) -> String {
@@ -123,11 +129,17 @@ fn detail(graded: &Graded, fault: &Fault) -> String {
         Detail::RailLosesPackets => {
             "most of its NICs lose packets with every partner, so no one of them is singled out".into()
         }
+        Detail::Link(found) => fabric::evidence(graded, fault, found),
         Detail::BadPaths { seen, paths, hosts } => format!(
-            "{} {between} fell short twice, as with {}; their ends, on {}, are fine with others",
+            "{} {between} fell short twice, as with {}; their ends, on {}, are fine with others{}",
             count(*paths, "path"),
             on_path(seen),
-            host_list(graded, hosts.iter().copied())
+            host_list(graded, hosts.iter().copied()),
+            if fault.links.is_empty() {
+                String::new()
+            } else {
+                format!("; the candidates are {}", fabric::cables(&fault.links))
+            }
         ),
         Detail::Congested { seen, short, all } => format!(
             "{short} of {all} measurements {between} fell short under load, as with {}; their ends are fine alone or with others",
@@ -155,6 +167,9 @@ fn detail(graded: &Graded, fault: &Fault) -> String {
                 detail(graded, first)
             )
         }
+        Detail::Unconfirmed(seen) if graded.evidence.error.is_none() => {
+            format!("too few good paths were left to confirm this: {}", detail(graded, seen))
+        }
         Detail::Unconfirmed(seen) => format!("the run ended before this could be confirmed: {}", detail(graded, seen)),
         Detail::Carried { open, why } => {
             let why = match why {
@@ -181,6 +196,7 @@ fn usual_action<'a>(fault: &Fault<'a>) -> &'a str {
     match (&fault.detail, fault.part) {
         (Detail::FailedCheck(check) | Detail::OverruledCheck(check), _) => &check.action,
         (Detail::Carried { open, .. }, _) => &open.finding.action,
+        (Detail::Link(found), _) => fabric::action(found, fault.links.len()),
         (Detail::RailDownEverywhere, _) => {
             "Check the rail's switches. If the port is unused, leave it out with --exclude-nic."
         }
@@ -268,6 +284,18 @@ pub fn remark(graded: &Graded, note: &Note) -> Remark {
                 hosts,
             )
         }
+        Note::Collisions { short, all, share, hosts } => {
+            let ratio =
+                Some(1.0 / share).filter(|ratio| *ratio >= 1.5).map(|it| format!(", as in a fabric of {it:.1}:1"));
+            let text = format!(
+                "{short} of {all} flows on unknown paths fell short while all ran, as flows that share a link do; together they \
+                 carried {:.0}% of their NICs' rate{}",
+                100.0 * share,
+                ratio.unwrap_or_default()
+            );
+            remark(text, hosts)
+        }
+        Note::Fabric(note) => remark(fabric::note(graded, note), &[]),
         Note::Unmeasured { measurements, first_error, hosts } => remark(
             format!("{} could not be made, the first because: {first_error}", count(*measurements, "measurement")),
             hosts,
@@ -383,6 +411,10 @@ fn clue(clue: Clue) -> &'static str {
         Clue::LoopbackIsBetter => "the fault in its loopback does not explain that",
         Clue::LoopbackIsLowToo => "loopback is low too",
         Clue::LoopbackCannotTell => "loopback does not tell the cable from the slot",
+        Clue::SharesALink => "those flows all took one link between switches, which no other flow could clear",
+        Clue::MayBeItsRoute => {
+            "a bad link on the subnet's route to it would look the same, and no source tells the routes"
+        }
     }
 }
 

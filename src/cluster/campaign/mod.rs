@@ -1,20 +1,34 @@
 //! The stages of a run, in their order.
 
+mod leaf_loads;
+mod links;
+mod pairs;
+mod thinning;
+
 use std::collections::{BTreeMap, HashSet};
+use std::rc::Rc;
 
 use anyhow::Result;
 
+use super::cabling;
+use super::discovery::{Asker, Counters, Discovery};
 use super::evidence::{Kind, NicId, Stage};
 use super::fleet::{self, Fleet};
 use super::journal::Journal;
 use super::judge::Analysis;
 use super::limits::ClusterLimits;
+use super::question::{Answer, Question};
 use super::retest;
 use super::schedule::{self, Flow, Round};
 use super::settings::Settings;
 use super::uplinks;
+use super::verdict::Paths;
+use super::wiring::Wiring;
+use crate::fabric::graph::{Crossing, Path};
+use crate::fabric::routes::Routes;
 use crate::failure::fail;
 use crate::text::warn;
+use pairs::Pairing;
 
 /// Each pass of retests can raise new questions; these many settle all that the planner asks.
 const RETEST_PASSES: usize = 5;
@@ -26,6 +40,14 @@ pub trait Testbed {
 
     /// Whether the host can be given flows now.
     fn reaches(&self, host: usize) -> bool;
+
+    /// Puts each question to its host. A host that does not answer in time is left out, and is not lost by that.
+    fn ask(
+        &mut self,
+        title: &str,
+        questions: Vec<(usize, Question)>,
+        journal: &mut Journal,
+    ) -> Result<Vec<(usize, Answer)>>;
 
     /// Records a measurement for each flow. `title` tells the user which round it is.
     fn run(&mut self, fleet: &Fleet, round: &Round, title: &str, journal: &mut Journal) -> Result<()>;
@@ -39,6 +61,11 @@ struct Campaign<'a> {
     fleet: Fleet,
     /// By NIC. The others serve only as partners.
     wanted: Vec<bool>,
+    routes: Rc<Routes>,
+    /// Whether flows have been seen to keep to their routes.
+    paths: Paths,
+    /// The number of the last round, of this run or of one that it carries on.
+    round: u32,
 }
 
 /// Tests every NIC that has not `passed` before.
@@ -46,6 +73,7 @@ pub fn run(
     testbed: &mut dyn Testbed,
     journal: &mut Journal,
     limits: &ClusterLimits,
+    discovery: &Discovery,
     passed: &HashSet<NicId>,
 ) -> Result<()> {
     testbed.survey(journal)?;
@@ -53,11 +81,19 @@ pub fn run(
     let settings = journal.evidence().settings.clone();
     let fleet = Fleet::of(journal.evidence());
     let wanted = fleet.nics.iter().map(|nic| !passed.contains(&*nic.id)).collect();
-    let mut campaign = Campaign { testbed, journal, limits, settings, fleet, wanted };
-    campaign.loopback()?;
-    campaign.wire()?;
-    campaign.repeat_what_failed()?;
-    campaign.retest()
+    cabling::check(journal.evidence())?;
+    let mut learned = discovery.learn(Asker { testbed, journal, fleet: &fleet })?;
+    cabling::check(journal.evidence())?;
+    let counters = Counters::read(&mut Asker { testbed, journal, fleet: &fleet }, &learned)?;
+    let routes = Rc::new(std::mem::take(&mut learned.routes));
+    let earlier = journal.evidence().all_measurements().chain(&journal.evidence().link_measurements);
+    let round = earlier.filter_map(|measurement| measurement.round).max().unwrap_or(0);
+    let mut campaign =
+        Campaign { testbed, journal, limits, settings, fleet, wanted, routes, paths: Paths::Unknown, round };
+    campaign.measure()?;
+    let Campaign { testbed, journal, fleet, routes, .. } = campaign;
+    learned.routes = Rc::into_inner(routes).expect("every stage is over");
+    counters.compare(&mut Asker { testbed, journal, fleet: &fleet }, &mut learned)
 }
 
 fn check_choice_of_rails(journal: &Journal) -> Result<()> {
@@ -77,6 +113,24 @@ fn check_choice_of_rails(journal: &Journal) -> Result<()> {
 }
 
 impl Campaign<'_> {
+    fn measure(&mut self) -> Result<()> {
+        self.loopback()?;
+        let pairs = self.wire()?;
+        self.run_alone(
+            "one pair of each slow rail",
+            retest::samples_of_slow_rails(&self.analysis(), &|nic| self.is_available(nic)),
+        )?;
+        self.thin_out(|_, _| ())?;
+        self.cross_links()?;
+        self.soak(pairs)?;
+        self.repeat_what_failed()?;
+        if self.retest()? {
+            // NICs that have been cleared meanwhile may reach further links.
+            self.cross_links()?;
+        }
+        self.load_leaves()
+    }
+
     fn analysis(&self) -> Analysis<'_> {
         Analysis::new(&self.fleet, self.journal.evidence(), self.limits)
     }
@@ -85,18 +139,41 @@ impl Campaign<'_> {
         self.fleet.nics[nic].is_up() && self.testbed.reaches(self.fleet.nics[nic].host)
     }
 
+    fn path_of(&self, flow: &Flow) -> Option<Path> {
+        self.routes.path(flow.from, flow.to, flow.label)
+    }
+
+    /// Splits the flows of a round so that none share a PCIe link that they would fill, or a link that they are known to take.
+    fn turns(&self, stage: Stage, flows: Vec<Flow>) -> Vec<Vec<Flow>> {
+        let turns = uplinks::in_turns(&self.fleet, flows, self.settings.traffic.bidir);
+        if stage == Stage::Sharing || self.paths == Paths::Spread {
+            return turns;
+        }
+        let links = |flow: &Flow| -> Vec<usize> {
+            self.path_of(flow)
+                .iter()
+                .flat_map(|path| path.loaded(self.settings.payload()))
+                .map(Crossing::index)
+                .collect()
+        };
+        turns.into_iter().flat_map(|flows| schedule::pack(flows, links)).collect()
+    }
+
     fn run_round(&mut self, mut round: Round, title: &str) -> Result<()> {
-        let is_wanted = |flow: &Flow| round.stage == Stage::Retest || self.wanted[flow.from] || self.wanted[flow.to];
+        let is_for_all = round.stage == Stage::Retest || round.stage.is_of_links();
+        let is_wanted = |flow: &Flow| is_for_all || self.wanted[flow.from] || self.wanted[flow.to];
         round.flows.retain(|flow| is_wanted(flow) && self.is_available(flow.from) && self.is_available(flow.to));
-        let turns = uplinks::in_turns(&self.fleet, std::mem::take(&mut round.flows), self.settings.traffic.bidir);
+        let turns = self.turns(round.stage, std::mem::take(&mut round.flows));
         let count = turns.len();
-        if round.stage == Stage::Soak {
+        if round.stage.is_soak() {
             round.seconds /= count as f64;
         }
         for (flows, turn) in turns.into_iter().zip(1..) {
-            round.flows = flows;
+            self.round += 1;
+            round.paths = flows.iter().map(|flow| self.path_of(flow)).collect();
+            (round.flows, round.number) = (flows, self.round);
             let title =
-                if count == 1 { title.into() } else { format!("{title}, turn {turn} of {count} on shared PCIe links") };
+                if count == 1 { title.into() } else { format!("{title}, turn {turn} of {count} on shared links") };
             self.testbed.run(&self.fleet, &round, &title, self.journal)?;
         }
         Ok(())
@@ -149,7 +226,7 @@ impl Campaign<'_> {
         let mut rounds: BTreeMap<_, Vec<Flow>> = BTreeMap::new();
         let mut planned = HashSet::new();
         for shown in self.journal.evidence().open_findings.iter().flat_map(|open| &open.shown_by) {
-            let Some(flow) = shown.flow(&self.fleet).filter(|flow| flow.from != flow.to && shown.stage != Stage::Soak)
+            let Some(flow) = shown.flow(&self.fleet).filter(|flow| flow.from != flow.to && !shown.stage.is_soak())
             else {
                 continue;
             };
@@ -178,38 +255,58 @@ impl Campaign<'_> {
         self.fleet.rails.iter().map(|rail| rail.nics.iter().copied().filter(is_usable).collect()).collect()
     }
 
-    fn wire(&mut self) -> Result<()> {
+    /// Gives the rounds in which each NIC meets its partners.
+    fn wire(&mut self) -> Result<Vec<Vec<Flow>>> {
         let memory = self.settings.memory;
         let rails = self.usable_nics();
-        let pairs = schedule::pairs(&rails, memory);
+        let wiring = Wiring::of(&self.fleet, self.journal.evidence());
+        let pairing = Pairing {
+            fleet: &self.fleet,
+            wiring: &wiring,
+            routes: &self.routes,
+            settings: &self.settings,
+            rails: &rails,
+        };
+        let (pairs, sample) = (pairing.rounds(), pairing.sample());
         if self.settings.all_pairs {
             let (count, rounds) = schedule::all_pairs(&rails, memory);
             self.run_all(Stage::Pairs, "pairs", count, rounds)?;
         } else {
             self.run_all(Stage::Pairs, "pairs", pairs.len(), pairs.clone())?;
         }
+        self.run_all(Stage::Pairs, "paths that no source tells", sample.len(), sample)?;
         if self.settings.cross_rail {
             let rounds = schedule::cross_rail(&self.fleet, &rails, memory);
             self.run_all(Stage::CrossRail, "cross-rail", rounds.len(), rounds)?;
         }
-        if let Some(seconds) = self.settings.soak_seconds {
-            // A soak changes partners, or a dip could never be laid at one end.
-            let count = pairs.len();
-            for (flows, number) in pairs.into_iter().zip(1..) {
-                self.run_round(Round::of_soak(seconds, count, flows), &format!("soak, round {number} of {count}"))?;
-            }
-        }
-        Ok(())
+        Ok(pairs)
     }
 
-    fn retest(&mut self) -> Result<()> {
+    /// A soak changes partners, or a dip could never be laid at one end.
+    fn soak(&mut self, pairs: Vec<Vec<Flow>>) -> Result<()> {
+        let Some(seconds) = self.settings.soak_seconds else { return Ok(()) };
+        self.load_leaves()?;
+        let on_links = self.rounds_to_soak().into_iter().map(|flows| (Stage::LinkSoak, flows));
+        let rounds: Vec<_> = pairs.into_iter().map(|flows| (Stage::Soak, flows)).chain(on_links).collect();
+        let count = rounds.len();
+        rounds.into_iter().zip(1..).try_for_each(|((stage, flows), number)| {
+            self.run_round(
+                Round { stage, ..Round::of_soak(seconds, count, flows) },
+                &format!("soak, round {number} of {count}"),
+            )
+        })
+    }
+
+    /// Says whether there was anything to retest.
+    fn retest(&mut self) -> Result<bool> {
         for pass in 1..=RETEST_PASSES {
-            let flows = retest::plan(&self.analysis(), &|nic| self.is_available(nic));
+            let flows =
+                self.thin_out(|it, analysis| retest::plan(analysis, &it.routes, &|nic| it.is_available(nic)))?;
             if flows.is_empty() {
-                break;
+                return Ok(pass > 1);
             }
             self.run_alone(&format!("retest {pass} of suspects alone"), flows)?;
         }
-        Ok(())
+        self.thin_out(|_, _| true)
     }
 }

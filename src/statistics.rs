@@ -1,5 +1,7 @@
 //! Medians and sets.
 
+use std::collections::BTreeMap;
+
 /// Of two in the middle, the greater.
 pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     quantile(values, 0.5)
@@ -17,4 +19,13 @@ pub fn distinct(values: impl IntoIterator<Item = usize>) -> Vec<usize> {
     values.sort_unstable();
     values.dedup();
     values
+}
+
+/// The value that occurs most often, and of several such the greatest.
+pub fn commonest<T: Ord>(values: impl IntoIterator<Item = T>) -> Option<T> {
+    let mut counts = BTreeMap::new();
+    for value in values {
+        *counts.entry(value).or_insert(0) += 1;
+    }
+    counts.into_iter().max_by_key(|(_, count)| *count).map(|(value, _)| value)
 }

@@ -1,0 +1,1 @@
+../../../tests/fixtures/topology/topology.yaml

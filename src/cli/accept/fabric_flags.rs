@@ -1,0 +1,44 @@
+//! What is known of the switches, and what may be asked of them.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::cluster::discovery::Discovery;
+use crate::cluster::hosts;
+use crate::fabric::cabling::{self, PlannedCable};
+use crate::failure::failure;
+use crate::files::read_text;
+
+/// The tables of 10,000 NICs on 1,000 switches come to 120 MiB without names, and 700 with them.
+const MAX_TOPOLOGY_MEBIBYTES: u64 = 1024;
+const MAX_PLAN_MEBIBYTES: u64 = 64;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The fabric")]
+pub struct FabricFlags {
+    /// Saved output of ibnetdiscover or dump_fts, a dump of OpenSM or ibdiagnet, or Slurm's topology; may be repeated
+    #[arg(long, value_name = "FILE")]
+    topology: Vec<PathBuf>,
+    /// Ask the switches nothing, and send no traces
+    #[arg(long)]
+    no_discovery: bool,
+    /// A CSV with the columns host, and any of nic, switch and port; other columns go into the findings
+    #[arg(long, value_name = "FILE")]
+    pub cabling: Option<PathBuf>,
+}
+
+impl FabricFlags {
+    pub fn discovery(&self) -> Result<Discovery> {
+        let mut discovery = Discovery { is_off: self.no_discovery, ..Discovery::default() };
+        for path in &self.topology {
+            let (name, text) = (path.display().to_string(), read_text(path, MAX_TOPOLOGY_MEBIBYTES)?);
+            discovery.files.add(&name, &text, hosts::expand).map_err(|why| failure!(Usage, "{name}: {why}"))?;
+        }
+        Ok(discovery)
+    }
+}
+
+pub fn read_plan(path: &Path) -> Result<Vec<PlannedCable>> {
+    cabling::read(&read_text(path, MAX_PLAN_MEBIBYTES)?).map_err(|why| failure!(Usage, "{}: {why}", path.display()))
+}

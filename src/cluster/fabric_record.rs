@@ -1,0 +1,81 @@
+//! What a run learns of the switches, as it is saved.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::evidence::NicId;
+use crate::fabric::graph::{End, Graph, LinkEnd};
+use crate::words::words;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Fabric")]
+pub struct FabricRecord {
+    /// Each that was tried.
+    pub sources: Vec<Source>,
+    #[serde(flatten)]
+    pub graph: Graph,
+    pub attachments: Vec<Attachment>,
+    /// The error counters of the subnets' ports that rose during the run. Null if they could not be read.
+    pub port_errors: Option<Vec<PortRise>>,
+    /// For each NIC whose FEC counters could be read.
+    pub bit_errors: Vec<BitErrors>,
+    /// The pairs whose path changed during the run, so that their flows say nothing of any link.
+    pub rerouted: Vec<[NicId; 2]>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Source {
+    pub kind: SourceKind,
+    pub used: bool,
+    /// What it gave, or why it gave nothing.
+    pub detail: String,
+}
+
+words! {
+    SourceKind { Lldp, Traces, Ibnetdiscover, ForwardingTables, PortCounters, TopologyFile }
+}
+
+/// The switch port that a NIC is cabled to.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Attachment {
+    #[serde(flatten)]
+    pub nic: NicId,
+    #[serde(flatten)]
+    pub end: LinkEnd,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PortRise {
+    /// The port's cable is this link between switches, or else that of `nic`.
+    pub link: Option<usize>,
+    pub nic: Option<NicId>,
+    /// Null for the NIC's own port.
+    pub at: Option<End>,
+    pub counter: String,
+    /// Null for a counter that was already at its maximum.
+    pub by: Option<u64>,
+}
+
+/// By how much a NIC's FEC counters rose during the run.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct BitErrors {
+    #[serde(flatten)]
+    pub nic: NicId,
+    pub seconds: f64,
+    pub corrected_bits: Option<u64>,
+    pub uncorrected_blocks: Option<u64>,
+}
+
+impl FabricRecord {
+    pub fn note(&mut self, kind: SourceKind, outcome: Result<String, String>) {
+        let used = outcome.is_ok();
+        self.sources.push(Source { kind, used, detail: outcome.unwrap_or_else(|why| why) });
+    }
+
+    /// Whether every index that it holds is in its graph. A saved one may hold any number.
+    pub fn is_whole(&self) -> bool {
+        self.graph.is_whole()
+            && self.attachments.iter().all(|attachment| attachment.end.switch < self.graph.switches.len())
+            && self.port_errors.iter().flatten().filter_map(|rise| rise.link).all(|link| link < self.graph.links.len())
+    }
+}

@@ -1,0 +1,50 @@
+//! The flows whose paths are known.
+
+use super::graph::Path;
+use super::subnet::Forwarding;
+
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub from: usize,
+    pub to: usize,
+    /// The flow label that makes a RoCE flow take this path. On InfiniBand the two ends decide it.
+    pub label: Option<u32>,
+    pub path: Path,
+}
+
+#[derive(Default)]
+pub struct Routes {
+    /// Sorted by their ends and labels.
+    pool: Vec<Route>,
+    /// It gives the path of any pair, in the pool or not.
+    pub forwarding: Forwarding,
+}
+
+impl Routes {
+    pub fn extend(&mut self, routes: impl IntoIterator<Item = Route>) {
+        self.pool.extend(routes);
+        self.pool.sort_unstable_by_key(|route| (route.from, route.to, route.label));
+        self.pool.dedup_by_key(|route| (route.from, route.to, route.label));
+    }
+
+    pub fn all(&self) -> &[Route] {
+        &self.pool
+    }
+
+    pub fn from(&self, nic: usize) -> &[Route] {
+        let start = self.pool.partition_point(|route| route.from < nic);
+        &self.pool[start..self.pool.partition_point(|route| route.from <= nic)]
+    }
+
+    pub fn between(&self, from: usize, to: usize) -> impl Iterator<Item = &Route> {
+        self.from(from).iter().filter(move |route| route.to == to)
+    }
+
+    /// `None` where it is unknown or crosses no link.
+    pub fn path(&self, from: usize, to: usize, label: Option<u32>) -> Option<Path> {
+        match label {
+            Some(_) => self.between(from, to).find(|route| route.label == label).map(|route| route.path.clone()),
+            None => self.forwarding.path(from, to),
+        }
+    }
+}

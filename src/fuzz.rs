@@ -1,0 +1,105 @@
+//! Each parser that the project wrote, with what is done with its result, for `scripts/fuzz`. None may panic or hang.
+
+use crate::cluster::evidence::Evidence;
+use crate::cluster::launch::gres;
+use crate::cluster::limits::ClusterLimits;
+use crate::cluster::verdict::Acceptance;
+use crate::cluster::{hosts, journal, judge};
+use crate::fabric::graph::Graph;
+use crate::fabric::sources::file::Topology;
+use crate::fabric::sources::{lldp, port_errors};
+use crate::fabric::tiers::Tiers;
+use crate::fabric::{cabling, siblings};
+use crate::machine::config_space::ConfigSpace;
+use crate::machine::physical::{dcb, mlxlink, module};
+use crate::perftest::keys::Key;
+use crate::plan::{Layout, Role, RowPlan, units};
+use crate::protocol::frame;
+use crate::protocol::message::Message;
+use crate::report::json::{self, Head};
+use crate::report::{Document, Format, render};
+
+/// Gives `bytes` to the parsers of this name.
+pub fn parse(name: &str, bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    match name {
+        "topology" => topology(&text),
+        "cabling" => drop(cabling::read(&text)),
+        "hosts" => {
+            let mut list = hosts::HostList::default();
+            _ = list.add(&text).map(|()| hosts::compress(list.hosts().iter().map(String::as_str)));
+        }
+        "units" => {
+            _ = (units::parse_sizes(&text), units::parse_flow_labels(&text), units::parse_duration(&text));
+            _ = (units::parse_gbps(&text), units::parse_pci(&text));
+        }
+        "tools" => {
+            _ = (
+                lldp::from_lldpcli(&text),
+                port_errors::read(&text),
+                mlxlink::read(&text),
+                gres::of_job(&text, &["n1"]),
+            )
+        }
+        "hardware" => hardware(bytes),
+        "wire" => wire(bytes),
+        "journal" => _ = journal::read(&text).map(|(evidence, limits)| report(evidence, limits)),
+        "result" => _ = json::read::<Acceptance>(&text).map(|it| report(it.body.evidence, it.body.limits)),
+        _ => panic!("no parser is called {name}"),
+    }
+}
+
+fn topology(text: &str) {
+    let mut topology = Topology::default();
+    if let (Ok(()), Some((_, subnet))) = (topology.add("file", text, hosts::expand), &topology.subnet) {
+        let mut graph = Graph::default();
+        let switches = subnet.draw(&mut graph);
+        let leaves =
+            subnet.adapters.keys().filter_map(|port| subnet.switch_port(*port)).map(|(guid, _)| switches[&guid]);
+        let tiers = Tiers::of(&graph, leaves);
+        _ = (siblings::gaps(&graph, &tiers), siblings::low_links(&graph, &tiers, |_| Some(100.0)));
+    }
+}
+
+fn hardware(bytes: &[u8]) {
+    let space = ConfigSpace(bytes.into());
+    _ = (space.is_upstream_port(), space.device_control(), space.ats_enabled(), space.acs_redirects());
+    _ = (lldp::from_frame(bytes), dcb::FlowControl::of(bytes).map(|it| it.lossless_class()));
+    _ = module::read(&|page, offset, length| {
+        Ok(bytes.iter().copied().skip(usize::from(page % 8) * 128 + usize::from(offset)).take(length.into()).collect())
+    });
+}
+
+fn wire(bytes: &[u8]) {
+    _ = (Key::read(&mut &bytes[..]), frame::read::<Message>(bytes, frame::MAX_FRAME));
+    if let Ok(Message::Row(row)) = serde_json::from_slice(bytes) {
+        let row = RowPlan::from(row);
+        _ = row.check().map(|_| Layout::new(&row, Role::Server));
+    }
+}
+
+fn report(evidence: Evidence, limits: ClusterLimits) {
+    if evidence.fabric.as_ref().is_some_and(|fabric| !fabric.is_whole()) {
+        return;
+    }
+    let document = Document { head: Head::now::<Acceptance>(), body: judge::judge(evidence, limits) };
+    _ = [Format::Table, Format::Csv].map(|format| render(&document, format));
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    #[test]
+    fn no_seed_and_no_find_makes_a_parser_panic() {
+        let mut inputs = 0;
+        for parser in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/inputs")).unwrap().map(Result::unwrap) {
+            for input in fs::read_dir(parser.path()).unwrap().map(Result::unwrap) {
+                println!("{}", input.path().display());
+                super::parse(parser.file_name().to_str().unwrap(), &fs::read(input.path()).unwrap());
+                inputs += 1;
+            }
+        }
+        assert!(inputs > 0);
+    }
+}

@@ -1,0 +1,86 @@
+//! Which priorities are lossless, and which DSCP goes to which. The numbers are those of linux/dcbnl.h.
+
+use std::collections::BTreeMap;
+
+use nix::libc;
+use nix::sys::socket::SockProtocol::NetlinkRoute;
+
+use super::netlink::{self, encode, find};
+
+const CMD_IEEE_GET: u8 = 21;
+const ATTR_IFNAME: u16 = 1;
+const ATTR_IEEE: u16 = 13;
+const IEEE_PFC: u16 = 2;
+const IEEE_APP_TABLE: u16 = 3;
+const IEEE_APP: u16 = 1;
+const SELECTOR_DSCP: u8 = 5;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct FlowControl {
+    /// The priorities that have PFC.
+    pub lossless: Vec<u8>,
+    /// By DSCP. Without any, the NIC does not go by DSCP.
+    pub priorities: BTreeMap<u8, u8>,
+}
+
+pub fn read(interface: &str) -> Result<FlowControl, String> {
+    let request = encode(&[(ATTR_IFNAME, &netlink::name(interface))]);
+    let answer = netlink::ask(NetlinkRoute, libc::RTM_GETDCB, [0, CMD_IEEE_GET, 0, 0], &request);
+    let answer = answer.map_err(|error| netlink::refusal(interface, &error))?;
+    FlowControl::of(&answer).ok_or(format!("the driver of {interface} does not tell"))
+}
+
+impl FlowControl {
+    pub fn of(answer: &[u8]) -> Option<Self> {
+        let ieee = find(answer, ATTR_IEEE)?;
+        let mask = *find(ieee, IEEE_PFC)?.get(1)?;
+        let entries =
+            netlink::all(find(ieee, IEEE_APP_TABLE).unwrap_or_default(), IEEE_APP).filter_map(|entry| match *entry {
+                [SELECTOR_DSCP, priority, low, high] => {
+                    Some((u16::from_ne_bytes([low, high]).try_into().ok()?, priority))
+                }
+                _ => None,
+            });
+        Some(Self {
+            lossless: (0..8).filter(|priority| mask >> priority & 1 == 1).collect(),
+            priorities: entries.collect(),
+        })
+    }
+
+    /// `None` where the NIC does not go by DSCP. One without an entry goes by its top three bits.
+    pub fn priority_of(&self, traffic_class: u8) -> Option<u8> {
+        let dscp = traffic_class >> 2;
+        (!self.priorities.is_empty()).then(|| self.priorities.get(&dscp).copied().unwrap_or(dscp >> 3))
+    }
+
+    /// A traffic class with ECN that goes to a lossless priority: the customary 106 if that does.
+    pub fn lossless_class(&self) -> Option<u8> {
+        let classes = [106].into_iter().chain(self.priorities.keys().map(|dscp| dscp << 2 | 2));
+        classes
+            .into_iter()
+            .find(|class| self.priority_of(*class).is_some_and(|priority| self.lossless.contains(&priority)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_mask_and_the_dscp_entries_are_read_and_other_entries_are_not() {
+        let entry = |selector: u8, priority: u8, protocol: u16| [[selector, priority], protocol.to_ne_bytes()].concat();
+        let table = encode(&[(IEEE_APP, &entry(SELECTOR_DSCP, 4, 26)), (IEEE_APP, &entry(3, 5, 4791))]);
+        let ieee = encode(&[(IEEE_PFC, &[8, 0b1_0000, 0, 0]), (IEEE_APP_TABLE, &table)]);
+        let control = FlowControl::of(&encode(&[(ATTR_IEEE, &ieee)])).unwrap();
+        assert_eq!(control, FlowControl { lossless: vec![4], priorities: [(26, 4)].into() });
+        assert_eq!(
+            ([106, 0, 194].map(|class| control.priority_of(class)), control.lossless_class()),
+            ([4, 0, 6].map(Some), Some(106))
+        );
+    }
+
+    #[test]
+    fn the_kernel_says_that_loopback_has_none() {
+        assert_eq!(read("lo").unwrap_err(), "the driver of lo does not tell");
+    }
+}

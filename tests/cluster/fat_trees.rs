@@ -1,0 +1,263 @@
+//! The real discovery, schedule and judge on simulated fat trees.
+
+use rdma_gpu_bench::cluster::evidence::{Code, Failure, Stage};
+use rdma_gpu_bench::cluster::judge::judge;
+use rdma_gpu_bench::cluster::verdict::{Acceptance, Cause, Grade, Paths, Verdict};
+
+use crate::blame::{EVERYTHING, findings};
+use crate::simulation::fat_tree::{FatTree, LinkDefect, Shape, Spines};
+use crate::simulation::{Defect, Simulation};
+
+pub const TWO_TIERS: Shape = Shape { per_leaf: 4, spines: 2, cables: 2, leaves_of_a_pod: 64, cores: 0, core_cables: 0 };
+const THREE_TIERS: Shape = Shape { leaves_of_a_pod: 2, cores: 2, core_cables: 2, ..TWO_TIERS };
+const TWO_TO_ONE: Shape = Shape { per_leaf: 8, ..TWO_TIERS };
+const THIN_CORE: Shape = Shape { cores: 1, ..THREE_TIERS };
+const SEEDS: u64 = 5;
+
+/// What a fabric is, and what it tells of itself.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fabric {
+    Ethernet,
+    InfiniBand,
+    WithoutLldp,
+    AdaptiveEthernet,
+    AdaptiveInfiniBand,
+    OneAddress,
+    SilentSpines,
+    UnaskedEthernet,
+    UnaskedInfiniBand,
+}
+
+use Fabric::*;
+
+const TRACEABLE: [Fabric; 3] = [Ethernet, InfiniBand, WithoutLldp];
+const VAGUE: [Fabric; 6] =
+    [AdaptiveEthernet, AdaptiveInfiniBand, OneAddress, SilentSpines, UnaskedEthernet, UnaskedInfiniBand];
+
+/// 16 hosts of 2 NICs, in the racks in no order.
+pub fn cluster(fabric: Fabric, shape: Shape, seed: u64, defects: &[(usize, LinkDefect)]) -> Simulation {
+    let mut cluster = Simulation::new(16, 2, seed);
+    let mut tree = FatTree {
+        is_infiniband: matches!(fabric, InfiniBand | AdaptiveInfiniBand | UnaskedInfiniBand),
+        is_adaptive: matches!(fabric, AdaptiveEthernet | AdaptiveInfiniBand),
+        has_lldp: fabric != WithoutLldp,
+        spines: match fabric {
+            OneAddress => Spines::AnswerFromOneAddress,
+            SilentSpines => Spines::AreSilent,
+            _ => Spines::AnswerByPort,
+        },
+        ..FatTree::new(16, 2, shape)
+    };
+    tree.shuffle(&mut cluster.random);
+    defects.iter().for_each(|(link, defect)| tree.links[*link].defect = Some(*defect));
+    cluster.discovery.is_off = matches!(fabric, UnaskedEthernet | UnaskedInfiniBand);
+    (cluster.tree, cluster.noise) = (Some(tree), 0.005);
+    cluster
+}
+
+fn each(fabrics: &[Fabric]) -> impl Iterator<Item = (Fabric, u64)> {
+    fabrics.iter().flat_map(|fabric| (0..SEEDS).map(|seed| (*fabric, seed)))
+}
+
+/// The links of each finding that has no host.
+fn named(cluster: &Simulation, result: &Acceptance) -> Vec<Vec<usize>> {
+    let between_switches = result.findings.iter().filter(|finding| finding.host.is_none());
+    let mut named: Vec<_> = between_switches.map(|it| cluster.tree.as_ref().unwrap().named_by(it)).collect();
+    named.iter_mut().for_each(|links| links.sort());
+    named.sort();
+    named
+}
+
+pub fn has_note(result: &Acceptance, words: &str) -> bool {
+    result.notes.iter().any(|note| note.text.contains(words))
+}
+
+#[test]
+fn a_sound_fabric_passes_whatever_it_tells_of_itself() {
+    for shape in [TWO_TIERS, THREE_TIERS, TWO_TO_ONE, THIN_CORE] {
+        for (fabric, seed) in each(&TRACEABLE).chain(each(&VAGUE)) {
+            let result = cluster(fabric, shape, seed, &[]).accept();
+            assert_eq!(result.findings, [], "{fabric:?} {shape:?} {seed}");
+            assert_eq!(result.verdict, Verdict::Pass);
+        }
+    }
+}
+
+#[test]
+fn every_link_is_crossed_both_ways_by_flows_that_share_none() {
+    for (fabric, seed) in each(&TRACEABLE) {
+        let result = cluster(fabric, TWO_TIERS, seed, &[]).accept();
+        let coverage = result.coverage.as_ref().unwrap();
+        assert_eq!((coverage.links, coverage.crossed, coverage.paths), (32, 32, Paths::Fixed), "{fabric:?} {seed}");
+        let mut taken = std::collections::HashSet::new();
+        for flow in result.evidence.link_measurements.iter().filter(|flow| flow.stage == Stage::Links) {
+            assert!(flow.path.as_ref().unwrap().forth.iter().all(|crossing| taken.insert((flow.round, *crossing))));
+        }
+        assert!(result.evidence.measurements.iter().all(|flow| flow.path.is_none()), "NICs meet under their leaves");
+    }
+}
+
+#[test]
+fn what_was_not_covered_and_a_designed_ratio_are_noted() {
+    for (fabric, shape, words) in [
+        (Ethernet, TWO_TO_ONE, "leaves are oversubscribed 2:1"),
+        (InfiniBand, TWO_TO_ONE, "leaves are oversubscribed 2:1"),
+        (AdaptiveInfiniBand, TWO_TIERS, "do not keep to one path"),
+        (AdaptiveEthernet, TWO_TIERS, "do not keep to one path"),
+        (OneAddress, TWO_TIERS, "from one address"),
+        (SilentSpines, TWO_TIERS, "no source tells the paths between the leaves"),
+        (UnaskedInfiniBand, TWO_TIERS, "no source tells the NICs' switches"),
+    ] {
+        let result = cluster(fabric, shape, 0, &[]).accept();
+        assert!(has_note(&result, words), "{fabric:?}: {:#?}", result.notes);
+    }
+    assert!(!has_note(&cluster(Ethernet, TWO_TIERS, 0, &[]).accept(), "oversubscribed"));
+}
+
+#[test]
+fn a_bad_link_is_named_alone_and_no_host_fails() {
+    for (defect, cause) in [
+        (LinkDefect::Slow(0.4), Cause::Slow),
+        (LinkDefect::Slow(0.85), Cause::Slow),
+        (LinkDefect::SlowUpwards(0.4), Cause::Slow),
+        (LinkDefect::Dead, Cause::Dead),
+        (LinkDefect::Lossy(1.0), Cause::Lossy),
+    ] {
+        for (shape, link) in [(TWO_TIERS, 6), (TWO_TO_ONE, 9), (THREE_TIERS, 21), (THREE_TIERS, 41)] {
+            for (fabric, seed) in each(&TRACEABLE) {
+                let mut cluster = cluster(fabric, shape, seed, &[(link, defect)]);
+                let result = cluster.accept();
+                let context = format!("{fabric:?} {shape:?} {seed} {defect:?} on {link}: {:#?}", result.findings);
+                let links = result.findings.first().map(|finding| cluster.tree.as_ref().unwrap().named_by(finding));
+                assert_eq!(
+                    (findings(&result), result.count(Grade::Pass)),
+                    (vec!["fail - - fabric".into()], 32),
+                    "{context}"
+                );
+                assert_eq!(result.findings[0].cause, Some(cause), "{context}");
+                // A black hole between switches that have no names is told by addresses that only the leaves know.
+                assert!(links == Some(vec![link]) || defect == LinkDefect::Dead && fabric == WithoutLldp, "{context}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_link_that_is_slow_one_way_says_so() {
+    let result = cluster(InfiniBand, TWO_TIERS, 0, &[(6, LinkDefect::SlowUpwards(0.4))]).accept();
+    let evidence = &result.findings[0].evidence;
+    assert!(evidence.starts_with("the link from leaf2 port 7 to spine2 port 3: "), "{evidence}");
+    assert!(evidence.contains("in that direction only"), "{evidence}");
+}
+
+#[test]
+fn several_bad_links_beside_a_bad_host_cable_are_each_named() {
+    let defects = [(1, LinkDefect::Slow(0.3)), (2, LinkDefect::SlowUpwards(0.5)), (17, LinkDefect::Slow(0.6))];
+    for (fabric, seed) in each(&TRACEABLE) {
+        let mut cluster = cluster(fabric, TWO_TIERS, seed, &defects);
+        let host = cluster.tree.as_ref().unwrap().slots.iter().position(|slot| *slot == 1).unwrap();
+        cluster.plant((host, 0), Defect::Cable(0.5));
+        let result = cluster.accept();
+        assert_eq!(named(&cluster, &result), [[1], [2], [17]], "{fabric:?} {seed}: {:#?}", result.findings);
+        assert_eq!(findings(&result)[3..], [format!("fail {host} mlx5_0 cable")]);
+        let [_, socket] = &result.findings[3].links[0];
+        assert!(fabric == WithoutLldp || socket.switch.as_deref() == Some("leaf1"), "{socket:?}");
+    }
+}
+
+#[test]
+fn where_paths_are_unknown_a_bad_link_still_fails_the_fabric_and_no_host() {
+    for defect in [LinkDefect::Slow(0.2), LinkDefect::Dead] {
+        for (fabric, seed) in each(&VAGUE) {
+            let mut cluster = cluster(fabric, TWO_TIERS, seed, &[(6, defect)]);
+            let result = cluster.accept();
+            let context = format!("{fabric:?} {seed} {defect:?}: {:#?}", result.findings);
+            assert_eq!(result.verdict, Verdict::Fail, "{context}");
+            assert!(result.findings.iter().all(|finding| finding.host.is_none()), "{context}");
+            if matches!(fabric, AdaptiveEthernet | AdaptiveInfiniBand) && defect != LinkDefect::Dead {
+                assert_eq!(named(&cluster, &result), [[4, 5, 6, 7]], "{context}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_bad_host_cable_is_still_named_where_paths_are_unknown() {
+    for (fabric, seed) in each(&VAGUE) {
+        let mut cluster = cluster(fabric, TWO_TIERS, seed, &[]);
+        cluster.plant((5, 1), Defect::Cable(0.4));
+        assert_eq!(findings(&cluster.accept()), ["fail 5 mlx5_1 cable"], "{fabric:?} {seed}");
+    }
+}
+
+#[test]
+fn on_a_large_subnet_without_a_source_a_dead_cable_is_named_and_a_dead_link_blames_none() {
+    for seed in 0..3 {
+        let [mut cable, mut link] = [None, Some(LinkDefect::Dead)].map(|defect| {
+            let mut cluster = Simulation::new(48, 1, seed);
+            let mut tree = FatTree { is_infiniband: true, ..FatTree::new(48, 1, TWO_TIERS) };
+            tree.shuffle(&mut cluster.random);
+            tree.links[6].defect = defect;
+            (cluster.tree, cluster.noise, cluster.discovery.is_off) = (Some(tree), 0.005, true);
+            cluster
+        });
+        cable.plant((5, 0), Defect::Cable(0.0));
+        assert_eq!(findings(&cable.accept()), ["fail 5 mlx5_0 cable"], "{seed}");
+        let found = findings(&link.accept());
+        assert!(!found.is_empty() && found.iter().all(|it| !it.ends_with("cable")), "{seed}: {found:?}");
+    }
+}
+
+#[test]
+fn the_switches_tell_of_a_link_that_trained_low_or_is_down() {
+    for fabric in [InfiniBand, AdaptiveInfiniBand] {
+        for (defect, cause) in [(LinkDefect::HalfRate, Cause::Degraded), (LinkDefect::Unplugged, Cause::Down)] {
+            let result = cluster(fabric, TWO_TIERS, 0, &[(6, defect)]).accept();
+            let [finding] = &result.findings[..] else { panic!("{fabric:?} {defect:?}: {:#?}", result.findings) };
+            assert_eq!((finding.status, finding.cause), (Grade::Fail, Some(cause)));
+            assert!(finding.evidence.contains("leaf2 port 7 to spine2 port 3"), "{}", finding.evidence);
+        }
+    }
+}
+
+#[test]
+fn a_link_fails_until_it_is_mended() {
+    let defects = [LinkDefect::Slow(0.4), LinkDefect::Dead, LinkDefect::Lossy(1.0), LinkDefect::Unplugged];
+    for (fabric, defect) in
+        [Ethernet, InfiniBand, AdaptiveInfiniBand].into_iter().flat_map(|it| defects.map(|defect| (it, defect)))
+    {
+        let bad = || cluster(fabric, TWO_TIERS, 1, &[(6, defect)]);
+        let first = bad().accept();
+        let second = bad().retest(&first, &EVERYTHING);
+        assert_eq!([first.verdict, second.verdict], [Verdict::Fail; 2], "{fabric:?} {defect:?}");
+        let mut blind = cluster(fabric, TWO_TIERS, 1, &[]);
+        blind.discovery.is_off = true;
+        assert!(
+            fabric == AdaptiveInfiniBand || blind.retest(&second, &EVERYTHING).verdict == Verdict::Fail,
+            "{fabric:?} {defect:?}"
+        );
+        let third = cluster(fabric, TWO_TIERS, 1, &[]).retest(&second, &EVERYTHING);
+        assert_eq!(third.findings, [], "{fabric:?} {defect:?}");
+    }
+}
+
+#[test]
+fn a_saved_result_is_judged_alike_and_one_cut_short_blames_no_link() {
+    let result = cluster(InfiniBand, THREE_TIERS, 0, &[(41, LinkDefect::Slow(0.4))]).accept();
+    let mut saved: Acceptance = serde_json::from_str(&serde_json::to_string(&result).unwrap()).unwrap();
+    assert_eq!(judge(saved.evidence.clone(), saved.limits).findings, result.findings);
+    saved.evidence.link_measurements.retain(|flow| flow.stage != Stage::Alone);
+    saved.evidence.error = Some(Failure::new(Code::Interrupted, "interrupted"));
+    let mut found = findings(&judge(saved.evidence, saved.limits));
+    found.dedup();
+    assert_eq!(found, ["untested - - undetermined"]);
+}
+
+#[test]
+fn a_soak_of_a_sound_fabric_passes() {
+    for fabric in TRACEABLE.into_iter().chain(VAGUE) {
+        let mut cluster = cluster(fabric, TWO_TIERS, 0, &[]);
+        cluster.settings.soak_seconds = Some(600.0);
+        assert_eq!(cluster.accept().findings, [], "{fabric:?}");
+    }
+}

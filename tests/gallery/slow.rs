@@ -182,7 +182,7 @@ fn bonded_roce() {
 #[test]
 fn nics_that_share_an_uplink_take_turns_on_host_memory_and_not_on_their_gpus() {
     let cluster = Cluster::of(machines::shared_uplink());
-    let on_host = cluster.accept("").exits(0).says("turn 2 of 2 on shared PCIe links").json();
+    let on_host = cluster.accept("").exits(0).says("turn 2 of 2 on shared links").json();
     assert_eq!(on_host["rails"][0]["expected_gbps"].as_f64().unwrap().round(), 214.0);
     assert_noted(&on_host, "fully trained PCIe links carry less than the port");
     std::fs::write(cluster.model.lab.path("host.json"), on_host.to_string()).unwrap();

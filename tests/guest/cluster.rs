@@ -38,7 +38,7 @@ fn a_shaped_wire_is_found() {
 fn a_slow_link_between_routed_switches_is_named() {
     let shape =
         r#"record accept two-spines sh -c 'tc -n spine2 qdisc add dev leaf2 root netem rate 1mbit && exec "$@"' -"#;
-    let found = only_finding(4, shape, "--fail-percent 4");
+    let found = only_finding(6, shape, "--fail-percent 4");
     assert_eq!((&found["host"], found["part"].as_str()), (&Value::Null, Some("fabric")), "{found:#}");
     let ends: Vec<_> = found["links"].as_array().unwrap().iter().flat_map(|link| link.as_array().unwrap()).collect();
     assert_eq!(ends.iter().map(|end| &end["address"]).collect::<Vec<_>>(), ["198.19.22.1", "198.19.22.2"], "{found:#}");

@@ -189,8 +189,11 @@ pub fn note(graded: &Graded, note: &FabricNote) -> String {
         ),
         FabricNote::MayBeSpread { leaves } => format!(
             "flows on one link did not slow each other: either the links are faster than the NICs, or flows do not keep to \
-             one path and a link that counts as crossed may not have been; the uplinks of {} were also judged by their sums",
-            count(*leaves, "leaf")
+             one path and a link that counts as crossed may not have been{}",
+            match leaves {
+                0 => String::new(),
+                _ => format!("; the uplinks of {} were also judged by their sums", count(*leaves, "leaf")),
+            }
         ),
         FabricNote::Bundles(bundles) => format!(
             "switches answer traces from one address, so each of {} stands for all the cables between two switches, and \

@@ -1,6 +1,6 @@
 //! The product at both ends.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::guest;
 use crate::support::{number, verified_rows};
@@ -84,4 +84,19 @@ fn rdma_cm_keeps_the_administrators_traffic_class() {
     );
     let class = |name| number(&records.result(name, 0), "/results/0/settings/traffic_class");
     assert_eq!(["direct", "default", "given"].map(class), [0.0, 104.0, 0.0]);
+}
+
+#[test]
+fn the_default_run_fits_a_slow_wire() {
+    let records = guest::run(
+        "serve
+        tc qdisc add dev wire1 root netem rate 20mbit
+        # One message of 8M takes over 3 s, and on a busy machine much longer.
+        across default --timeout 40s",
+    );
+    let default = records.result("default", 0);
+    let rows = verified_rows(&default);
+    // What the default run sends must fit a minute of this wire, with room for its warm-up.
+    let sent = |row: &Value| number(row, "/size") * row["messages"].as_f64().unwrap_or_else(|| number(row, "/samples"));
+    assert!(rows.len() == 14 && rows.iter().map(sent).sum::<f64>() * 8.0 / 20e6 < 25.0, "{default}");
 }

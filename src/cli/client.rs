@@ -38,6 +38,6 @@ pub fn run(flags: Flags) -> Result<Status> {
     let token = Token::from_environment()?;
     let output = flags.output.open::<RunResult>()?;
     let pairs = flags.machine.pairs();
-    let connect = || client::connect(&flags.host, flags.port, token.as_ref(), &plan);
+    let connect = |plan: &_| client::connect(&flags.host, flags.port, token.as_ref(), plan);
     watch(&plan, &output, |observer| client::run(&plan, &pairs, connect, observer))
 }

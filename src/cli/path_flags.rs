@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::plan::Connect;
 use crate::plan::units::{FlowLabels, parse_duration, parse_flow_labels, parse_size};
+use crate::plan::{Connect, Post, QpType};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Queues")]
@@ -23,10 +23,10 @@ pub struct TuningFlags {
     /// Requests to one completion [default: by size]
     #[arg(long, value_name = "COUNT")]
     pub signal_every: Option<u32>,
-    /// The largest message that is sent inline [default: 28 for bandwidth, what the NIC grants for latency]
+    /// The largest message that is sent inline [default: for bandwidth 28 on mlx5 and else 0, and what the NIC grants for latency]
     #[arg(long, value_name = "BYTES")]
     pub inline: Option<u32>,
-    /// The working set that messages rotate through [default: one message for each queue pair]
+    /// The working set that messages rotate through [default: a page for each queue pair, or one message]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub span: Option<u64>,
 }
@@ -34,6 +34,15 @@ pub struct TuningFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "The path")]
 pub struct PathFlags {
+    /// The type of queue pair; uc and ud may lose messages, which are counted [default: rc, and srd on EFA]
+    #[arg(long, value_name = "TYPE")]
+    pub qp_type: Option<QpType>,
+    /// `direct` writes mlx5's work requests without its library, and has not run on hardware [default: verbs]
+    #[arg(long, value_name = "WAY", help_heading = "Queues")]
+    pub post: Option<Post>,
+    /// Sleep on a completion channel, in place of polling
+    #[arg(long, help_heading = "Queues")]
+    pub events: bool,
     /// How queue pairs are connected; `cm` is rdma_cm [default: direct, and cm on iWARP]
     #[arg(long)]
     pub connect: Option<Connect>,

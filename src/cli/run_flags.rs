@@ -39,8 +39,8 @@ pub struct RunFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "What to measure")]
 struct What {
-    /// One operation, or a comma list
-    #[arg(long, value_delimiter = ',', default_value = "write")]
+    /// One operation, or a comma list [default: write, or where there is none read or send]
+    #[arg(long, value_delimiter = ',')]
     op: Vec<Op>,
     /// Bandwidth, latency, and the cost of registering
     #[arg(long, value_delimiter = ',', default_value = "bw,lat")]
@@ -142,7 +142,8 @@ impl RunFlags {
         let Self { what, ends, limits, tuning, notify, fabric, timeout } = self;
         let TuningFlags { qps, threads, depth, batch, signal_every, inline, span } = tuning;
         let (local, peer) = ends.placements();
-        let mut ops = Vec::new();
+        let any_op = what.op.is_empty();
+        let mut ops = Vec::from_iter(any_op.then_some(Op::Write));
         for op in what.op {
             if !ops.contains(&op) {
                 ops.push(op);
@@ -153,6 +154,9 @@ impl RunFlags {
             peer,
             options: PathOptions {
                 transport: what.transport,
+                qp_type: fabric.qp_type,
+                post: fabric.post,
+                events: fabric.events,
                 connect: fabric.connect,
                 mtu: fabric.mtu,
                 traffic_class: fabric.tclass,
@@ -164,6 +168,7 @@ impl RunFlags {
             },
             sweeps: vec![Sweep {
                 ops,
+                any_op,
                 tests: what.test,
                 sizes: what.size.map(|sizes| sizes.0),
                 length: what.iters.map_or(Length::Time(what.duration), Length::Count),
@@ -172,7 +177,7 @@ impl RunFlags {
                 bidir: what.bidir,
                 notify,
                 verify: what.verify,
-                tuning: Tuning { depth, batch, signal_every, inline, span },
+                tuning: Tuning { depth, batch, signal_every, inline, span, receive_depth: None },
                 min_dip: limits.min_dip,
             }],
             limits: Limits {

@@ -122,7 +122,7 @@ impl Settings {
             bidir,
             verify: verify.unwrap_or(usual.verify),
             min_dip: self.traffic.min_dip_seconds.and_then(exactly),
-            tuning: Tuning { depth: self.depth, batch, signal_every, inline, span },
+            tuning: Tuning { depth: self.depth, batch, signal_every, inline, span, receive_depth: None },
             ..usual
         }
     }

@@ -40,7 +40,8 @@ impl Ceiling {
             GidType::RoceV2 | GidType::Ib => None,
         };
         let gbps = payload(rate, side.port.link_layer, mtu, headers);
-        Some(Self { gbps, limit: format!("the port's {rate} Gb/s at MTU {mtu}") })
+        let packets = if side.port.efa.is_some() { String::new() } else { format!(" at MTU {mtu}") };
+        Some(Self { gbps, limit: format!("the port's {rate} Gb/s{packets}") })
     }
 
     /// The narrowest link between a NIC and its memory: the host's, or a GPU's.
@@ -63,6 +64,8 @@ fn payload(rate: f64, link_layer: LinkLayer, mtu: u32, headers: Option<u32>) -> 
         LinkLayer::InfiniBand if rate % 14.0 == 0.0 => (64.0 / 66.0, INFINIBAND_HEADERS),
         LinkLayer::InfiniBand if rate % 25.0 != 0.0 => (0.8, INFINIBAND_HEADERS),
         LinkLayer::InfiniBand | LinkLayer::Unknown => (1.0, INFINIBAND_HEADERS),
+        // Its headers are not published. AWS quotes the rate that a job gets.
+        LinkLayer::Efa => (1.0, 0),
         LinkLayer::Ethernet => (1.0, ROCE_V2_IPV4_HEADERS),
     };
     rate * coding * f64::from(mtu) / (f64::from(mtu) + f64::from(headers.unwrap_or(usual_headers)))

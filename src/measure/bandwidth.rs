@@ -10,9 +10,10 @@ use anyhow::Result;
 
 use super::intervals::Timeline;
 use super::off_cpu::OffCpuTimer;
+use super::pacer::Pacer;
 use super::progress::Progress;
 use super::send_window::SendWindow;
-use super::stop::{LoopContext, stalled};
+use super::stop::{LoopContext, QUIET, stalled};
 use crate::plan::{Length, RowPlan};
 use crate::transport::{CompletionBatch, Queues};
 
@@ -29,6 +30,8 @@ const LONG_GAP: Duration = Duration::from_millis(1);
 const MOST_POLLS_UNTIMED: u32 = 64;
 /// Posting stops this share of the expected drain before the end, so that a row is seldom shorter than asked.
 const DRAIN_SHARE: f64 = 0.75;
+/// Under a rate limit, a thread that was held up for this long still makes that good.
+const LONGEST_CATCH_UP: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Goal {
@@ -86,8 +89,12 @@ pub struct BandwidthLoop {
     least_to_cut: u64,
     /// The ticks without a completion after which the run has stalled.
     timeout: u64,
-    /// How long its thread was not running while the window was open.
+    /// Under a rate limit, with the queue that posts next.
+    pacer: Option<(Pacer, usize)>,
+    batch: u32,
+    /// How long its thread was not running while the window was open, and the share of that time in which it was.
     pub off_cpu: Duration,
+    pub share_on_cpu: f64,
 }
 
 fn grid(row: &RowPlan) -> Duration {
@@ -97,8 +104,13 @@ fn grid(row: &RowPlan) -> Duration {
 impl Credit {
     #[inline(always)]
     fn refill(&mut self, queues: &mut impl Queues, own: usize) -> Result<u64> {
-        let last = self.left <= self.room.into();
-        let room = if last { self.left as u32 } else { self.room };
+        self.post_up_to(self.room, queues, own)
+    }
+
+    #[inline(always)]
+    fn post_up_to(&mut self, room: u32, queues: &mut impl Queues, own: usize) -> Result<u64> {
+        let last = self.left <= room.into();
+        let room = if last { self.left as u32 } else { room };
         let posted = if room == 0 { 0 } else { queues.post(own, room, last)? };
         self.room -= posted;
         self.left -= u64::from(posted);
@@ -126,13 +138,18 @@ impl BandwidthLoop {
             Credit { room: if own < turns { window.depth } else { 0 }, left, next_turn: (own + turns) % queues }
         };
         let second = context.clock.ticks(Duration::from_secs(1)) as f64;
-        let pace = second * window.pace.seconds_per_message * threads as f64;
+        let of_link = second * window.pace.seconds_per_message * threads as f64;
+        let of_limit = row.rate.map(|rate| second / rate * f64::from(row.qps) / queues as f64);
+        let batch = window.batching.batch;
+        let lead = of_link * f64::from(batch) + second * window.pace.round_trip;
+        let pacer = of_limit.map(|pace| (Pacer::new(pace, lead, context.clock.ticks(LONGEST_CATCH_UP), batch), 0));
+        let pace = of_link.max(of_limit.unwrap_or(0.0));
         let round_trip = (second * window.pace.round_trip) as u64;
         let is_far =
             matches!(goal, Goal::Cutoff(time) if window.pace.round_trip > NEGLIGIBLE_ROUND_TRIP * time.as_secs_f64());
         // Queues share the link, so each may be nearly through a signalled group before any completes.
         let partly_sent = queues as u64 * u64::from(window.batching.signal_every);
-        let mut progress = Progress::new(context.clock, grid(row), pace, round_trip);
+        let mut progress = Progress::new(context, grid(row), pace, round_trip);
         progress.shares_link = threads > 1;
         Self {
             credits: (0..queues).map(credit).collect(),
@@ -147,7 +164,10 @@ impl BandwidthLoop {
             round_trip,
             least_to_cut: if is_far { 0 } else { 100 * partly_sent },
             timeout: context.clock.ticks(context.timeout).saturating_add((pace * partly_sent as f64) as u64),
+            pacer,
+            batch,
             off_cpu: Duration::ZERO,
+            share_on_cpu: 0.0,
         }
     }
 
@@ -158,15 +178,17 @@ impl BandwidthLoop {
     /// After an error, the timeline holds what was measured until then.
     pub fn run(&mut self, queues: &mut impl Queues, start: u64, context: LoopContext) -> Result<()> {
         let mut in_flight = 0;
-        for (own, credit) in self.credits.iter_mut().enumerate() {
-            in_flight += credit.refill(queues, own)?;
+        if self.pacer.is_none() {
+            for (own, credit) in self.credits.iter_mut().enumerate() {
+                in_flight += credit.refill(queues, own)?;
+            }
         }
         let timer = OffCpuTimer::start();
         let outcome = self.keep_full(queues, in_flight, start, &timer, context);
         if self.phase == Phase::Cut {
             return outcome;
         }
-        self.off_cpu = timer.elapsed();
+        self.note_cpu_time(&timer);
         self.progress.settle();
         if outcome.is_err() {
             let silence = self.progress.last_look() - self.progress.last_completion();
@@ -179,6 +201,10 @@ impl BandwidthLoop {
             self.progress.timeline.cut();
         }
         outcome
+    }
+
+    fn note_cpu_time(&mut self, timer: &OffCpuTimer) {
+        (self.off_cpu, self.share_on_cpu) = (timer.elapsed(), timer.share_on_cpu());
     }
 
     fn keep_full(
@@ -199,8 +225,10 @@ impl BandwidthLoop {
         let mut last_look = 0;
         let mut last_completion = 0;
         let mut off_cpu = Duration::ZERO;
-        while in_flight > 0 {
-            let stays_full = matches!(self.phase, Phase::Filling | Phase::Open) && !takes_turns;
+        let is_paced = self.pacer.is_some();
+        let most_polls = if context.sleeps || is_paced { 1 } else { MOST_POLLS_UNTIMED };
+        while in_flight > 0 || (is_paced && self.credits.iter().any(|credit| credit.left > 0)) {
+            let stays_full = matches!(self.phase, Phase::Filling | Phase::Open) && !takes_turns && !is_paced;
             let reposted = if stays_full { queues.poll_and_repost(polls)? } else { None };
             let polled = match reposted {
                 Some(count) => count,
@@ -209,21 +237,24 @@ impl BandwidthLoop {
             completed += polled;
             let now = context.clock.now().saturating_sub(start);
             polls = match now.saturating_sub(last_look) {
-                quick if quick < period / 2 => (polls * 2).min(MOST_POLLS_UNTIMED),
+                quick if quick < period / 2 => (polls * 2).min(most_polls),
                 slow if slow > period * 2 => 1,
                 _ => polls,
             };
             // The silence is measured to a time before this poll, since the thread may have been held up after it.
-            if polled > 0 {
+            if polled > 0 || in_flight == 0 {
                 last_completion = now;
             } else if last_look.saturating_sub(last_completion) > self.timeout {
                 return Err(stalled(context.timeout));
             }
-            if now.saturating_sub(last_look) > long_gap {
+            if now.saturating_sub(last_look) > long_gap && !context.sleeps {
                 let before = std::mem::replace(&mut off_cpu, timer.elapsed());
                 self.progress.note_off_cpu(context.clock.ticks(off_cpu.saturating_sub(before)));
             }
             last_look = now;
+            if is_paced {
+                in_flight += self.post_what_is_due(queues, now)?;
+            }
             if self.phase != Phase::Cut {
                 self.progress.look(now, completed, in_flight);
             }
@@ -237,6 +268,27 @@ impl BandwidthLoop {
             }
         }
         Ok(())
+    }
+
+    /// Deals what the rate allows to the queues in turn, a batch at a time.
+    #[inline(never)]
+    fn post_what_is_due(&mut self, queues: &mut impl Queues, now: u64) -> Result<u64> {
+        let Some((pacer, next)) = &mut self.pacer else { return Ok(0) };
+        let due = pacer.due(now);
+        let mut posted = 0;
+        let mut passed_over = 0;
+        while passed_over < self.credits.len() {
+            let credit = &mut self.credits[*next];
+            if credit.left.min(self.batch.into()) > due - posted {
+                break;
+            }
+            let count = credit.post_up_to(credit.room.min(self.batch), queues, *next)?;
+            passed_over = if count == 0 { passed_over + 1 } else { 0 };
+            posted += count;
+            *next = (*next + 1) % self.credits.len();
+        }
+        pacer.spend(posted);
+        Ok(posted)
     }
 
     /// The window opens at a completion, as it closes at one. One that is seen late would shorten it, so a prompt one is
@@ -268,7 +320,10 @@ impl BandwidthLoop {
                 let credit = &mut self.credits[next_turn];
                 credit.room += done.count;
                 completed += u64::from(done.count);
-                *in_flight = *in_flight - u64::from(done.count) + credit.refill(queues, next_turn)?;
+                *in_flight -= u64::from(done.count);
+                if self.pacer.is_none() {
+                    *in_flight += credit.refill(queues, next_turn)?;
+                }
             }
             if *in_flight == 0 {
                 break;
@@ -307,7 +362,7 @@ impl BandwidthLoop {
         if matches!(self.goal, Goal::Cutoff(_)) && self.timeline().messages() >= self.least_to_cut {
             self.phase = Phase::Cut;
             self.progress.timeline.cut();
-            self.off_cpu = timer.elapsed();
+            self.note_cpu_time(timer);
         }
         let finish = |(own, credit): (usize, &mut Credit)| {
             credit.left = queues.has_unsignalled(own).into();
@@ -318,6 +373,7 @@ impl BandwidthLoop {
 }
 
 /// Takes what the peer sends until `total` messages have come in all, or with `None` until it has something to say.
+/// Where messages may be lost, a short silence ends the wait for them. Gives the tick at which the window opened too.
 ///
 /// The window opens at the first message, which is therefore not part of it. If this thread was not looking then, it
 /// opens at the last look before, since a backlog comes out of the queue faster than it went in.
@@ -327,15 +383,15 @@ pub fn receive(
     total: Option<u64>,
     start: u64,
     context: LoopContext,
-) -> Result<Timeline> {
-    let mut progress = Progress::new(context.clock, grid(row), 0.0, 0);
+) -> Result<(Timeline, Option<u64>)> {
+    let mut progress = Progress::new(context, grid(row), 0.0, 0);
     let receives = queues.queues() as u64 * u64::from(row.receive_depth());
     let mut batch = CompletionBatch::default();
     let mut seen = queues.received();
     let mut last_look = start;
     let mut last_arrival = start;
     let mut opened = None;
-    let timeout = context.clock.ticks(context.timeout);
+    let timeout = context.clock.ticks(if row.counts_loss() { QUIET } else { context.timeout });
     while total.map_or_else(|| !context.stop.has_pending(), |total| seen < total) {
         queues.poll(&mut batch)?;
         let now = context.clock.now();
@@ -344,7 +400,10 @@ pub fn receive(
             let saw_it_land = received == seen + 1 && total != Some(received);
             opened.get_or_insert(if saw_it_land { (now, received) } else { (last_look, seen) });
             (seen, last_arrival) = (received, now);
-        } else if total.is_some() && now.saturating_sub(last_arrival) > timeout {
+        } else if total.is_some() && last_look.saturating_sub(last_arrival) > timeout {
+            if row.counts_loss() {
+                break;
+            }
             return Err(stalled(context.timeout));
         }
         if let Some((opening, before)) = opened {
@@ -354,5 +413,5 @@ pub fn receive(
         context.stop.check()?;
     }
     progress.settle();
-    Ok(progress.timeline)
+    Ok((progress.timeline, opened.map(|(opening, _)| opening)))
 }

@@ -49,6 +49,7 @@ pub struct LatencyLoop<'a, Q> {
     markers: Option<Markers<'a>>,
     context: LoopContext<'a>,
     timeout: u64,
+    spins: u32,
     batch: CompletionBatch,
     depth: u32,
     in_flight: u32,
@@ -66,7 +67,8 @@ impl<'a, Q: Queues> LatencyLoop<'a, Q> {
         let message = exchanges / count;
         let timeout = context.clock.ticks(context.timeout);
         let batch = CompletionBatch::default();
-        Self { queues, markers, context, timeout, batch, depth, in_flight: 0, exchanges, queue, message }
+        let spins = if context.sleeps { 1 } else { SPINS };
+        Self { queues, markers, context, timeout, spins, batch, depth, in_flight: 0, exchanges, queue, message }
     }
 
     /// Records whole round trips, and returns with nothing in flight.
@@ -119,7 +121,7 @@ impl<'a, Q: Queues> LatencyLoop<'a, Q> {
         if !ALONE {
             return self.await_answer(Some(since)).map(drop);
         }
-        while !self.queues.await_one(SPINS)? {
+        while !self.queues.await_one(self.spins)? {
             self.check_deadline(Some(since))?;
         }
         self.in_flight = 0;
@@ -188,7 +190,7 @@ impl<'a, Q: Queues> LatencyLoop<'a, Q> {
         while self.in_flight > most {
             self.reap()?;
             spins = spins.wrapping_add(1);
-            if spins.is_multiple_of(SPINS) {
+            if spins.is_multiple_of(SPINS) || self.context.sleeps {
                 self.check_deadline(Some(since))?;
             }
         }
@@ -200,7 +202,7 @@ impl<'a, Q: Queues> LatencyLoop<'a, Q> {
     fn await_answer(&mut self, since: Option<u64>) -> Result<bool> {
         let awaited = self.markers.as_ref().map(|markers| markers.awaited(self.queue, self.message));
         loop {
-            for spin in 1..=SPINS {
+            for spin in 1..=self.spins {
                 let arrived = match &awaited {
                     Some(marker) => marker.has_arrived()?,
                     None => self.queues.received() > self.exchanges,
@@ -211,6 +213,9 @@ impl<'a, Q: Queues> LatencyLoop<'a, Q> {
                 if awaited.is_none() || (self.in_flight > 0 && spin.is_multiple_of(SPINS_PER_POLL)) {
                     self.reap()?;
                 }
+            }
+            if self.context.sleeps && self.queues.received() > self.exchanges {
+                return Ok(true);
             }
             if since.is_none() && self.context.stop.has_pending() {
                 return Ok(false);

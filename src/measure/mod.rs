@@ -1,11 +1,14 @@
 //! Timed loops, statistics, the payload and its check, and the results that they give.
 
+mod atomics;
 pub mod bandwidth;
 pub mod clock;
 pub mod copy;
 mod intervals;
 pub mod latency;
+mod lossy;
 mod off_cpu;
+mod pacer;
 pub mod pattern;
 pub mod payload;
 mod progress;

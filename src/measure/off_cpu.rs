@@ -19,6 +19,11 @@ impl OffCpuTimer {
         Self { cpu_time: cpu_time(), began: Instant::now() }
     }
 
+    /// The share of the time that it was running.
+    pub fn share_on_cpu(&self) -> f64 {
+        (cpu_time().saturating_sub(self.cpu_time).as_secs_f64() / self.began.elapsed().as_secs_f64()).min(1.0)
+    }
+
     pub fn elapsed(&self) -> Duration {
         self.began.elapsed().saturating_sub(cpu_time().saturating_sub(self.cpu_time))
     }

@@ -14,6 +14,12 @@ const PIECE: u64 = 1 << 20;
 pub struct Pattern {
     seed: u64,
     inversion: u64,
+    /// Every word is the seed itself.
+    is_constant: bool,
+    /// The size of an area and of its slots, where every slot holds what the first does.
+    fold: Option<(u64, u64)>,
+    /// A check lets a byte pass that is still poisoned.
+    may_be_missing: bool,
 }
 
 /// The first byte that is not the pattern's.
@@ -27,7 +33,22 @@ pub struct Mismatch {
 
 impl Pattern {
     pub fn new(seed: u64) -> Self {
-        Self { seed: mix(seed), inversion: 0 }
+        Self { seed: mix(seed), inversion: 0, is_constant: false, fold: None, may_be_missing: false }
+    }
+
+    /// This word again and again, in the host's byte order.
+    pub fn constant(word: u64) -> Self {
+        Self { seed: word.to_le(), is_constant: true, ..Self::new(0) }
+    }
+
+    /// With the same bytes in each `stride` of an `area`.
+    pub fn folded(self, area: u64, stride: u64) -> Self {
+        Self { fold: Some((area, stride)), ..self }
+    }
+
+    /// For messages that may have been lost, in whole or in part.
+    pub fn or_missing(self) -> Self {
+        Self { may_be_missing: true, ..self }
     }
 
     /// Differs from this pattern in every bit, so that no byte that failed to arrive can pass.
@@ -37,15 +58,27 @@ impl Pattern {
 
     /// SplitMix64, seekable by word.
     fn word(self, index: u64) -> [u8; 8] {
-        (mix(self.seed.wrapping_add(index.wrapping_mul(0x9e37_79b9_7f4a_7c15))) ^ self.inversion).to_le_bytes()
+        let mixed = mix(self.seed.wrapping_add(index.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+        (if self.is_constant { self.seed } else { mixed } ^ self.inversion).to_le_bytes()
     }
 
-    pub fn byte(self, offset: u64) -> u8 {
+    fn byte(self, offset: u64) -> u8 {
         self.word(offset / 8)[(offset % 8) as usize]
     }
 
     /// The pattern's bytes from `offset` on.
-    pub fn generate(self, offset: u64, into: &mut [u8]) {
+    pub fn generate(self, mut offset: u64, mut into: &mut [u8]) {
+        let Some((area, stride)) = self.fold else { return self.generate_unfolded(offset, into) };
+        while !into.is_empty() {
+            let (in_area, in_slot) = (offset % area, offset % area % stride);
+            let length = (stride - in_slot).min(area - in_area).min(into.len() as u64);
+            let (part, rest) = into.split_at_mut(length as usize);
+            self.generate_unfolded(offset - in_area + in_slot, part);
+            (offset, into) = (offset + length, rest);
+        }
+    }
+
+    fn generate_unfolded(self, offset: u64, into: &mut [u8]) {
         let (head, rest) = into.split_at_mut(into.len().min((offset.wrapping_neg() % 8) as usize));
         head.iter_mut().zip(offset..).for_each(|(byte, offset)| *byte = self.byte(offset));
         let (words, tail) = rest.as_chunks_mut::<8>();
@@ -89,13 +122,17 @@ impl Pattern {
                 let inside = |at: u64| (at.clamp(offset, end) - offset) as usize;
                 let mut part = inside(slot)..inside(slot + size);
                 if expected[part.clone()] != found[part.clone()]
-                    && let Some(at) = part.find(|at| expected[*at] != found[*at])
+                    && let Some(at) = part.find(|at| self.is_wrong(expected[*at], found[*at]))
                 {
                     return Ok(Some(Mismatch { offset: offset + at as u64, expected: expected[at], found: found[at] }));
                 }
             }
         }
         Ok(None)
+    }
+
+    fn is_wrong(self, expected: u8, found: u8) -> bool {
+        found != expected && !(self.may_be_missing && found == !expected)
     }
 }
 
@@ -159,15 +196,26 @@ mod tests {
         );
     }
 
+    #[test]
+    fn a_folded_pattern_has_the_same_bytes_in_each_slot_of_an_area_and_others_in_the_next() {
+        let mut bytes = vec![0; 8192];
+        let (head, tail) = bytes.split_at_mut(203);
+        [(0, head), (203, tail)]
+            .into_iter()
+            .for_each(|(at, part)| Pattern::new(7).folded(4096, 192).generate(at, part));
+        let slot = |start: usize| &bytes[start..start + 192];
+        assert!(slot(0) == slot(192) && slot(0) == slot(3840) && slot(4096) == slot(4288) && slot(0) != slot(4096));
+    }
+
     proptest! {
-            #[test]
-            fn any_piece_agrees_with_single_bytes_and_never_with_poison(seed: u64, offset in 0..1u64 << 40, length in 0..40usize) {
-                let pattern = Pattern::new(seed);
-    let mut piece = vec![0; length];
-                pattern.generate(offset, &mut piece);
-                for (byte, offset) in piece.into_iter().zip(offset..) {
-                    prop_assert_eq!((byte, !byte), (pattern.byte(offset), pattern.poison().byte(offset)));
-                }
+        #[test]
+        fn any_piece_agrees_with_single_bytes_and_never_with_poison(seed: u64, offset in 0..1u64 << 40, length in 0..40usize) {
+            let pattern = Pattern::new(seed);
+            let mut piece = vec![0; length];
+            pattern.generate(offset, &mut piece);
+            for (byte, offset) in piece.into_iter().zip(offset..) {
+                prop_assert_eq!((byte, !byte), (pattern.byte(offset), pattern.poison().byte(offset)));
             }
         }
+    }
 }

@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use anyhow::Result;
 use backends::Buffer;
 
+use super::atomics::Words;
 use super::pattern::Pattern;
+use super::verify::Counts;
 use crate::failure::failure;
 use crate::memory::Allocator;
 use crate::plan::{Layout, Notify, Role, RowPlan};
@@ -23,6 +25,7 @@ pub struct Payload {
     expected: Pattern,
     /// The last byte of each message counts the laps through the slots, and its target watches that.
     marked: bool,
+    row: RowPlan,
     qps: usize,
 }
 
@@ -61,8 +64,14 @@ impl PayloadCheck {
 impl Payload {
     /// Every byte is written here, before any NIC can read it: it may have held another tenant's data.
     pub fn new(allocator: &Allocator, row: &RowPlan, role: Role) -> Result<Self> {
-        let layout = Layout::new(row, role);
-        let pattern = |giver| Pattern::new(row.seed.wrapping_add(u64::from(giver == Role::Server)));
+        Self::laid_out(allocator, row, role, Layout::new(row, role))
+    }
+
+    pub fn laid_out(allocator: &Allocator, row: &RowPlan, role: Role, layout: Layout) -> Result<Self> {
+        let pattern = |giver| {
+            let pattern = Pattern::new(row.seed.wrapping_add(u64::from(giver == Role::Server)));
+            if row.mixes_slots() { pattern.folded(layout.area(1), layout.stride) } else { pattern }
+        };
         let payload = Self {
             buffer: allocator.allocate(layout.bytes)?,
             layout,
@@ -71,10 +80,14 @@ impl Payload {
             given: pattern(role),
             expected: pattern(role.other()),
             marked: row.notify == Some(Notify::Poll),
+            row: *row,
             qps: row.qps as usize,
         };
         if payload.marked && !payload.is_host() {
             return Err(failure!(Usage, "the CPU cannot watch device memory for a write; use --notify immediate"));
+        }
+        if let Some(source) = layout.source.filter(|_| row.op.needs().is_atomic) {
+            Pattern::constant(row.first_count()).fill(&*payload.buffer, source, 0..layout.half)?;
         }
         payload.fill(&vec![0; payload.qps])?;
         Ok(payload)
@@ -84,9 +97,9 @@ impl Payload {
         self.buffer.host_pointer().is_some()
     }
 
-    /// Writes the source anew, and poisons the target.
+    /// Writes the source anew, unless atomics count in it, and poisons the target.
     pub fn fill(&self, arrived: &[u64]) -> Result<()> {
-        if let Some(source) = self.layout.source {
+        if let Some(source) = self.layout.source.filter(|_| !self.row.op.needs().is_atomic) {
             self.given.fill(&*self.buffer, source, 0..self.layout.half)?;
         }
         self.poison(arrived)
@@ -125,28 +138,60 @@ impl Payload {
         }
     }
 
-    /// Compares the slots that these messages of each queue pair were written to.
-    pub fn check(&self, messages: impl IntoIterator<Item = Range<u64>>) -> Result<PayloadCheck> {
+    /// Checks what was moved between two counts.
+    pub fn check(&self, before: &Counts, after: &Counts) -> Result<PayloadCheck> {
         let mut check = PayloadCheck::default();
-        let stride = self.layout.stride;
-        let Some(target) = self.layout.target else { return Ok(check) };
-        // A marker was checked as it arrived.
-        let compared = self.size - u64::from(self.marked);
-        for (queue, messages) in messages.into_iter().enumerate().take(self.qps) {
-            let area = self.layout.area(queue);
-            for slots in self.layout.touched(messages) {
-                let range = area + slots.start * stride..area + (slots.end - 1) * stride + compared;
-                check.bytes += (slots.end - slots.start) * self.size;
-                if let Some(found) = self.expected.check_slots(&*self.buffer, target, range, compared, stride)? {
-                    let slot = (found.offset - area) / stride;
-                    let offset = (found.offset - area) % stride;
-                    let place = format!("queue pair {queue}, slot {slot}");
-                    check.mismatch = Some(mismatch(offset, &place, found.expected, found.found));
-                    return Ok(check);
-                }
+        for queue in 0..self.qps {
+            let messages = before.landed(&self.row)[queue]..after.landed(&self.row)[queue];
+            if self.row.op.needs().is_atomic {
+                let words = Words { buffer: &*self.buffer, layout: self.layout, first: self.row.first_count() };
+                words.check_raised(queue, after.peers[queue], &mut check)?;
+                words.check_answers(queue, messages, &mut check)?;
+            } else {
+                let arrived =
+                    after.received.as_ref().zip(before.received.as_ref()).map(|(to, from)| to[queue] - from[queue]);
+                self.check_queue(queue, messages, arrived, &mut check)?;
+            }
+            if check.mismatch.is_some() {
+                break;
             }
         }
         Ok(check)
+    }
+
+    /// Compares the slots that these messages were written to. If fewer have `arrived`, nobody knows which were lost.
+    /// Any byte may then be missing, but none may be wrong, and some slot must be whole.
+    fn check_queue(
+        &self,
+        queue: usize,
+        messages: Range<u64>,
+        arrived: Option<u64>,
+        check: &mut PayloadCheck,
+    ) -> Result<()> {
+        let Some(target) = self.layout.target else { return Ok(()) };
+        let (area, stride) = (self.layout.area(queue), self.layout.stride);
+        // A marker was checked as it arrived.
+        let compared = self.size - u64::from(self.marked);
+        let compare = |pattern: Pattern, slots: Range<u64>| {
+            let range = area + slots.start * stride..area + (slots.end - 1) * stride + compared;
+            pattern.check_slots(&*self.buffer, target, range, compared, stride)
+        };
+        let sent = messages.end.saturating_sub(messages.start);
+        let arrived = arrived.map_or(sent, |arrived| arrived.min(sent));
+        let mut slots = self.layout.touched(messages.clone()).flatten();
+        let is_whole = |slot| matches!(compare(self.expected, slot..slot + 1), Ok(None));
+        let is_excused = arrived < sent && (arrived == 0 || slots.any(is_whole));
+        let expected = if is_excused { self.expected.or_missing() } else { self.expected };
+        check.bytes += arrived.min(self.layout.slots) * self.size;
+        for slots in self.layout.touched(messages) {
+            if let Some(found) = compare(expected, slots)? {
+                let (slot, offset) = ((found.offset - area) / stride, (found.offset - area) % stride);
+                let place = format!("queue pair {queue}, slot {slot}");
+                check.mismatch = Some(mismatch(offset, &place, found.expected, found.found));
+                break;
+            }
+        }
+        Ok(())
     }
 
     pub fn markers(&self) -> Option<Markers<'_>> {
@@ -205,7 +250,7 @@ impl Awaited<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::{Op, Test};
+    use crate::plan::{Op, QpType, Test};
 
     fn word(payload: &Payload, offset: u64) -> String {
         let mut bytes = [0; 8];
@@ -230,6 +275,25 @@ mod tests {
             words(Role::Server),
             ["0000000000000000", "afcd1d7b39a820e2", "d8654b6a32af8049", "a560d53ad487885a"]
         );
+    }
+
+    #[test]
+    fn a_lost_write_excuses_missing_bytes_but_no_wrong_one_and_not_all() {
+        let row = RowPlan {
+            qp_type: QpType::Uc,
+            notify: Some(Notify::Immediate),
+            ..RowPlan::example(Op::Write, Test::Bw, 64)
+        }
+        .walking();
+        let is_sound = |written: u64, received: u64, is_spoiled: bool| {
+            let payload = Payload::new(&Allocator::host().unwrap(), &row, Role::Server).unwrap();
+            payload.expected.fill(&*payload.buffer, 0, 0..written).unwrap();
+            Pattern::new(9).fill(&*payload.buffer, 0, 128..if is_spoiled { 136 } else { 128 }).unwrap();
+            let after = Counts { own: vec![0], peers: vec![4], received: Some(vec![received]) };
+            payload.check(&Counts::none(&row), &after).unwrap().mismatch.is_none()
+        };
+        assert!(is_sound(256, 4, false) && is_sound(200, 3, false) && is_sound(0, 0, false));
+        assert!(!is_sound(200, 4, false) && !is_sound(200, 3, true) && !is_sound(0, 3, false));
     }
 
     #[test]

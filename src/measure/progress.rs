@@ -6,8 +6,9 @@
 
 use std::time::Duration;
 
-use super::clock::Clock;
 use super::intervals::Timeline;
+use super::stop::LoopContext;
+use crate::verbs::Poller;
 
 /// A look that comes this long after the last one may find a backlog. It is 1% of the usual interval.
 const LATE: Duration = Duration::from_micros(100);
@@ -15,7 +16,7 @@ const LATE: Duration = Duration::from_micros(100);
 /// many times what is in flight.
 const LONGEST_BACKLOG: u64 = 4;
 /// The messages that four queue pairs can have sent with none of them signalled yet, in the usual batching.
-const MOST_PARTLY_SENT: u64 = 64;
+const MOST_PARTLY_SENT: u64 = 128;
 
 /// Times are ticks since the threads started.
 pub struct Progress {
@@ -47,8 +48,9 @@ struct Backlog {
 }
 
 impl Progress {
-    pub fn new(clock: Clock, grid: Duration, expected_pace: f64, round_trip: u64) -> Self {
-        Self::in_ticks(clock.ticks(grid), clock.ticks(LATE), expected_pace, round_trip)
+    pub fn new(context: LoopContext, grid: Duration, expected_pace: f64, round_trip: u64) -> Self {
+        let late = if context.sleeps { 2 * Poller::LONGEST_SLEEP } else { LATE };
+        Self::in_ticks(context.clock.ticks(grid), context.clock.ticks(late), expected_pace, round_trip)
     }
 
     fn in_ticks(grid: u64, late: u64, expected_pace: f64, round_trip: u64) -> Self {

@@ -8,13 +8,14 @@ use super::samples::Samples;
 use crate::interrupt;
 use crate::memory::Registrar;
 use crate::plan::Length;
+use crate::verbs::Access;
 
 /// A `reg` row, which Ctrl-C cuts short.
 pub fn measure(registrar: &Registrar, size: u64, length: Length, relaxed_ordering: bool) -> Result<Row> {
     let buffer = registrar.allocator.allocate(size)?;
     let clock = Clock::get();
     // The first registration also faults the pages in.
-    let relaxed_ordering = registrar.register(&buffer, 1, relaxed_ordering)?.relaxed_ordering;
+    let relaxed_ordering = registrar.register(&buffer, 1, Access::relaxed(relaxed_ordering))?.relaxed_ordering;
     let mut registering = Samples::default();
     let mut deregistering = Samples::default();
     let began = clock.now();
@@ -24,7 +25,7 @@ pub fn measure(registrar: &Registrar, size: u64, length: Length, relaxed_orderin
     };
     while more(&registering) {
         let start = clock.now();
-        let registration = registrar.register(&buffer, 1, relaxed_ordering)?;
+        let registration = registrar.register(&buffer, 1, Access::relaxed(relaxed_ordering))?;
         let middle = clock.now();
         drop(registration);
         deregistering.record(clock.now().saturating_sub(middle));

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::plan::units::show_number;
-use crate::plan::{Limits, Op, Route, Test, Verify};
+use crate::plan::{Limits, Op, Post, QpType, Route, Test, Verify};
 use crate::words::words;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -16,6 +16,9 @@ pub struct Row {
     #[serde(flatten)]
     pub figures: Figures,
     pub settings: RowSettings,
+    /// Null where the transport loses nothing. `reverse_loss` is of what the server sent under `--bidir`.
+    pub loss: Option<Loss>,
+    pub reverse_loss: Option<Loss>,
     /// An interruption ended the row early. Its figures are those until then, and its payload was not checked.
     #[serde(default)]
     pub cut_short: bool,
@@ -27,6 +30,23 @@ pub struct Row {
     pub violations: Vec<String>,
     /// Why it may be well under its ceiling, the likeliest first.
     pub reasons: Vec<String>,
+}
+
+/// The messages of a row over UC or UD, or the exchanges of its ping-pong. A bandwidth counts only what arrived.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Loss {
+    pub sent: u64,
+    pub lost: u64,
+}
+
+impl Loss {
+    pub fn between(sent: u64, arrived: u64) -> Self {
+        Self { sent, lost: sent.saturating_sub(arrived) }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self { sent: self.sent + other.sent, lost: self.lost + other.lost }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -41,6 +61,10 @@ pub enum Figures {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Settings")]
 pub struct RowSettings {
+    pub qp_type: Option<QpType>,
+    pub post: Option<Post>,
+    /// Whether threads slept on a completion channel.
+    pub events: Option<bool>,
     pub qps: Option<u32>,
     pub threads: Option<u32>,
     /// Requests that a queue pair has room for.
@@ -94,6 +118,8 @@ pub struct Bandwidth {
     /// The longest that any one thread's queues stood empty because it was held up. `gbps` includes that time, and
     /// the intervals leave it out.
     pub starved_seconds: Option<f64>,
+    /// The CPU time of the client's threads that post, over the time that passed: 100 is one whole core.
+    pub cpu_percent: Option<f64>,
     /// The round trip that warm-up found. Null under a millisecond.
     pub round_trip_seconds: Option<f64>,
     /// `gbps` over the slower port's rate.
@@ -151,6 +177,8 @@ impl Row {
             size,
             figures,
             settings,
+            loss: None,
+            reverse_loss: None,
             cut_short: false,
             verified: None,
             checked_bytes: 0,

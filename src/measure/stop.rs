@@ -10,6 +10,9 @@ use crate::failure::{fail, failure};
 use crate::interrupt;
 use crate::plan::units::show_duration;
 
+/// Messages that may be lost are given up after this long without any.
+pub const QUIET: Duration = Duration::from_millis(50);
+
 /// What every loop runs under.
 #[derive(Clone, Copy)]
 pub struct LoopContext<'a> {
@@ -18,6 +21,8 @@ pub struct LoopContext<'a> {
     pub timeout: Duration,
     /// The peer runs on this same CPU, so a ping-pong that only spins would time the scheduler.
     pub shares_cpu: bool,
+    /// A poll that finds nothing sleeps for a completion.
+    pub sleeps: bool,
 }
 
 #[derive(Default)]

@@ -1,5 +1,6 @@
 //! One end's threads for a row, each pinned and with queues of its own.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::thread;
@@ -10,8 +11,9 @@ use anyhow::Result;
 use super::bandwidth::{self, BandwidthLoop, Goal};
 use super::intervals::{Timeline, extremes};
 use super::latency::{LatencyLoop, LatencyRole, Until};
+use super::lossy::LossyLoop;
 use super::payload::Payload;
-use super::row::Distribution;
+use super::row::{Distribution, Loss};
 use super::samples::Samples;
 use super::send_window::{self, Pace, SendWindow};
 use super::stop::{LoopContext, stalled};
@@ -30,6 +32,8 @@ pub struct Workers<'a, Q> {
     pub row: RowPlan,
     cpus: &'a [usize],
     pub context: LoopContext<'a>,
+    /// The ticks in which messages have been seen to arrive, since [`Workers::take_arrival_seconds`].
+    arrivals: Option<Range<u64>>,
 }
 
 /// What one direction moved.
@@ -41,6 +45,8 @@ pub struct Throughput {
     /// The longest that any one thread was not running, and that its queues stood empty because it was held up.
     pub off_cpu_seconds: f64,
     pub starved_seconds: f64,
+    /// The CPU time of the threads that posted, over the time that passed.
+    pub cpus_busy: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +61,16 @@ impl Throughput {
         gbps(self.messages as f64 * size as f64, self.seconds)
     }
 
+    /// Only what arrived, at the rate that it arrived. A request that may be lost completes as soon as it is sent.
+    pub fn delivered(self, loss: Loss, arrival_seconds: Option<f64>) -> Self {
+        let arrived = (loss.sent - loss.lost) as f64;
+        let messages = (self.messages as f64 * arrived / loss.sent as f64).round();
+        let seconds = arrival_seconds.map_or(0.0, |seconds| seconds * messages / arrived).max(self.seconds);
+        // The intervals are those of the sender, and say nothing of a receiver that got less.
+        let intervals = self.intervals.filter(|_| loss.lost == 0 && seconds < 1.02 * self.seconds);
+        Self { messages: messages as u64, seconds, intervals, ..self }
+    }
+
     pub fn mpps(&self) -> f64 {
         self.messages as f64 / self.seconds / 1e6
     }
@@ -62,7 +78,7 @@ impl Throughput {
 
 impl<'a, Q: Queues> Workers<'a, Q> {
     pub fn new(per_thread: Vec<Q>, row: RowPlan, cpus: &'a [usize], context: LoopContext<'a>) -> Self {
-        Self { per_thread, row, cpus, context }
+        Self { per_thread, row, cpus, context, arrivals: None }
     }
 
     /// The requests that each of the row's queues has posted.
@@ -75,6 +91,20 @@ impl<'a, Q: Queues> Workers<'a, Q> {
         self.per_thread.iter().map(Q::received).sum()
     }
 
+    pub fn received_by_queue(&self) -> Vec<u64> {
+        let threads = self.per_thread.len();
+        (0..self.row.qps as usize).map(|queue| self.per_thread[queue % threads].received_on(queue / threads)).collect()
+    }
+
+    /// From the first message that [`Workers::receive`] has seen since the last call to the last.
+    pub fn take_arrival_seconds(&mut self) -> Option<f64> {
+        self.arrivals.take().map(|ticks| self.context.clock.seconds(ticks.end - ticks.start))
+    }
+
+    pub fn queues_mut(&mut self) -> &mut [Q] {
+        &mut self.per_thread
+    }
+
     /// Goes on over the same queues with a row that differs in its size, which fits the slots, and its batching.
     pub fn resize(&mut self, row: RowPlan) {
         self.row = row;
@@ -82,10 +112,14 @@ impl<'a, Q: Queues> Workers<'a, Q> {
     }
 
     pub fn warm_up(&mut self) -> Result<Pace> {
+        // It learns the pace of the link, which a limit would hide.
+        let rate = self.row.rate.take();
         let row = self.row;
-        send_window::warm_up(&row, |count, pace| {
+        let pace = send_window::warm_up(&row, |count, pace| {
             Ok(self.stream(Goal::Count(count), &SendWindow::full(&row, pace))?.seconds)
-        })
+        });
+        self.row.rate = rate;
+        pace
     }
 
     pub fn stream(&mut self, goal: Goal, window: &SendWindow) -> Result<Throughput> {
@@ -116,7 +150,9 @@ impl<'a, Q: Queues> Workers<'a, Q> {
             });
         let throughput = self.throughput(&Vec::from_iter(streams.iter().map(BandwidthLoop::timeline)), window.pace);
         let off_cpu = streams.iter().map(|stream| stream.off_cpu).max().unwrap_or_default();
-        (Throughput { off_cpu_seconds: off_cpu.as_secs_f64().min(throughput.seconds), ..throughput }, outcome.map(drop))
+        let off_cpu_seconds = off_cpu.as_secs_f64().min(throughput.seconds);
+        let cpus_busy = streams.iter().map(|stream| stream.share_on_cpu).sum();
+        (Throughput { off_cpu_seconds, cpus_busy, ..throughput }, outcome.map(drop))
     }
 
     /// Takes what the peer sends until each queue has had its total, or with `None` until the peer has something to say.
@@ -127,10 +163,12 @@ impl<'a, Q: Queues> Workers<'a, Q> {
             totals.map(|totals| totals.iter().skip(thread).step_by(threads).fold(0, |sum, n| n.saturating_add(sum)))
         };
         let totals = (0..threads).map(of_thread).collect();
-        let timeline = self.each(totals, ready, |total: Option<u64>, queues, start| {
+        let windows = self.each(totals, ready, |total: Option<u64>, queues, start| {
             bandwidth::receive(queues, &row, total, start, context)
         })?;
-        Ok(self.throughput(&Vec::from_iter(&timeline), Pace::default()))
+        let spans = windows.iter().filter_map(|(timeline, opening)| opening.map(|tick| tick..tick + timeline.end()));
+        self.arrivals = spans.chain(self.arrivals.take()).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+        Ok(self.throughput(&Vec::from_iter(windows.iter().map(|(timeline, _)| timeline)), Pace::default()))
     }
 
     pub fn time_latency(
@@ -145,6 +183,19 @@ impl<'a, Q: Queues> Workers<'a, Q> {
         let depth = self.row.depth();
         let run = |samples, queues: &mut Q, _| {
             LatencyLoop::new(queues, payload.markers(), depth, context).run(role, until, samples)
+        };
+        self.each(vec![samples], ready, run).map(drop)
+    }
+
+    /// A ping-pong that outlives a loss, and so needs a peer that numbers its answers. Without `until`, it follows.
+    pub fn time_lossy_latency(&mut self, until: Option<Until>, samples: &mut Samples, ready: Ready) -> Result<()> {
+        let (context, depth) = (self.context, self.row.depth());
+        let run = |samples, queues: &mut Q, _| {
+            let ping_pong = LossyLoop::new(queues, depth, context);
+            match until {
+                Some(until) => ping_pong.lead(until, samples),
+                None => ping_pong.follow(),
+            }
         };
         self.each(vec![samples], ready, run).map(drop)
     }
@@ -187,6 +238,7 @@ impl<'a, Q: Queues> Workers<'a, Q> {
             messages: threads.iter().map(|thread| thread.messages()).sum(),
             seconds: clock.seconds((closed - opened).max(1)),
             off_cpu_seconds: 0.0,
+            cpus_busy: 0.0,
             starved_seconds: clock.seconds(threads.iter().map(|thread| thread.starved()).max().unwrap_or(0)),
             intervals: extremes(threads, least, clock.ticks(least_time)).map(|found| Intervals {
                 seconds: clock.seconds(found.width),
@@ -300,7 +352,13 @@ mod tests {
     fn stream(second: FakeQueue) -> Result<(u64, Vec<u64>)> {
         let row = RowPlan { qps: 2, threads: 2, bidir: true, ..RowPlan::example(Op::Write, Test::Bw, 8) };
         let stop = &StopSignal::default();
-        let context = LoopContext { clock: Clock::get(), stop, timeout: Duration::from_millis(50), shares_cpu: true };
+        let context = LoopContext {
+            clock: Clock::get(),
+            stop,
+            timeout: Duration::from_millis(50),
+            shares_cpu: true,
+            sleeps: false,
+        };
         let cpu = [nix::sched::sched_getcpu().unwrap()];
         let mut workers = Workers::new(vec![FakeQueue::default(), second], row, &cpu, context);
         Ok((workers.stream(Goal::Count(1001), &SendWindow::full(&row, Pace::default()))?.messages, workers.posted()))

@@ -10,7 +10,7 @@ use crate::failure::{fail, failure};
 use crate::machine::sysfs::Sysfs;
 use crate::plan::units::show_size;
 use crate::plan::{Register, Route};
-use crate::verbs::{MemoryRegion, ProtectionDomain};
+use crate::verbs::{Access, MemoryRegion, ProtectionDomain};
 
 /// Large enough that its move to host memory stands out from other programs' traffic.
 const DEVICE_PROBE_BYTES: u64 = 32 << 20;
@@ -63,7 +63,7 @@ impl Registrar {
             self.allocator.accelerator().and_then(|device| device.pci.clone()).filter(|_| self.route == Route::Dmabuf);
         let in_host = || Sysfs::new().pci(pci.as_deref()?).number("mem_info_gtt_used");
         let before = in_host();
-        let _registration = self.attempt(buffer, 1, true)?;
+        let _registration = self.attempt(buffer, 1, Access::relaxed(true))?;
         if in_host().zip(before).is_some_and(|(after, before)| after >= before + buffer.bytes() / 4 * 3) {
             fail!(
                 Registration,
@@ -80,8 +80,8 @@ impl Registrar {
     }
 
     /// For messages of up to `message` bytes.
-    pub fn register(&self, buffer: &Arc<dyn Buffer>, message: u64, relaxed_ordering: bool) -> Result<MemoryRegion> {
-        self.attempt(buffer, message, relaxed_ordering).map_err(|error| {
+    pub fn register(&self, buffer: &Arc<dyn Buffer>, message: u64, access: Access) -> Result<MemoryRegion> {
+        self.attempt(buffer, message, access).map_err(|error| {
             let size = show_size(buffer.bytes());
             let memory = self.allocator.label();
             let nic = &self.domain.device.name;
@@ -94,10 +94,10 @@ impl Registrar {
         })
     }
 
-    fn attempt(&self, buffer: &Arc<dyn Buffer>, message: u64, relaxed_ordering: bool) -> Result<MemoryRegion> {
+    fn attempt(&self, buffer: &Arc<dyn Buffer>, message: u64, access: Access) -> Result<MemoryRegion> {
         let export = (self.route == Route::Dmabuf).then(|| buffer.export_dmabuf()).transpose();
         let export = export.map_err(|error| failure!(Registration, "By dma-buf: {error}"))?;
-        MemoryRegion::new(&self.domain, buffer, export.as_ref(), message, relaxed_ordering).map_err(|error| {
+        MemoryRegion::new(&self.domain, buffer, export.as_ref(), message, access).map_err(|error| {
             let way = match self.route {
                 Route::Host => "The NIC answered",
                 Route::Dmabuf => "By dma-buf",

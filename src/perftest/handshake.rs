@@ -18,7 +18,7 @@ use crate::session::endpoint::Endpoint;
 use crate::session::preflight;
 use crate::text::warn;
 use crate::transport::Transport;
-use crate::transport::rc::RcTransport;
+use crate::transport::rdma::RdmaTransport;
 use crate::verbs::path;
 
 /// After the version's NUL, where perftest does not look: this end is rdma-gpu-bench, and has this set of further steps.
@@ -32,7 +32,7 @@ const LARGEST_PAGE: u32 = 1 << 20;
 pub struct Handshake {
     pub wire: Wire,
     pub endpoint: Endpoint,
-    pub transport: RcTransport,
+    pub transport: RdmaTransport,
     /// perftest moves small messages around inside the larger of the two ends' pages.
     pub page: u64,
     /// The payload's seed, when the peer is this product and will check it.
@@ -98,9 +98,9 @@ pub fn handshake(invocation: &Invocation, pairs: &PairMap, printer: &Printer) ->
     }
 
     let mut endpoint = Endpoint::new(candidates, Some(&path), invocation.role, 1, &[])?;
-    let mut transport = endpoint.open_rc(path)?;
+    let mut transport = endpoint.open_rdma(path)?;
     endpoint.warnings.iter().for_each(warn);
-    transport.guarantees().check_size(invocation.largest())?;
+    transport.guarantees().check_message(&invocation.row(invocation.largest()))?;
     let seed = is_native.then(|| greet_native_peer(invocation, &wire, &mut transport)).transpose()?;
     Ok(Handshake { wire, endpoint, transport, page: page.into(), seed })
 }
@@ -167,7 +167,7 @@ fn compare_parameters(invocation: &Invocation, wire: &Wire, version: u32, reads_
     parameters::compare(invocation, &theirs, Some(version))
 }
 
-fn greet_native_peer(invocation: &Invocation, wire: &Wire, transport: &mut RcTransport) -> Result<u64> {
+fn greet_native_peer(invocation: &Invocation, wire: &Wire, transport: &mut RdmaTransport) -> Result<u64> {
     let own = NativeHello {
         parameters: parameters::encode(invocation, 0, parameters::LENGTH),
         bidirectional: invocation.flags.bidirectional,

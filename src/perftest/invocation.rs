@@ -58,7 +58,7 @@ impl Program {
                 pings_first: Role::Server,
                 barrier_ends_latency: false,
             },
-            Op::Read => Conventions {
+            Op::Read | Op::FetchAdd | Op::CompareSwap => Conventions {
                 title: "RDMA_Read",
                 verb: 4,
                 long_run: false,
@@ -170,8 +170,11 @@ impl Invocation {
                 signal_every: Some(signal_every),
                 inline,
                 span: None,
+                receive_depth: None,
             },
             min_dip: None,
+            rate: None,
+            qp_type: crate::plan::QpType::Rc,
             seed: 0,
         }
     }

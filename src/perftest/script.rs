@@ -17,7 +17,7 @@ use crate::measure::payload::Payload;
 use crate::plan::{Connect, Role, RowPlan, Test};
 use crate::protocol::wire;
 use crate::transport::Transport;
-use crate::transport::rc::{RcQueues, RcTransport, RemoteArea, RemoteBuffers, RemoteQueuePairs};
+use crate::transport::rdma::{RdmaQueues, RdmaTransport, RemoteArea, RemoteBuffers, RemoteQueuePairs};
 use crate::verbs::{Connection, MrKeys, QpAttrs, RemoteAddr};
 
 struct Script<'a> {
@@ -52,7 +52,7 @@ pub fn run(
 
     let areas = theirs.iter().map(|key| RemoteArea { keys: MrKeys::whole(key.place), start: 0 }).collect();
     let target = seed.map(|_| script.swap_targets(&connection, &payload)).transpose()?.flatten();
-    let queues = RcQueues::new(connection, &room, payload.layout, &RemoteBuffers { areas, target })?;
+    let queues = RdmaQueues::new(connection, &room, payload.layout, &RemoteBuffers { areas, target })?;
     script.after_connecting()?;
     script.measure(
         &mut Traffic::new(invocation, &wire, &endpoint, transport.guarantees(), queues, payload, seed.is_some()),
@@ -62,7 +62,7 @@ pub fn run(
     Ok(())
 }
 
-fn keys(invocation: &Invocation, transport: &RcTransport, connection: &Connection, payload: &Payload) -> Vec<Key> {
+fn keys(invocation: &Invocation, transport: &RdmaTransport, connection: &Connection, payload: &Payload) -> Vec<Key> {
     let side = transport.near();
     let op = invocation.program.op;
     let key = |(queue, id)| Key {
@@ -88,7 +88,7 @@ impl Script<'_> {
         self.swap_key(&self.keys[0], meanwhile).map(drop)
     }
 
-    fn connect(&self, transport: &RcTransport, connection: &mut Connection) -> Result<(Vec<Key>, QpAttrs)> {
+    fn connect(&self, transport: &RdmaTransport, connection: &mut Connection) -> Result<(Vec<Key>, QpAttrs)> {
         if self.invocation.program.test == Test::Lat && self.invocation.program.op.needs().addresses_peer {
             self.barrier(&mut || Ok(()))?;
         }

@@ -13,7 +13,7 @@ use crate::measure::payload::Payload;
 use crate::plan::{Connect, Test};
 use crate::session::endpoint::Endpoint;
 use crate::text::printable;
-use crate::transport::rc::RcTransport;
+use crate::transport::rdma::RdmaTransport;
 use crate::verbs::{Connection, LinkLayer, QpAttrs};
 
 const RULE: &str = "---------------------------------------------------------------------------------------\n";
@@ -27,7 +27,7 @@ pub type Setting = (&'static str, &'static str, Value);
 pub fn settings(
     invocation: &Invocation,
     endpoint: &Endpoint,
-    transport: &RcTransport,
+    transport: &RdmaTransport,
     attrs: &QpAttrs,
     connection: &Connection,
     checked: bool,

@@ -20,7 +20,7 @@ use crate::measure::workers::{Ready, Throughput, Workers};
 use crate::plan::{Length, Test};
 use crate::session::endpoint::Endpoint;
 use crate::transport::Guarantees;
-use crate::transport::rc::RcQueues;
+use crate::transport::rdma::RdmaQueues;
 
 /// What a counted run is allowed for each message and each byte, where the port has no counter to show its progress.
 const SLOWEST_MESSAGE_SECONDS: f64 = 10e-6;
@@ -33,12 +33,12 @@ pub struct Traffic<'a> {
     wire: &'a Wire,
     endpoint: &'a Endpoint,
     guarantees: Guarantees,
-    workers: Workers<'a, RcQueues>,
+    workers: Workers<'a, RdmaQueues>,
     payload: Payload,
     /// The peer is this product, so the payload is checked.
     checks: bool,
     /// The messages that each queue pair has brought to this end.
-    landed: Vec<u64>,
+    landed: verify::Counts,
     pace: Pace,
     /// This end has finished a direction whose opposite may still be running.
     peer_may_run: bool,
@@ -50,7 +50,7 @@ impl<'a> Traffic<'a> {
         wire: &'a Wire,
         endpoint: &'a Endpoint,
         guarantees: Guarantees,
-        queues: Vec<RcQueues>,
+        queues: Vec<RdmaQueues>,
         payload: Payload,
         checks: bool,
     ) -> Self {
@@ -59,9 +59,10 @@ impl<'a> Traffic<'a> {
             stop: &wire.stop,
             timeout: invocation.options.timeout,
             shares_cpu: false,
+            sleeps: false,
         };
         let workers = Workers::new(queues, invocation.row(invocation.largest()), &endpoint.claim.cpus, context);
-        let landed = vec![0; invocation.flags.qp as usize];
+        let landed = verify::Counts::none(&workers.row);
         Self {
             invocation,
             wire,
@@ -99,7 +100,7 @@ impl<'a> Traffic<'a> {
         self.payload.restart(size, if row.is_ping_pong() { self.workers.posted()[0] } else { 0 });
         if self.checks {
             self.landed = self.swap_counts()?;
-            self.payload.fill(&self.landed)?;
+            self.payload.fill(self.landed.landed(&row))?;
             self.wire.exchange_ext("readiness", &(), &mut || Ok(()))?;
         }
         Ok(())
@@ -137,7 +138,7 @@ impl<'a> Traffic<'a> {
     /// What each queue pair will have brought once this size is over, unless it is timed.
     fn totals(&self) -> Option<Vec<u64>> {
         let sizes = self.invocation.sizes.iter().take_while(|size| **size <= self.workers.row.size).count() as u64;
-        self.invocation.iters.map(|iters| vec![sizes * u64::from(iters); self.landed.len()])
+        self.invocation.iters.map(|iters| vec![sizes * u64::from(iters); self.landed.own.len()])
     }
 
     fn stream(&mut self) -> Result<Measured> {
@@ -271,7 +272,7 @@ impl<'a> Traffic<'a> {
     }
 
     /// How many messages each queue pair has brought to this end's target, once neither end has any in flight.
-    fn swap_counts(&mut self) -> Result<Vec<u64>> {
+    fn swap_counts(&mut self) -> Result<verify::Counts> {
         let wire = self.wire;
         wire.exchange_ext("end of traffic", &(), &mut || self.keep_up().and_then(|()| self.await_client()))?;
         let theirs = wire.exchange_ext("count", &self.workers.posted(), &mut || Ok(()))?;

@@ -1,7 +1,7 @@
 //! How requests are grouped into post calls and into completions.
 
 /// Past this many requests, a longer chain saves nothing more.
-const LONGEST_CHOSEN: u32 = 16;
+const LONGEST_CHOSEN: u32 = 32;
 /// A group of this many bytes keeps a fast link busy for longer than it takes to post the next.
 const GROUP_BYTES: u64 = 128 << 10;
 
@@ -30,13 +30,17 @@ impl Batching {
 
     /// In a shallower queue, unsignalled requests could leave no room for the batch that signals.
     pub fn least_depth(self) -> u32 {
-        let mut common = self.batch;
-        let mut rest = self.signal_every;
-        while rest != 0 {
-            (common, rest) = (rest, common % rest);
-        }
-        self.signal_every - common + self.batch
+        self.signal_every - common_divisor(self.batch.into(), self.signal_every.into()) as u32 + self.batch
     }
+
+    /// After this many batches, requests that go round `slots` are at the same slots again.
+    pub fn batches_to_repeat(self, slots: u64) -> u64 {
+        slots / common_divisor(slots, self.batch.into())
+    }
+}
+
+fn common_divisor(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { common_divisor(b, a % b) }
 }
 
 fn largest_divisor(number: u32, most: u32) -> u32 {
@@ -51,23 +55,32 @@ mod tests {
 
     #[test]
     fn small_messages_are_grouped_and_large_ones_are_not() {
-        assert_eq!(Batching::choose(8, 128, None, None), Batching { batch: 16, signal_every: 16 });
+        assert_eq!(Batching::choose(8, 128, None, None), Batching { batch: 32, signal_every: 32 });
         assert_eq!(Batching::choose(1 << 20, 128, None, None), Batching::SINGLE);
-        assert_eq!(Batching::choose(8, 128, None, Some(100)), Batching { batch: 10, signal_every: 100 });
+        assert_eq!(Batching::choose(8, 128, None, Some(100)), Batching { batch: 25, signal_every: 100 });
         assert_eq!(Batching { batch: 32, signal_every: 100 }.least_depth(), 128);
     }
 
+    #[test]
+    fn batches_repeat_once_they_end_where_the_slots_do() {
+        let batches = |batch, slots| Batching { batch, signal_every: batch }.batches_to_repeat(slots);
+        assert_eq!(
+            [batches(32, 64), batches(32, 1), batches(1, 64), batches(25, 64), batches(10, 4)],
+            [2, 1, 64, 64, 2]
+        );
+    }
+
     proptest! {
-            #[test]
-            fn a_chosen_value_fits_a_quarter_of_the_depth(size in 1..1u64 << 24, depth in 1..600u32, given in 1..600u32, which in 0..3) {
-                let given = given.min(depth);
-                let batch = (which == 1).then_some(given);
-    let signal_every = (which == 2).then_some(given);
-                let batching = Batching::choose(size, depth, batch, signal_every);
-    let quarter = (depth / 4).max(1);
-                prop_assert!(batch.map_or(batching.batch <= quarter, |given| batching.batch == given));
-                prop_assert!(signal_every.map_or(batching.signal_every <= quarter, |given| batching.signal_every == given));
-                prop_assert!(batching.least_depth() <= depth);
-            }
+        #[test]
+        fn a_chosen_value_fits_a_quarter_of_the_depth(size in 1..1u64 << 24, depth in 1..600u32, given in 1..600u32, which in 0..3) {
+            let given = given.min(depth);
+            let batch = (which == 1).then_some(given);
+            let signal_every = (which == 2).then_some(given);
+            let batching = Batching::choose(size, depth, batch, signal_every);
+            let quarter = (depth / 4).max(1);
+            prop_assert!(batch.map_or(batching.batch <= quarter, |given| batching.batch == given));
+            prop_assert!(signal_every.map_or(batching.signal_every <= quarter, |given| batching.signal_every == given));
+            prop_assert!(batching.least_depth() <= depth);
         }
+    }
 }

@@ -8,6 +8,7 @@ use clap::ValueEnum;
 
 use serde::{Deserialize, Serialize};
 
+use super::Op;
 use crate::failure::fail;
 use crate::words::{as_text, words};
 
@@ -36,8 +37,49 @@ words! {
     #[derive(ValueEnum)]
     Connect { Direct, Cm }
 
+    /// The transport service of a queue pair: reliable or unreliable connection, unreliable datagram, or EFA's scalable
+    /// reliable datagram.
+    #[derive(ValueEnum, Default)]
+    QpType { #[default] Rc, Uc, Ud, Srd }
+
+    /// Who writes the NIC's work requests: its library, or this program.
+    #[derive(ValueEnum)]
+    Post { Verbs, Direct }
+
     /// Which end of a run. The client initiates.
     Role { Client, Server }
+}
+
+impl QpType {
+    /// As the field writes it.
+    pub fn name(self) -> &'static str {
+        match self {
+            QpType::Rc => "RC",
+            QpType::Uc => "UC",
+            QpType::Ud => "UD",
+            QpType::Srd => "SRD",
+        }
+    }
+
+    /// A message that completed has arrived, exactly once.
+    pub fn is_reliable(self) -> bool {
+        matches!(self, QpType::Rc | QpType::Srd)
+    }
+
+    /// Each request names its destination.
+    pub fn is_datagram(self) -> bool {
+        matches!(self, QpType::Ud | QpType::Srd)
+    }
+
+    pub fn offers(self, op: Op) -> bool {
+        let needs = op.needs();
+        match self {
+            QpType::Rc => true,
+            QpType::Uc => !needs.returns_payload,
+            QpType::Ud => !needs.addresses_peer,
+            QpType::Srd => !needs.is_atomic,
+        }
+    }
 }
 
 impl Role {

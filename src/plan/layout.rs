@@ -38,6 +38,15 @@ impl Layout {
         Self { stride, slots, area, half, source, target, bytes: target.unwrap_or(0) + half }
     }
 
+    /// The span in which small messages walk through the cache lines of a page, as perftest's do. A NIC serializes its
+    /// accesses to one line. `None` for messages of over half a page.
+    pub fn walking_span(size: u64, qps: u32) -> Option<u64> {
+        let stride = size.checked_next_multiple_of(CACHE_LINE)?;
+        // A power of two, so that whole batches go round the slots.
+        let slots = 1 << PAGE.checked_div(stride)?.checked_ilog2()?;
+        (slots > 1).then(|| slots * stride * u64::from(qps))
+    }
+
     /// Where a queue pair's area starts in a half.
     pub fn area(&self, queue: usize) -> u64 {
         queue as u64 * self.area
@@ -99,6 +108,17 @@ mod tests {
         }
         let unspanned = Layout::new(&RowPlan { qps: 2, ..RowPlan::example(Op::Write, Test::Bw, 4097) }, Role::Client);
         assert_eq!((unspanned.stride, unspanned.slots, unspanned.slot(1, 7)), (4160, 1, 8192));
+    }
+
+    #[test]
+    fn messages_of_up_to_half_a_page_walk_through_it() {
+        let slots = |size| {
+            let tuning = Tuning { span: Layout::walking_span(size, 3), ..Tuning::default() };
+            let layout =
+                Layout::new(&RowPlan { qps: 3, tuning, ..RowPlan::example(Op::Write, Test::Bw, size) }, Role::Client);
+            (layout.slots, layout.bytes)
+        };
+        assert_eq!([8, 64, 65, 300, 2048, 2049].map(slots), [64, 64, 32, 8, 2, 1].map(|slots| (slots, 3 * PAGE)));
     }
 
     proptest! {

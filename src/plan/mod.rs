@@ -1,5 +1,6 @@
 //! A checked, immutable description of a run, and the units that it is typed in.
 
+mod abilities;
 mod batching;
 mod choice;
 mod layout;
@@ -11,11 +12,14 @@ mod run;
 mod sweep;
 pub mod units;
 
+pub use abilities::Abilities;
 pub use batching::Batching;
-pub use choice::{Accelerator, Connect, Memory, NicChoice, Notify, Register, Role, Route, Test, TransportKind, Verify};
+pub use choice::{
+    Accelerator, Connect, Memory, NicChoice, Notify, Post, QpType, Register, Role, Route, Test, TransportKind, Verify,
+};
 pub use layout::Layout;
 pub use limits::Limits;
-pub use operation::{Needs, Op, Timing};
+pub use operation::{ATOMIC_BYTES, Needs, Op, Timing};
 pub use options::{PathOptions, Placement};
 pub use row::{Length, MAX_BATCH, MAX_DEPTH, MAX_QPS, MAX_THREADS, RowPlan, Tuning};
 pub use run::{Plan, Step};

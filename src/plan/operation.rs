@@ -6,8 +6,11 @@ use crate::words::words;
 
 words! {
     #[derive(ValueEnum)]
-    Op { Write, Read, Send }
+    Op { Write, Read, Send, FetchAdd, CompareSwap }
 }
+
+/// The size of every atomic operation.
+pub const ATOMIC_BYTES: u64 = 8;
 
 /// All that the rest of the program may assume of an operation. No other code compares an [`Op`] with a variant.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,8 +27,8 @@ pub struct Needs {
     pub may_inline: bool,
     /// Each request takes one of the few responder resources of the peer's queue pair (`max_rd_atomic`).
     pub responder_resource: bool,
-    /// Only a reliable transport offers it.
-    pub reliable_transport: bool,
+    /// Each request raises a word of the peer's memory by one, and returns what that word held.
+    pub is_atomic: bool,
     pub latency: Timing,
 }
 
@@ -48,7 +51,7 @@ impl Op {
                 takes_notify: true,
                 may_inline: true,
                 responder_resource: false,
-                reliable_transport: false,
+                is_atomic: false,
                 latency: Timing::PingPong,
             },
             Op::Read => Needs {
@@ -58,7 +61,7 @@ impl Op {
                 takes_notify: false,
                 may_inline: false,
                 responder_resource: true,
-                reliable_transport: true,
+                is_atomic: false,
                 latency: Timing::RoundTrip,
             },
             Op::Send => Needs {
@@ -68,9 +71,10 @@ impl Op {
                 takes_notify: false,
                 may_inline: true,
                 responder_resource: false,
-                reliable_transport: false,
+                is_atomic: false,
                 latency: Timing::PingPong,
             },
+            Op::FetchAdd | Op::CompareSwap => Needs { is_atomic: true, ..Op::Read.needs() },
         }
     }
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use backends::Kind;
 use serde::{Deserialize, Serialize};
 
-use super::{Connect, Memory, NicChoice, Register, TransportKind};
+use super::{Connect, Memory, NicChoice, Post, QpType, Register, TransportKind};
 use crate::failure::fail;
 
 /// What concerns one end. What is left out is chosen there.
@@ -31,6 +31,11 @@ pub struct Placement {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PathOptions {
     pub transport: TransportKind,
+    /// By default RC, and SRD on EFA.
+    pub qp_type: Option<QpType>,
+    pub post: Option<Post>,
+    /// A thread sleeps on a completion channel while it has no completion.
+    pub events: bool,
     pub connect: Option<Connect>,
     pub mtu: Option<u32>,
     pub traffic_class: Option<u8>,
@@ -48,6 +53,9 @@ impl Default for PathOptions {
     fn default() -> Self {
         Self {
             transport: TransportKind::Verbs,
+            qp_type: None,
+            post: None,
+            events: false,
             connect: None,
             mtu: None,
             traffic_class: None,
@@ -66,7 +74,15 @@ impl PathOptions {
     /// It has 20 bits.
     pub const HIGHEST_FLOW_LABEL: u32 = 0xf_ffff;
 
+    pub fn posts_directly(&self) -> bool {
+        self.post == Some(Post::Direct)
+    }
+
     pub fn check(&self) -> Result<()> {
+        self.check_for(self.qp_type.unwrap_or_default())?;
+        if self.posts_directly() && self.events {
+            fail!(Usage, "--post direct reads its completions itself, so it cannot sleep for --events");
+        }
         if self.flow_labels.iter().any(|label| *label > Self::HIGHEST_FLOW_LABEL) {
             fail!(Usage, "--flow-label is out of range; give 0 to {}", Self::HIGHEST_FLOW_LABEL);
         }
@@ -83,6 +99,19 @@ impl PathOptions {
             fail!(Usage, "--sl is out of range; give 0 to 15");
         }
         Ok(())
+    }
+
+    /// Refuses what only a reliable connection has.
+    pub fn check_for(&self, qp_type: QpType) -> Result<()> {
+        let flags = [
+            ("--post direct", self.posts_directly()),
+            ("--connect cm", self.connect == Some(Connect::Cm)),
+            ("--ack-timeout", self.ack_timeout.is_some()),
+        ];
+        match flags.iter().find(|(_, given)| *given && qp_type != QpType::Rc) {
+            Some((flag, _)) => fail!(Usage, "{flag} is for RC queue pairs, and these are {}", qp_type.name()),
+            None => Ok(()),
+        }
     }
 }
 

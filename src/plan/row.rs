@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::units::{MAX_DURATION, show_size};
-use super::{Batching, Notify, Op, Role, Test, Timing, Verify};
+use super::{ATOMIC_BYTES, Batching, Notify, Op, QpType, Role, Test, Timing, Verify};
 use crate::failure::fail;
 
 pub const MAX_QPS: u32 = 1024;
@@ -16,6 +17,10 @@ pub const MAX_BATCH: u32 = 1024;
 const DEFAULT_DEPTH: u32 = 128;
 /// Receives kept posted, as a multiple of the depth.
 const RECEIVE_FACTOR: u32 = 4;
+/// Where a message that finds no receive is dropped, a thread's queue pairs hold this many between them.
+const UNRELIABLE_RECEIVES: u32 = 4096;
+/// Under a rate limit, a batch holds no more than is due in this time.
+const BURST_SECONDS: f64 = 100e-6;
 const SHORTEST_DIP: Duration = Duration::from_millis(1);
 /// The specification's limit on a message.
 const MAX_SIZE: u64 = 1 << 31;
@@ -23,7 +28,6 @@ const MAX_SPAN: u64 = 1 << 40;
 const MAX_ITERS: u64 = 1 << 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-
 pub enum Length {
     Time(Duration),
     Count(u64),
@@ -33,30 +37,34 @@ pub enum Length {
 pub struct RowPlan {
     pub op: Op,
     pub test: Test,
+    pub qp_type: QpType,
     pub size: u64,
     pub length: Length,
     pub qps: u32,
     pub threads: u32,
     pub bidir: bool,
-    /// For writes that the target must learn of.
+    /// For writes that the target must learn of, and for unreliable messages that carry their number.
     pub notify: Option<Notify>,
     pub verify: Verify,
     pub tuning: Tuning,
     /// The least interval: how long a dip must last to count in full.
     pub min_dip: Option<Duration>,
+    /// The most messages that one end sends in a second.
+    pub rate: Option<f64>,
     /// The payload's pattern is computed from it.
     pub seed: u64,
 }
 
 /// What is left out is chosen.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-
 pub struct Tuning {
     pub depth: Option<u32>,
     pub batch: Option<u32>,
     pub signal_every: Option<u32>,
     pub inline: Option<u32>,
     pub span: Option<u64>,
+    /// Only perftest's flags give it, each for its own end.
+    pub receive_depth: Option<u32>,
 }
 
 impl RowPlan {
@@ -84,6 +92,14 @@ impl RowPlan {
         if self.min_dip.is_some_and(|dip| !(SHORTEST_DIP..=MAX_DURATION).contains(&dip)) {
             fail!(Usage, "--min-dip is out of range; give 1ms or more");
         }
+        if self.op.needs().is_atomic && size != ATOMIC_BYTES {
+            fail!(Usage, "{} moves {ATOMIC_BYTES} bytes, and no other size; give --size {ATOMIC_BYTES}", self.op);
+        }
+        if !self.qp_type.offers(self.op) {
+            let others = Op::value_variants().iter().filter(|op| self.qp_type.offers(**op)).map(Op::to_string);
+            let others = others.collect::<Vec<_>>().join(" or ");
+            fail!(Usage, "{} has no {}; use --op {others}", self.qp_type.name(), self.op);
+        }
         if threads > qps {
             fail!(Usage, "--threads {threads} needs a queue pair for each thread; raise --qps from {qps}");
         }
@@ -103,7 +119,10 @@ impl RowPlan {
         let takes_notify = self.op.needs().takes_notify;
         let fits = match self.test {
             Test::Bw => self.notify != Some(Notify::Poll) && (takes_notify || self.notify.is_none()),
-            Test::Lat => self.threads == 1 && !self.bidir && self.notify.is_some() == takes_notify,
+            Test::Lat => {
+                let is_numbered = !self.qp_type.is_reliable() && self.notify == Some(Notify::Immediate);
+                self.threads == 1 && !self.bidir && (self.notify.is_some() == takes_notify || is_numbered)
+            }
             Test::Reg => false,
         };
         if !fits {
@@ -118,11 +137,14 @@ impl RowPlan {
 
     /// The receives that a queue pair should hold, at an end that posts any.
     pub fn receive_depth(&self) -> u32 {
-        self.depth() * RECEIVE_FACTOR
+        let against_drops = if self.qp_type.is_reliable() { 0 } else { UNRELIABLE_RECEIVES * self.threads / self.qps };
+        self.tuning.receive_depth.unwrap_or((self.depth() * RECEIVE_FACTOR).max(against_drops.min(UNRELIABLE_RECEIVES)))
     }
 
     /// For a queue that holds `in_flight` requests.
     pub fn batching(&self, in_flight: u32) -> Batching {
+        // What is chosen is at most a quarter of what is in flight.
+        let in_flight = self.rate.map_or(in_flight, |rate| in_flight.min((4.0 * rate * BURST_SECONDS) as u32));
         match self.test {
             Test::Bw => Batching::choose(self.size, in_flight, self.tuning.batch, self.tuning.signal_every),
             _ => Batching::SINGLE,
@@ -131,6 +153,21 @@ impl RowPlan {
 
     pub fn is_ping_pong(&self) -> bool {
         self.test == Test::Lat && self.op.needs().latency == Timing::PingPong
+    }
+
+    /// The nth receive may take another message than the nth, so every message of a queue pair has the same bytes.
+    pub fn mixes_slots(&self) -> bool {
+        self.op.needs().consumes_receive && self.qp_type != QpType::Rc
+    }
+
+    /// Messages may be lost, and receives tell how many were not.
+    pub fn counts_loss(&self) -> bool {
+        !self.qp_type.is_reliable() && self.receives(Role::Server)
+    }
+
+    /// What each word that atomics work on holds at first.
+    pub fn first_count(&self) -> u64 {
+        self.seed
     }
 
     /// Whether this end posts requests.
@@ -156,6 +193,7 @@ impl RowPlan {
         Self {
             op,
             test,
+            qp_type: QpType::Rc,
             size,
             length: Length::Time(Duration::from_millis(250)),
             qps: 1,
@@ -165,6 +203,7 @@ impl RowPlan {
             verify: Verify::End,
             tuning: Tuning::default(),
             min_dip: None,
+            rate: None,
             seed: 0,
         }
     }

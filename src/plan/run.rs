@@ -5,8 +5,8 @@ use backends::Kind;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Connect, Layout, Length, Limits, Notify, PathOptions, Placement, Register, Role, RowPlan, Sweep, Test,
-    TransportKind, Verify,
+    Abilities, Connect, Layout, Length, Limits, Notify, PathOptions, Placement, QpType, Register, Role, RowPlan, Sweep,
+    Test, TransportKind, Verify,
 };
 use crate::failure::fail;
 
@@ -64,6 +64,13 @@ impl Plan {
         refuse_unless(bandwidth, &for_bandwidth, "covers no row; add bw to --test")?;
         let for_latency = [("--max-latency", self.limits.max_latency_us.is_some())];
         refuse_unless(latency, &for_latency, "covers no row; add lat to --test")?;
+        let poll = [("--notify poll", sweep.notify == Some(Notify::Poll))];
+        refuse_unless(!self.options.events, &poll, "never sleeps, so it cannot go with --events")?;
+        let is_reliable = self.options.qp_type.is_none_or(QpType::is_reliable);
+        refuse_unless(is_reliable, &poll, "cannot tell a lost write from a late one; use --notify immediate")?;
+        let direct = [("--post direct", self.options.posts_directly())];
+        let has_atomics = sweep.ops.iter().any(|op| op.needs().is_atomic);
+        refuse_unless(!has_atomics, &direct, "writes, reads and sends, and has no atomics")?;
         let notify = [("--notify", sweep.notify.is_some())];
         let notifies = latency && sweep.ops.iter().any(|op| op.needs().takes_notify);
         refuse_unless(notifies, &notify, "concerns write latency, which is not run")?;
@@ -71,7 +78,7 @@ impl Plan {
         refuse_unless(
             sweep.ops.iter().any(|op| op.needs().may_inline),
             &inline,
-            "cannot be met: a read is never inline",
+            "cannot be met: only a write or a send is ever inline",
         )?;
         let intervals =
             [("--min-interval-gbps", self.limits.min_interval_gbps.is_some()), ("--min-dip", sweep.min_dip.is_some())];
@@ -96,6 +103,10 @@ impl Plan {
             ("--nic", either(|end| end.nic.is_some())),
             ("--gid-index", either(|end| end.gid_index.is_some())),
             ("--register", either(|end| end.register.is_some_and(|route| route != Register::Auto))),
+            ("--qp-type", self.options.qp_type.is_some()),
+            ("--post", self.options.post.is_some()),
+            ("--events", self.options.events),
+            ("an atomic --op", self.any_sweep(|sweep| sweep.ops.iter().any(|op| op.needs().is_atomic))),
             ("--connect", self.options.connect.is_some()),
             ("--tclass", self.options.traffic_class.is_some()),
             ("--no-relaxed-ordering", !self.options.relaxed_ordering),
@@ -131,34 +142,45 @@ impl Plan {
     }
 
     /// The rows in their order. `peer` is the peer's kind of memory.
-    pub fn steps(&self, peer: Kind, seed: u64) -> Vec<Step> {
-        let pollable = match self.options.transport {
-            TransportKind::Verbs => [self.local.kind(), peer] == [Kind::Host; 2],
-            TransportKind::Tcp => false,
-        };
+    pub fn steps(&self, peer: Kind, abilities: &Abilities, seed: u64) -> Vec<Step> {
+        let is_verbs = self.options.transport == TransportKind::Verbs;
+        let is_in_host = [self.local.kind(), peer] == [Kind::Host; 2];
+        let pollable = is_verbs && is_in_host && abilities.qp_type == QpType::Rc && !self.options.events;
         let notify = if pollable { Notify::Poll } else { Notify::Immediate };
         let mut steps = Vec::new();
         // Registering comes last, when the server is no longer needed.
         for test in [Test::Bw, Test::Lat, Test::Reg] {
             for sweep in self.sweeps.iter().filter(|sweep| sweep.tests.contains(&test)) {
-                let sizes = sweep.sizes_of(test, self.limits.any());
+                let sizes = |op| sweep.sizes_of(op, test, self.limits.any(), abilities);
                 if test == Test::Reg {
-                    steps.extend(sizes.iter().map(|&size| Step::Register { size, length: sweep.length }));
+                    steps.extend(sizes(None).into_iter().map(|size| Step::Register { size, length: sweep.length }));
                     continue;
                 }
-                for (&op, &size) in sweep.ops.iter().flat_map(|op| sizes.iter().map(move |size| (op, size))) {
-                    // Memory that is used again must not hold the pattern that the next row expects.
-                    let seed = seed.wrapping_add(2 * steps.len() as u64);
-                    steps.push(Step::Transfer(sweep.row(op, test, size, notify, seed)));
+                for op in sweep.ops_within(abilities) {
+                    for size in sizes(Some(op)) {
+                        // Memory that is used again must not hold the pattern that the next row expects.
+                        let seed = seed.wrapping_add(2 * steps.len() as u64);
+                        let row = RowPlan { seed, ..sweep.row(op, test, size, notify, abilities) };
+                        steps.push(Step::Transfer(if is_verbs { row.walking() } else { row }));
+                    }
                 }
             }
         }
         steps
     }
 
-    /// The rows that move data. Their sizes and layouts do not depend on the peer's memory or on the seed.
+    /// Which operation is measured in place of one that these NICs lack, and why.
+    pub fn substitution(&self, abilities: &Abilities) -> Option<String> {
+        self.sweeps.iter().filter(|sweep| sweep.any_op).find_map(|sweep| {
+            let reason = sweep.ops.iter().find_map(|op| abilities.why_not(*op))?;
+            Some(format!("{reason}; {}s are measured instead", sweep.ops_within(abilities).first()?))
+        })
+    }
+
+    /// The rows that move data, between NICs that lack nothing. Whatever takes their place needs no more memory.
     pub fn rows(&self) -> Vec<RowPlan> {
-        self.steps(Kind::Host, 0).iter().filter_map(Step::transfer).collect()
+        let abilities = Abilities { qp_type: self.options.qp_type.unwrap_or_default(), ..Abilities::default() };
+        self.steps(Kind::Host, &abilities, 0).iter().filter_map(Step::transfer).collect()
     }
 
     /// The most buffer memory that any row needs at one end.

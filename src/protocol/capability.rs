@@ -4,7 +4,7 @@ use anyhow::Result;
 use strum::VariantArray;
 
 use crate::failure::fail;
-use crate::plan::{Op, Plan, TransportKind};
+use crate::plan::{Op, Plan, Post, QpType, TransportKind};
 
 /// Its name in kebab case is what goes on the wire, and never changes.
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString, VariantArray)]
@@ -13,6 +13,12 @@ pub enum Capability {
     AckTimeout,
     MinDip,
     FlowLabel,
+    Atomics,
+    Uc,
+    Ud,
+    Srd,
+    Events,
+    PostDirect,
 }
 
 /// What the other end said of itself.
@@ -35,12 +41,25 @@ impl Capability {
             Capability::AckTimeout => "--ack-timeout",
             Capability::FlowLabel => "--flow-label",
             Capability::MinDip => "--min-dip with --bidir",
+            Capability::Atomics => "atomic operations (--op fetch-add and compare-swap)",
+            Capability::Uc => "--qp-type uc",
+            Capability::Ud => "--qp-type ud",
+            Capability::Srd => "SRD, which EFA needs",
+            Capability::Events => "--events",
+            Capability::PostDirect => "--post direct",
         }
     }
 
     fn needed_by(plan: &Plan) -> Vec<Self> {
         let of_op = |op: &Op| match op {
             Op::Write | Op::Read | Op::Send => None,
+            Op::FetchAdd | Op::CompareSwap => Some(Capability::Atomics),
+        };
+        let of_qp_type = match plan.options.qp_type.unwrap_or_default() {
+            QpType::Rc => None,
+            QpType::Uc => Some(Capability::Uc),
+            QpType::Ud => Some(Capability::Ud),
+            QpType::Srd => Some(Capability::Srd),
         };
         let of_transport = match plan.options.transport {
             TransportKind::Verbs | TransportKind::Tcp => None,
@@ -51,6 +70,9 @@ impl Capability {
         let ops = plan.sweeps.iter().flat_map(|sweep| &sweep.ops);
         ops.filter_map(of_op)
             .chain(of_transport)
+            .chain(of_qp_type)
+            .chain(plan.options.events.then_some(Capability::Events))
+            .chain((plan.options.post == Some(Post::Direct)).then_some(Capability::PostDirect))
             .chain(of_options)
             .chain(plan.options.flow_labels.first().map(|_| Capability::FlowLabel))
             .chain(of_sweeps.then_some(Capability::MinDip))
@@ -69,7 +91,8 @@ impl PeerInfo {
         if let Some(lacking) = Capability::needed_by(plan).into_iter().find(|it| !self.capabilities.contains(it)) {
             let release = &self.release;
             let flag = lacking.flag();
-            fail!(Unsupported, "the server is version {release}, which has no {flag}; upgrade it, or leave that out");
+            let other_way = if lacking == Capability::Srd { "" } else { ", or leave that out" };
+            fail!(Unsupported, "the server is version {release}, which has no {flag}; upgrade it{other_way}");
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::wire::{
-    Length, Offer, Path, PathOptions, PayloadCheck, Placement, RcAddress, Rendezvous, RowPlan, Throughput,
+    Length, Offer, Path, PathOptions, PayloadCheck, Placement, RdmaAddress, Rendezvous, RowPlan, Throughput,
 };
 use crate::failure::Failure;
 use crate::machine::ceiling::Ceiling;
@@ -33,7 +33,7 @@ pub enum Message {
     Finish(Option<Ceiling>),
 
     // Within a row.
-    Queues(RcAddress),
+    Queues(RdmaAddress),
     Sockets(Rendezvous),
     /// A round of this length follows, or the row is over.
     Round(Option<Length>),
@@ -41,6 +41,8 @@ pub enum Message {
     /// Under `--bidir`: this end's window has closed.
     Closed,
     Drained(Drained),
+    /// After both ends have drained, where messages may be lost.
+    Arrived(Arrived),
     Flushed,
     Checked(PayloadCheck),
 
@@ -99,6 +101,14 @@ pub struct Drained {
     /// By each queue, since the row began.
     pub posted: Vec<u64>,
     pub window: Option<Throughput>,
+}
+
+/// What one end has received in a round.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Arrived {
+    pub messages: u64,
+    /// From the first of them to the last, at an end that did nothing else.
+    pub seconds: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

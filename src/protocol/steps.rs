@@ -7,15 +7,15 @@ use super::message::{Message, take};
 use crate::measure::payload::PayloadCheck;
 use crate::measure::verify::CheckPeer;
 use crate::transport::Peer;
-use crate::transport::rc::RcAddress;
+use crate::transport::rdma::RdmaAddress;
 use crate::verbs::Rendezvous;
 
-impl Peer<RcAddress> for Channel {
-    fn tell(&self, address: RcAddress) -> Result<()> {
+impl Peer<RdmaAddress> for Channel {
+    fn tell(&self, address: RdmaAddress) -> Result<()> {
         self.send(Message::Queues(address.into()))
     }
 
-    fn hear(&self) -> Result<RcAddress> {
+    fn hear(&self) -> Result<RdmaAddress> {
         Ok(take!(self.receive()?, Message::Queues(address) => address.into()))
     }
 

@@ -11,8 +11,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::measure::{payload, workers};
-use crate::plan::{self, Connect, Memory, NicChoice, Notify, Op, Register, Test, TransportKind, Verify};
-use crate::transport::rc;
+use crate::plan::{self, Connect, Memory, NicChoice, Notify, Op, Post, QpType, Register, Test, TransportKind, Verify};
+use crate::transport::rdma;
 use crate::verbs::{self, LinkLayer, PortState, path};
 
 /// Declares a struct of the wire, and its conversions from and to the program's own. A field that is added to that one
@@ -87,6 +87,12 @@ mirror! {
     #[serde(deny_unknown_fields)]
     PathOptions = plan::PathOptions {
         transport: TransportKind,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        qp_type: Option<QpType>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        post: Option<Post>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        events: bool,
         connect: Option<Connect>,
         mtu: Option<u32>,
         traffic_class: Option<u8>,
@@ -126,7 +132,7 @@ mirror! {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         min_dip: Option<Duration>,
         seed: u64,
-    };
+    } local { qp_type, rate };
 
     #[serde(deny_unknown_fields)]
     Tuning = plan::Tuning {
@@ -135,7 +141,7 @@ mirror! {
         signal_every: Option<u32>,
         inline: Option<u32>,
         span: Option<u64>,
-    };
+    } local { receive_depth };
 
     Offer = path::Offer { gid_forced: bool, hint: Option<IpAddr> } lists { ports: PortAttributes };
 
@@ -156,12 +162,16 @@ mirror! {
         grh_required: bool,
         reads_initiated: u8,
         reads_served: u8,
+        #[serde(default)]
+        atomics: bool,
         rank: u8,
-    } lists { addresses: Address };
+    } lists { addresses: Address } options { efa: EfaCaps };
+
+    EfaCaps = verbs::EfaCaps { reads: bool, writes: bool, rnr_retry: bool, max_rdma: u32 };
 
     Address = verbs::Address { index: u8, gid: Ipv6Addr, kind: GidType, ip: Option<IpAddr>, prefix: Option<u8> };
 
-    RcAddress = rc::RcAddress {
+    RdmaAddress = rdma::RdmaAddress {
         keys: MrKeys,
         relaxed_ordering: Option<bool>,
     } lists { queues: QueueId } options { rendezvous: Rendezvous };
@@ -181,7 +191,7 @@ mirror! {
         off_cpu_seconds: f64,
         #[serde(default)]
         starved_seconds: f64,
-    } options { intervals: Intervals };
+    } options { intervals: Intervals } local { cpus_busy };
 
     Intervals = workers::Intervals { seconds: f64, worst_gbps: f64, best_gbps: f64 };
 

@@ -20,7 +20,7 @@ use crate::measure::registration;
 use crate::measure::result::RunResult;
 use crate::measure::row::{Figures, Row};
 use crate::memory::{Registrar, routes};
-use crate::plan::{Memory, Placement, Plan, Register, Role, RowPlan, Step};
+use crate::plan::{Memory, PathOptions, Placement, Plan, Post, QpType, Register, Role, RowPlan, Step};
 use crate::protocol::channel::Channel;
 use crate::protocol::greeting::{self, Token};
 use crate::protocol::message::{Diagnostics, Grant, Message, Request, take};
@@ -61,12 +61,13 @@ pub fn connect(host: &str, port: u16, token: Option<&Token>, plan: &Plan) -> Res
     Ok(socket)
 }
 
-/// `connect` gives a connection that is past the greeting. Whatever goes wrong is in the result, after the rows so far.
+/// `connect` gives a connection that is past the greeting, to a server that can run the plan that it is given.
+/// Whatever goes wrong is in the result, after the rows so far.
 /// When either end is interrupted, the row that was being measured is the last of those, marked as cut short.
 pub fn run(
     plan: &Plan,
     pairs: &PairMap,
-    connect: impl FnOnce() -> Result<TcpStream>,
+    connect: impl FnOnce(&Plan) -> Result<TcpStream>,
     observer: &mut dyn Observer,
 ) -> RunResult {
     let mut result = RunResult::new(plan.options.transport, plan.limits);
@@ -78,10 +79,15 @@ pub fn run(
 }
 
 impl Client<'_> {
-    fn run(&mut self, pairs: &PairMap, connect: impl FnOnce() -> Result<TcpStream>) -> Result<()> {
+    fn run(&mut self, pairs: &PairMap, connect: impl FnOnce(&Plan) -> Result<TcpStream>) -> Result<()> {
         let candidates = Candidates::new(&self.plan.local, self.plan.options.clone(), pairs)?;
         let buffer_bytes = self.plan.buffer_bytes(Role::Client).max(self.plan.buffer_bytes(Role::Server));
-        let channel = Channel::new(connect()?, Role::Client, self.plan.options.timeout, buffer_bytes)?;
+        let mut needed = self.plan.clone();
+        let ports = &candidates.offer.ports;
+        if !ports.is_empty() && ports.iter().all(|port| port.efa.is_some()) {
+            needed.options.qp_type.get_or_insert(QpType::Srd);
+        }
+        let channel = Channel::new(connect(&needed)?, Role::Client, self.plan.options.timeout, buffer_bytes)?;
         let mut end = match self.open(&channel, candidates) {
             Ok(end) => end,
             Err(error) => return Err(self.give_up(&channel, &error, Diagnostics::default())),
@@ -114,8 +120,15 @@ impl Client<'_> {
     fn request(&mut self, channel: &Channel, offer: &Offer) -> Result<Box<Grant>> {
         let plan = self.plan;
         let inherits_pool = plan.peer.memory.is_none() && plan.peer.pool == plan.local.pool;
+        // What every release does unasked is not spelt out, since an older server refuses a word that it does not know.
+        let is_usual = |qp_type: &QpType| *qp_type == QpType::Rc && offer.ports.iter().all(|port| port.efa.is_none());
+        let options = PathOptions {
+            qp_type: plan.options.qp_type.filter(|qp_type| !is_usual(qp_type)),
+            post: plan.options.post.filter(|post| *post != Post::Verbs),
+            ..plan.options.clone()
+        };
         channel.send(Message::Open(Box::new(Request {
-            options: plan.options.clone().into(),
+            options: options.into(),
             placement: Placement { pool: plan.peer.pool.clone().filter(|_| !inherits_pool), ..plan.peer.clone() }
                 .into(),
             kind: Memory::any(plan.local.kind()),
@@ -135,18 +148,24 @@ impl Client<'_> {
     fn open(&mut self, channel: &Channel, candidates: Candidates) -> Result<OpenEnd> {
         let Grant { path, memory, boot_id } = *self.request(channel, &candidates.offer)?;
         self.plan.check_memory(memory.kind)?;
-        self.steps = self.plan.steps(memory.kind, getrandom::u64()?);
         let path = path.map(Path::from);
         let peer_cpus = if boot_id == cpus::boot_id() { &self.plan.peer.cpus[..] } else { &[] };
         let endpoint = Endpoint::new(candidates, path.as_ref(), Role::Client, self.plan.threads(), peer_cpus)?;
-        OpenEnd::new(endpoint, path, channel, memory.kind)
+        let mut end = OpenEnd::new(endpoint, path, channel, memory.kind)?;
+        let abilities = end.guarantees().abilities;
+        self.steps = self.plan.steps(memory.kind, &abilities, getrandom::u64()?);
+        end.endpoint.warnings.extend(self.plan.substitution(&abilities));
+        Ok(end)
     }
 
     /// The two ends introduce themselves.
     fn settle(&mut self, channel: &Channel, end: &mut OpenEnd) -> Result<()> {
         let result = &mut self.result;
         result.local = end.endpoint.end.clone();
-        end.guarantees().check_size(self.plan.rows().iter().map(|row| row.size).max().unwrap_or(0))?;
+        let guarantees = end.guarantees();
+        for row in self.steps.iter().filter_map(Step::transfer) {
+            row.check().and_then(|()| guarantees.check_message(&row))?;
+        }
         let peer = take!(channel.exchange(Message::Settled(end.introduction()))?, Message::Settled(peer) => peer);
         end.meet(&peer)?;
         result.local = end.endpoint.end.clone();
@@ -155,7 +174,7 @@ impl Client<'_> {
         result.warnings.extend(peer.warnings.iter().map(|text| format!("on the server: {text}")));
         if let Some(path) = end.rdma().map(|transport| &transport.path) {
             result.connect = Some(path.connect);
-            result.mtu = Some(path.mtu);
+            result.mtu = Some(path.mtu).filter(|_| path.client.port.efa.is_none());
             let on = |role: Role, pcie: Option<Ceiling>| {
                 pcie.map(|it| Ceiling { limit: format!("{} on the {role}", it.limit), ..it })
             };

@@ -17,7 +17,7 @@ use crate::measure::result::End;
 use crate::memory::{Allocator, Registrar, routes};
 use crate::plan::{PathOptions, Placement, Register, Role, Route};
 use crate::protocol::message::Settled;
-use crate::transport::rc::RcTransport;
+use crate::transport::rdma::RdmaTransport;
 use crate::verbs::path::Path;
 use crate::verbs::{Device, ProtectionDomain};
 
@@ -111,14 +111,15 @@ impl Endpoint {
     }
 
     /// Finds a route by which its memory registers with the NIC of `path`.
-    pub fn open_rc(&mut self, path: Path) -> Result<RcTransport> {
+    pub fn open_rdma(&mut self, path: Path) -> Result<RdmaTransport> {
         let port = &path.side(self.role).port;
         let is_offered = self.placement.nic.as_ref().is_none_or(|nic| nic.name == port.nic);
         let device = self.probe.device(&port.nic).and_then(|device| device.clone().ok()).filter(|_| is_offered);
         let device =
             device.ok_or_else(|| failure!(Protocol, "the peer chose {}, which was not offered", port.label()))?;
         let registrar = self.register_with(device)?;
-        let transport = RcTransport::new(registrar, path, self.role, self.options.clone(), self.placement.pkey_index)?;
+        let transport =
+            RdmaTransport::new(registrar, path, self.role, self.options.clone(), self.placement.pkey_index)?;
         describe_port(&transport, &mut self.end);
         Ok(transport)
     }
@@ -165,7 +166,7 @@ impl Endpoint {
     }
 }
 
-fn describe_port(transport: &RcTransport, end: &mut End) {
+fn describe_port(transport: &RdmaTransport, end: &mut End) {
     let port = &transport.near().port;
     let address = &transport.near().address;
     end.port = Some(port.number);

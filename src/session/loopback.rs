@@ -17,7 +17,7 @@ pub fn run(plan: &Plan, pairs: &PairMap, observer: &mut dyn Observer) -> RunResu
     let placed = plan.peer.memory.as_ref().is_some_and(|memory| memory.accelerator.is_some());
     let defaults = Defaults { nic: plan.local.nic.clone().filter(|_| !placed), memory: None };
     thread::scope(|scope| {
-        let connect = || {
+        let connect = |_: &Plan| {
             let (near, far) = socket_pair().context("cannot connect to 127.0.0.1; bring the loopback interface up")?;
             // What goes wrong at that end reaches this one as a message.
             let serve = || Session::hear(far, &defaults).and_then(|session| session.serve(pairs, None, drop));

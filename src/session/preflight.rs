@@ -12,5 +12,5 @@ use crate::verbs::path;
 pub fn check_registration(placement: &Placement, options: PathOptions, pairs: &PairMap) -> Result<()> {
     let candidates = Candidates::new(placement, options.clone(), pairs)?;
     let path = path::choose(&candidates.offer, &candidates.offer, &options)?;
-    Endpoint::new(candidates, Some(&path), Role::Server, 1, &[])?.open_rc(path).map(drop)
+    Endpoint::new(candidates, Some(&path), Role::Server, 1, &[])?.open_rdma(path).map(drop)
 }

@@ -166,7 +166,8 @@ impl Serving<'_> {
             resources.take_turn(&port, channel.stop(), &|| channel.send(Message::Waiting(port.clone())))?;
             resources.reserve(bytes)?;
         }
-        (self.result.connect, self.result.mtu) = path.as_ref().map(|path| (path.connect, path.mtu)).unzip();
+        self.result.connect = path.as_ref().map(|path| path.connect);
+        self.result.mtu = path.as_ref().filter(|path| path.server.port.efa.is_none()).map(|path| path.mtu);
         let grant = Grant {
             path: path.clone().map(Into::into),
             memory: Memory::any(placement.kind()),
@@ -189,9 +190,10 @@ impl Serving<'_> {
         loop {
             match channel.receive()? {
                 Message::Row(row) => {
-                    let row = RowPlan::from(row);
+                    let guarantees = end.guarantees();
+                    let row = RowPlan { qp_type: guarantees.abilities.qp_type, ..row.into() };
                     row.check()?;
-                    end.guarantees().check_size(row.size)?;
+                    guarantees.check_message(&row)?;
                     if Layout::new(&row, Role::Server).bytes > self.wanted.buffer_bytes
                         || row.threads > self.wanted.threads
                     {

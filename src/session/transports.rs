@@ -11,13 +11,13 @@ use crate::machine::cpus;
 use crate::plan::{Connect, PathOptions, Role, RowPlan, TransportKind};
 use crate::protocol::channel::Channel;
 use crate::protocol::message::{Diagnostics, Settled};
-use crate::transport::rc::RcTransport;
+use crate::transport::rdma::RdmaTransport;
 use crate::transport::tcp::TcpTransport;
 use crate::transport::{Guarantees, Transport};
 use crate::verbs::path::{self, Offer, Path};
 
 enum AnyTransport {
-    Rc(Box<RcTransport>),
+    Rdma(Box<RdmaTransport>),
     Tcp(TcpTransport),
 }
 
@@ -48,12 +48,12 @@ impl OpenEnd {
     pub fn new(mut endpoint: Endpoint, path: Option<Path>, channel: &Channel, peer_memory: Kind) -> Result<Self> {
         let transport = match (endpoint.options.transport, path) {
             (TransportKind::Verbs, Some(path)) => {
-                let mut transport = endpoint.open_rc(path)?;
+                let mut transport = endpoint.open_rdma(path)?;
                 transport.peer_on_device = peer_memory != Kind::Host;
                 if endpoint.role == Role::Client {
                     endpoint.warnings.extend(transport.warning_of_router());
                 }
-                AnyTransport::Rc(Box::new(transport))
+                AnyTransport::Rdma(Box::new(transport))
             }
             (TransportKind::Tcp, None) => AnyTransport::Tcp(TcpTransport {
                 role: endpoint.role,
@@ -70,7 +70,7 @@ impl OpenEnd {
 
     pub fn guarantees(&self) -> Guarantees {
         match &self.transport {
-            AnyTransport::Rc(transport) => transport.guarantees(),
+            AnyTransport::Rdma(transport) => transport.guarantees(),
             AnyTransport::Tcp(transport) => transport.guarantees(),
         }
     }
@@ -78,15 +78,15 @@ impl OpenEnd {
     pub fn run_row(&mut self, channel: &Channel, row: &RowPlan, barrier: Barrier) -> Result<RowOutcome, RowFailure> {
         let Self { transport, endpoint, monitor } = self;
         match transport {
-            AnyTransport::Rc(transport) => row::run(&**transport, endpoint, monitor, channel, row, barrier),
+            AnyTransport::Rdma(transport) => row::run(&**transport, endpoint, monitor, channel, row, barrier),
             AnyTransport::Tcp(transport) => row::run(&*transport, endpoint, monitor, channel, row, barrier),
         }
     }
 
     /// The transport, if it goes through an RDMA NIC.
-    pub fn rdma(&self) -> Option<&RcTransport> {
+    pub fn rdma(&self) -> Option<&RdmaTransport> {
         match &self.transport {
-            AnyTransport::Rc(transport) => Some(transport),
+            AnyTransport::Rdma(transport) => Some(transport),
             AnyTransport::Tcp(_) => None,
         }
     }
@@ -97,7 +97,7 @@ impl OpenEnd {
             end: self.endpoint.end.clone(),
             boot_id: cpus::boot_id(),
             partition: self.rdma().and_then(|transport| transport.partition),
-            pkeys: self.rdma().map(RcTransport::pkeys).unwrap_or_default(),
+            pkeys: self.rdma().map(RdmaTransport::pkeys).unwrap_or_default(),
             pcie: self.endpoint.pcie_ceiling(),
             warnings: self.endpoint.warnings.clone(),
         })
@@ -106,7 +106,7 @@ impl OpenEnd {
     /// Takes in the peer's introduction.
     pub fn meet(&mut self, peer: &Settled) -> Result<()> {
         self.endpoint.note_shared_cpu(peer);
-        if let AnyTransport::Rc(transport) = &mut self.transport {
+        if let AnyTransport::Rdma(transport) = &mut self.transport {
             self.endpoint.warnings.extend(transport.join_partition(peer.partition, &peer.pkeys)?);
             self.endpoint.end.pkey_index =
                 (transport.path.connect == Connect::Direct).then_some(transport.attrs.pkey_index);

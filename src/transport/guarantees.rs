@@ -4,14 +4,13 @@ use anyhow::Result;
 
 use crate::failure::fail;
 use crate::plan::units::show_size;
-use crate::plan::{Notify, Role, RowPlan, Test};
+use crate::plan::{Abilities, Notify, Role, RowPlan, Test};
 
 #[derive(Clone, Debug)]
 pub struct Guarantees {
     /// What users call it, for refusals.
     pub name: &'static str,
-    /// A message that completed has arrived, exactly once.
-    pub reliable: bool,
+    pub abilities: Abilities,
     /// Messages land in the order of their posting, and the last byte of each lands last.
     pub ordered: bool,
     /// A completion does not prove that the peer can see the data, so a read must follow before the payload is checked.
@@ -22,40 +21,44 @@ pub struct Guarantees {
     pub one_sided: bool,
     /// It posts work requests, which can be batched, left unsignalled, and given immediate data.
     pub work_requests: bool,
-    /// A send that finds no receive waits for one.
-    pub waits_for_receives: bool,
-    /// Both ends have responder resources, which reads need.
-    pub responder_resources: bool,
+    /// A send that finds no receive waits for one or is dropped, and does not end the connection.
+    pub survives_overrun: bool,
 }
 
 impl Guarantees {
-    pub fn check_size(&self, size: u64) -> Result<()> {
-        if let Some((most, port)) = self.max_message.as_ref().filter(|(most, _)| size > *most) {
-            let size = show_size(size);
-            let most = show_size(*most);
-            fail!(
-                Unsupported,
-                "a message of {size} is past the limit of {most} on {port}; use --span for a larger working set"
-            );
+    /// The largest message of `row`'s operation.
+    pub fn largest(&self, row: &RowPlan) -> Option<u64> {
+        let of_packet = self.abilities.max_send.filter(|_| row.op.needs().consumes_receive);
+        of_packet.or(self.max_message.as_ref().map(|(most, _)| *most))
+    }
+
+    /// Refuses an operation or a size that these NICs do not have.
+    pub fn check_message(&self, row: &RowPlan) -> Result<()> {
+        if let Some(reason) = self.abilities.why_not(row.op) {
+            fail!(Unsupported, "{reason}");
         }
-        Ok(())
+        let Some(most) = self.largest(row).filter(|most| row.size > *most) else { return Ok(()) };
+        let (size, limit, name) = (show_size(row.size), show_size(most), self.name);
+        match &self.max_message {
+            Some((_, port)) if self.abilities.max_send != Some(most) => fail!(
+                Unsupported,
+                "a message of {size} is past the limit of {limit} on {port}; use --span for a larger working set"
+            ),
+            _ => fail!(Unsupported, "a send over {name} is one packet, so {size} is past its limit of {most} bytes"),
+        }
     }
 
     /// Refuses a row that needs more than is guaranteed.
     pub fn check(&self, row: &RowPlan) -> Result<()> {
-        self.check_size(row.size)?;
+        self.check_message(row)?;
         let Self { name, .. } = self;
-        let needs = row.op.needs();
-        if needs.reliable_transport && !self.reliable {
-            fail!(Unsupported, "{name} is not reliable, so it has no {}; use --op write or send", row.op);
-        }
-        if needs.responder_resource && !self.responder_resources {
-            fail!(Unsupported, "one of these NICs cannot do RDMA {}s; use --op write or send", row.op);
+        if self.abilities.signals_all && row.batching(row.depth()).signal_every > 1 {
+            fail!(Unsupported, "EFA completes every request, so it cannot signal only one in several");
         }
         if row.notify == Some(Notify::Poll) && !(self.ordered && self.one_sided) {
             fail!(Unsupported, "over {name} a write cannot be seen by polling its last byte; use --notify immediate");
         }
-        if row.test == Test::Bw && row.receives(Role::Server) && !self.waits_for_receives {
+        if row.test == Test::Bw && row.receives(Role::Server) && !self.survives_overrun {
             fail!(
                 Unsupported,
                 "{name} ends a connection whose receiver falls behind, so it has no send bandwidth; use --op write"
@@ -74,14 +77,13 @@ mod tests {
     fn a_row_is_refused_for_just_the_guarantee_that_it_needs() {
         let all = || Guarantees {
             name: "it",
-            reliable: true,
+            abilities: Abilities::default(),
             ordered: true,
             needs_flush: false,
             max_message: None,
             one_sided: true,
             work_requests: true,
-            waits_for_receives: true,
-            responder_resources: true,
+            survives_overrun: true,
         };
         let rows = [
             RowPlan::example(Op::Write, Test::Bw, 1 << 20),
@@ -94,9 +96,11 @@ mod tests {
             |guarantees: Guarantees| Vec::from_iter((0..rows.len()).filter(|at| guarantees.check(&rows[*at]).is_err()));
         assert_eq!(refused(all()), [0; 0]);
         assert_eq!(refused(Guarantees { max_message: Some((8, "a:1".into())), ..all() }), [0]);
-        assert_eq!(refused(Guarantees { reliable: false, ..all() }), [1]);
-        assert_eq!(refused(Guarantees { responder_resources: false, ..all() }), [1]);
-        assert_eq!(refused(Guarantees { waits_for_receives: false, ..all() }), [2]);
+        let with = |abilities| refused(Guarantees { abilities, ..all() });
+        assert_eq!(with(Abilities { lacks: vec![(Op::Read, "it lacks reads".into())], ..Abilities::default() }), [1]);
+        assert_eq!(with(Abilities { max_send: Some(4), ..Abilities::default() }), [2, 3]);
+        assert_eq!(with(Abilities { signals_all: true, ..Abilities::default() }), [1, 2]);
+        assert_eq!(refused(Guarantees { survives_overrun: false, ..all() }), [2]);
         assert_eq!(refused(Guarantees { ordered: false, ..all() }), [4]);
     }
 }

@@ -2,7 +2,7 @@
 
 mod guarantees;
 mod queues;
-pub mod rc;
+pub mod rdma;
 pub mod tcp;
 
 use std::sync::Arc;
@@ -11,10 +11,10 @@ use std::time::Duration;
 use anyhow::Result;
 use backends::Buffer;
 
-use crate::plan::RowPlan;
+use crate::plan::{Post, RowPlan};
 use crate::verbs::Negotiated;
 pub use guarantees::Guarantees;
-pub use queues::{Completion, CompletionBatch, Queues};
+pub use queues::{Completion, CompletionBatch, Queues, Tagged};
 
 /// One end's way of moving messages. Each row connects queues of its own, so a size is measured alike alone and in a sweep.
 pub trait Transport {
@@ -52,6 +52,7 @@ pub struct Connected<Q> {
 /// The settings that are in force. `None` is one that the transport does not have.
 #[derive(Clone, Default)]
 pub struct Granted {
+    pub post: Option<Post>,
     pub inline: Option<u32>,
     pub relaxed_ordering: Option<bool>,
     pub reads_in_flight: Option<u32>,

@@ -11,6 +11,13 @@ pub struct Completion {
     pub count: u32,
 }
 
+/// The number that a message carried, and the queue that it came on.
+#[derive(Clone, Copy)]
+pub struct Tagged {
+    pub queue: usize,
+    pub tag: u32,
+}
+
 pub type CompletionBatch = [Completion; 32];
 
 /// One thread's queues. A queue's messages go through its slots in turn, for as long as it lives.
@@ -50,6 +57,21 @@ pub trait Queues: Send {
 
     /// On all its queues.
     fn received(&self) -> u64;
+
+    /// Only a transport that may lose messages needs to count them by queue, or to number them.
+    fn received_on(&self, _queue: usize) -> u64 {
+        unreachable!("a reliable transport has received what its peer has posted")
+    }
+
+    /// As [`Queues::post_one`], for a message that carries a number.
+    fn post_tagged(&mut self, _message: Tagged) -> Result<()> {
+        unreachable!("a reliable transport numbers no messages")
+    }
+
+    /// The numbers of the messages that polls have found since the first call, one at a time.
+    fn take_tag(&mut self) -> Option<Tagged> {
+        None
+    }
 
     /// Posts what makes the peer see all that has been written to it, and says how many requests that takes.
     fn post_flush(&mut self) -> Result<u32>;

@@ -6,18 +6,27 @@ use std::sync::Arc;
 use anyhow::Result;
 use rdma_sys::ibv_qp_cap;
 
+use super::address_handle::Destination;
 use super::completion_queue::CompletionQueue;
-use super::queue_pair::QueuePair;
-use super::{MemoryRegion, ProtectionDomain, QpAttrs, QueueId, cm, memlock_advice};
+use super::queue_pair::{QpKind, QueuePair};
+use super::{Device, MemoryRegion, Opcode, ProtectionDomain, QpAttrs, QueueId, cm, memlock_advice};
 use crate::failure::{fail, failure};
+use crate::plan::QpType;
 
 /// No call tells a NIC's inline limit, so a queue pair is asked for less until one is granted.
-const INLINE_STEPS: [u32; 9] = [236, 220, 188, 128, 96, 64, 48, 28, 0];
+const INLINE_STEPS: [u32; 10] = [236, 220, 188, 128, 96, 64, 48, 32, 28, 0];
 /// Its hns provider copies small messages to their receives with the CPU, and has no switch to stop that.
 const HUAWEI: u32 = 0x19e5;
 
 #[derive(Clone, Copy, Debug)]
 pub struct QpConfig {
+    pub qp_type: QpType,
+    /// Of the requests that either end posts.
+    pub opcode: Opcode,
+    pub posting: Posting,
+    /// Each completion queue has a channel to sleep on.
+    pub events: bool,
+    pub service_level: u8,
     pub qps: u32,
     /// Queue pair n belongs to thread n modulo this, which has a completion queue of its own.
     pub threads: u32,
@@ -27,6 +36,17 @@ pub struct QpConfig {
     /// The receives take payload, and not only immediate data.
     pub receives_payload: bool,
     pub inline: Inline,
+}
+
+/// How requests reach a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Posting {
+    /// By `ibv_post_send`.
+    Chained,
+    /// By the `ibv_wr_*` calls.
+    Built,
+    /// By writing mlx5's queues, whose completions are then read without the library too.
+    Direct,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,12 +60,16 @@ pub struct Connection {
     pub(super) cm: Option<cm::CmChannel>,
     pub(super) queues: Vec<QueuePair>,
     pub(super) completion_queues: Vec<Arc<CompletionQueue>>,
+    /// For each queue pair that sends datagrams.
+    pub(super) destinations: Vec<Destination>,
     pub payload: MemoryRegion,
-    /// Host memory for the read that flushes the peer's device memory.
+    /// Host memory for the read that flushes the peer's device memory, or for the headers of UD's messages.
     pub(super) scratch: Option<MemoryRegion>,
     /// The most bytes that a request can carry inline.
     pub inline: u32,
     pub receive_depth: u32,
+    pub config: QpConfig,
+    domain: Arc<ProtectionDomain>,
 }
 
 impl Connection {
@@ -78,36 +102,67 @@ impl Connection {
                  lower them, or raise --threads"
             );
         }
-        let completions = (0..config.threads).map(|_| CompletionQueue::new(&domain.device, entries as i32));
         let completions =
-            completions.collect::<io::Result<Vec<_>>>().map_err(|e| refusal("completion queue", name, &e))?;
+            (0..config.threads).map(|_| CompletionQueue::new(&domain.device, entries as i32, config.events));
+        let what = if config.events { "completion queue for --events" } else { "completion queue" };
+        let completions = completions.collect::<io::Result<Vec<_>>>().map_err(|error| refusal(what, name, &error))?;
+        let flushes = scratch.is_some() && config.qp_type != QpType::Ud;
+        let send_ops = config.opcode.send_op() | if flushes { Opcode::Read } else { config.opcode }.send_op();
+        let kind = QpKind {
+            qp_type: config.qp_type,
+            send_ops: (config.posting != Posting::Chained).then_some(send_ops),
+            serves_atomics: config.opcode.is_atomic(),
+            service_level: config.service_level,
+        };
+        let max_recv_sge = if config.qp_type == QpType::Ud { 2 } else { 1 };
         let create = |queue: usize, depth: u32, max_inline_data| {
             let max_recv_wr = (u64::from(receive_depth) * u64::from(depth) / u64::from(config.depth)).max(1) as u32;
-            let cap = ibv_qp_cap { max_send_wr: depth, max_recv_wr, max_send_sge: 1, max_recv_sge: 1, max_inline_data };
-            QueuePair::new(domain, &completions[queue % completions.len()], cap)
+            let cap = ibv_qp_cap { max_send_wr: depth, max_recv_wr, max_send_sge: 1, max_recv_sge, max_inline_data };
+            QueuePair::new(domain, &completions[queue % completions.len()], kind, cap)
         };
         let first = create_first(&config, name, |depth, inline| create(0, depth, inline))?;
         let inline = first.inline;
         let rest = (1..config.qps as usize).map(|queue| create(queue, config.depth, inline));
         let queues = [Ok(first)].into_iter().chain(rest).collect::<io::Result<_>>();
         let queues = queues.map_err(|error| refusal("queue pair", name, &error))?;
-        Ok(Self { cm: None, queues, completion_queues: completions, payload, scratch, inline, receive_depth })
+        Ok(Self {
+            cm: None,
+            queues,
+            completion_queues: completions,
+            destinations: Vec::new(),
+            payload,
+            scratch,
+            inline,
+            receive_depth,
+            config,
+            domain: domain.clone(),
+        })
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.domain.device
     }
 
     pub fn ids(&self) -> Vec<QueueId> {
         self.queues.iter().map(|queue| queue.id).collect()
     }
 
-    pub fn connect(&self, attrs: &QpAttrs, remote: &[QueueId]) -> Result<()> {
+    pub fn connect(&mut self, attrs: &QpAttrs, remote: &[QueueId]) -> Result<()> {
         if remote.len() != self.queues.len() {
             fail!(Protocol, "the peer made {} queue pairs for our {}", remote.len(), self.queues.len());
         }
         let mut labels = attrs.flow_labels.iter().copied().cycle();
         let mut own = attrs.clone();
-        self.queues.iter().zip(remote).try_for_each(|(queue, remote)| {
+        for (queue, remote) in self.queues.iter().zip(remote) {
             own.flow_labels = Vec::from_iter(labels.next());
-            queue.connect(&own, *remote)
-        })
+            queue.connect(&own, *remote)?;
+            // EFA serves a read or a write only to a peer that it has a handle for, so an end that posts nothing has one too.
+            if self.config.qp_type.is_datagram() {
+                let destination = Destination::new(&self.domain, own.route(), remote.number, own.qkey);
+                self.destinations.push(destination.map_err(|error| own.no_path("make an address handle", &error))?);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -120,6 +175,9 @@ fn create_first(config: &QpConfig, nic: &str, create: impl Fn(u32, u32) -> io::R
         outcome = outcome.or_else(|_| create(depth, step));
     }
     let queue = outcome.map_err(|error| {
+        if error.kind() == io::ErrorKind::Unsupported {
+            return lacks_type(nic, config.qp_type);
+        }
         let most = (error.kind() == io::ErrorKind::InvalidInput)
             .then(|| largest_below(depth, |depth| create(depth, 0).is_ok()));
         match most {
@@ -132,6 +190,34 @@ fn create_first(config: &QpConfig, nic: &str, create: impl Fn(u32, u32) -> io::R
         fail!(Unsupported, "{nic} does not grant --inline {wanted}; it does grant {most} at a depth of {depth}");
     }
     Ok(queue)
+}
+
+fn lacks_type(nic: &str, qp_type: QpType) -> anyhow::Error {
+    match qp_type {
+        QpType::Rc => failure!(
+            Unsupported,
+            "{nic} has no reliable connections (RC); if it is an EFA, install rdma-core's libefa, and else try --qp-type ud"
+        ),
+        other => {
+            failure!(Unsupported, "{nic} has no {} queue pairs with these settings; use another type", other.name())
+        }
+    }
+}
+
+impl Device {
+    /// Makes the smallest queue pair of a type, and destroys it.
+    pub fn try_queue_pair(self: &Arc<Self>, qp_type: QpType) -> Result<()> {
+        let domain = ProtectionDomain::new(self.clone(), false)?;
+        let cq =
+            CompletionQueue::new(self, 2, false).map_err(|error| refusal("completion queue", &self.name, &error))?;
+        let send_ops = self.efa.map(|_| Opcode::Send.send_op());
+        let kind = QpKind { qp_type, send_ops, serves_atomics: false, service_level: 0 };
+        let cap = ibv_qp_cap { max_send_wr: 1, max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
+        QueuePair::new(&domain, &cq, kind, cap).map(drop).map_err(|error| match error.kind() {
+            io::ErrorKind::Unsupported => lacks_type(&self.name, qp_type),
+            _ => refusal("queue pair", &self.name, &error),
+        })
+    }
 }
 
 /// By bisection. 0 if nothing is granted.

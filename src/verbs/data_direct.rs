@@ -4,34 +4,29 @@ use std::ffi::{CStr, c_char};
 use std::sync::LazyLock;
 
 use anyhow::Result;
-use libloading::Library;
-use rdma_sys::{ibv_context, ibv_device, ibv_mr, ibv_pd};
+use rdma_sys::{ibv_context, ibv_mr, ibv_pd};
 
-use super::Device;
+use super::{Device, library};
 use crate::failure::{fail, failure};
 
 /// The kernel keeps the path in a buffer of this size.
 const MAX_PATH: usize = 256;
 
 static MLX5: LazyLock<Result<DataDirect, String>> = LazyLock::new(|| {
-    // SAFETY: libmlx5 is a provider of libibverbs, and the signatures are those of mlx5dv.h.
+    let library = library::MLX5.as_ref()?;
+    // SAFETY: the signatures are those of mlx5dv.h, and the library stays loaded.
     let load = || unsafe {
-        let library = Library::new("libmlx5.so.1")?;
         Ok::<_, libloading::Error>(DataDirect {
-            is_mlx5: *library.get("mlx5dv_is_supported")?,
             sysfs_path: *library.get("mlx5dv_get_data_direct_sysfs_path")?,
             register: *library.get("mlx5dv_reg_dmabuf_mr")?,
-            _library: library,
         })
     };
     load().map_err(|error| format!("{:#}", anyhow::Error::new(error)))
 });
 
 pub(super) struct DataDirect {
-    is_mlx5: unsafe extern "C" fn(*mut ibv_device) -> bool,
     sysfs_path: unsafe extern "C" fn(*mut ibv_context, *mut c_char, usize) -> i32,
     pub register: unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, i32, i32, i32) -> *mut ibv_mr,
-    _library: Library,
 }
 
 impl DataDirect {
@@ -42,7 +37,7 @@ impl DataDirect {
         let lacking = |error| failure!(Unsupported, "Data Direct needs libmlx5 of rdma-core 54 or later: {error}");
         let library = MLX5.as_ref().map_err(lacking)?;
         // SAFETY: the context is open.
-        if !unsafe { (library.is_mlx5)((*device.raw()).device) } {
+        if !unsafe { library::mlx5dv_is_supported((*device.raw()).device) } {
             fail!(Unsupported, "Data Direct needs an mlx5 NIC, and {} is not one", device.name);
         }
         Ok(library)

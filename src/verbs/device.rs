@@ -11,17 +11,20 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rdma_sys::*;
 
 use super::library;
-use super::{created, status, succeeded};
+use super::{EfaCaps, created, efa, status, succeeded};
 use crate::failure::{fail, failure};
 
 /// The vendor numbers of soft-RoCE and soft-iWARP, and of a device that claims no maker.
 const SOFTWARE_VENDORS: [u32; 3] = [0xff_ffff, 0x62_6d74, 0];
+const MELLANOX: u32 = 0x02c9;
 const MAX_EVENTS: usize = 64;
 
 pub struct Device {
     context: NonNull<ibv_context>,
     pub name: String,
-    pub(super) iwarp: bool,
+    pub(super) transport: ibv_transport_type::Type,
+    pub is_mlx5: bool,
+    pub efa: Option<EfaCaps>,
     pub(super) attributes: ibv_device_attr,
 }
 
@@ -117,13 +120,30 @@ impl Device {
         };
         // SAFETY: `device` lives as long as `list`, and the attributes are plain numbers.
         let mut opened = unsafe {
-            let iwarp = (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP;
             let context = created(library::ibv_open_device(device)).map_err(refused)?;
-            Self { context, name: name.into(), iwarp, attributes: mem::zeroed() }
+            let transport = (*device).transport_type;
+            Self { context, name: name.into(), transport, is_mlx5: false, efa: None, attributes: mem::zeroed() }
         };
         // SAFETY: the context is open.
         succeeded(unsafe { library::ibv_query_device(opened.raw(), &mut opened.attributes) }).map_err(refused)?;
+        // A provider's library is loaded only for its own maker's devices.
+        match opened.attributes.vendor_id {
+            // SAFETY: `device` lives as long as `list`.
+            MELLANOX => opened.is_mlx5 = unsafe { library::mlx5dv_is_supported(device) },
+            // SAFETY: the context is open.
+            efa::AMAZON => opened.efa = unsafe { efa::query(opened.raw()) },
+            _ => {}
+        }
         Ok(Arc::new(opened))
+    }
+
+    pub(super) fn is_iwarp(&self) -> bool {
+        self.transport == ibv_transport_type::IBV_TRANSPORT_IWARP
+    }
+
+    /// What a completion's status and the vendor's own code mean, and the next step.
+    pub fn describe_status(&self, status: u32, vendor_code: u32) -> String {
+        status::describe_status(status, vendor_code, self.efa.is_some())
     }
 
     pub(super) fn raw(&self) -> *mut ibv_context {

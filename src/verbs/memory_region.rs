@@ -13,7 +13,7 @@ use rdma_sys::*;
 
 use super::data_direct::DataDirect;
 use super::library;
-use super::{ProtectionDomain, created};
+use super::{Device, ProtectionDomain, created};
 
 /// The largest base page of any platform: a part of a dma-buf must start on one.
 const PART_ALIGNMENT: u64 = 64 << 10;
@@ -49,6 +49,31 @@ impl MrKeys {
     }
 }
 
+/// What a region is registered with, beyond the reads and writes that its NIC has.
+#[derive(Clone, Copy, Default)]
+pub struct Access {
+    pub relaxed_ordering: bool,
+    pub atomics: bool,
+}
+
+impl Access {
+    pub fn relaxed(relaxed_ordering: bool) -> Self {
+        Self { relaxed_ordering, atomics: false }
+    }
+
+    /// EFA refuses an access that it does not have.
+    fn flags(self, device: &Device) -> ibv_access_flags {
+        let wanted = [
+            (ibv_access_flags::IBV_ACCESS_REMOTE_WRITE, device.efa.is_none_or(|efa| efa.writes)),
+            (ibv_access_flags::IBV_ACCESS_REMOTE_READ, device.efa.is_none_or(|efa| efa.reads)),
+            (ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC, self.atomics),
+            (ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING, self.relaxed_ordering),
+        ];
+        let flags = wanted.into_iter().filter(|(_, is_wanted)| *is_wanted).map(|(flag, _)| flag);
+        flags.fold(ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, |all, flag| all | flag)
+    }
+}
+
 /// A whole buffer. Where the NIC cannot register that much at once, it is several regions that overlap.
 pub struct MemoryRegion {
     regions: Vec<NonNull<ibv_mr>>,
@@ -74,14 +99,16 @@ impl MemoryRegion {
         buffer: &Arc<dyn Buffer>,
         dmabuf: Option<&DmaBuf>,
         message: u64,
-        relaxed_ordering: bool,
+        access: Access,
     ) -> io::Result<Self> {
         let may_be_the_flag = |error: &io::Error| {
             let errno = error.raw_os_error().map(Errno::from_raw);
-            relaxed_ordering && matches!(errno, Some(Errno::EOPNOTSUPP | Errno::EINVAL))
+            access.relaxed_ordering && matches!(errno, Some(Errno::EOPNOTSUPP | Errno::EINVAL))
         };
-        match Self::register(domain, buffer, dmabuf, message, relaxed_ordering) {
-            Err(error) if may_be_the_flag(&error) => Self::register(domain, buffer, dmabuf, message, false),
+        match Self::register(domain, buffer, dmabuf, message, access) {
+            Err(error) if may_be_the_flag(&error) => {
+                Self::register(domain, buffer, dmabuf, message, Access { relaxed_ordering: false, ..access })
+            }
             outcome => outcome,
         }
     }
@@ -91,17 +118,13 @@ impl MemoryRegion {
         buffer: &Arc<dyn Buffer>,
         dmabuf: Option<&DmaBuf>,
         message: u64,
-        relaxed_ordering: bool,
+        access: Access,
     ) -> io::Result<Self> {
         let address = buffer.address();
         let bytes = buffer.bytes();
         let (step, reach) = split(bytes, message, domain.device.attributes.max_mr_size)?;
-        let mut access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE
-            | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE
-            | ibv_access_flags::IBV_ACCESS_REMOTE_READ;
-        if relaxed_ordering {
-            access |= ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING;
-        }
+        let relaxed_ordering = access.relaxed_ordering;
+        let access = access.flags(&domain.device);
         let keys = MrKeys { address, step, keys: Vec::new() };
         let mut whole = Self {
             regions: Vec::new(),

@@ -1,16 +1,21 @@
 //! Owning wrappers of libibverbs and librdmacm, and the only user of `rdma_sys`. A child holds its parent.
 
+mod address_handle;
 mod cm;
 mod completion_queue;
 mod connection;
 mod data_direct;
 mod device;
+mod efa;
 mod library;
 mod memory_region;
+mod mlx5;
 pub mod path;
 mod port;
 mod protection_domain;
 mod queue_pair;
+mod receive_queue;
+mod send_queue;
 mod status;
 mod work_request;
 
@@ -19,15 +24,18 @@ use std::ptr::NonNull;
 
 pub use cm::{CmAttempt, Negotiated, Rendezvous};
 pub use completion_queue::Poller;
-pub use connection::{Connection, Inline, QpConfig};
+pub use connection::{Connection, Inline, Posting, QpConfig};
 pub use device::{Device, Forbidden};
-pub use memory_region::{MemoryRegion, MrKeys, RemoteAddr};
+pub use efa::EfaCaps;
+pub use memory_region::{Access, MemoryRegion, MrKeys, RemoteAddr};
+pub use mlx5::DIRECT_INLINE;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 pub use port::{Address, GidType, LinkLayer, PortAttributes, PortState};
 pub use protection_domain::ProtectionDomain;
 pub use queue_pair::{AckTimeout, QpAttrs, QueueId, RETRY_COUNT};
-pub use status::describe_status;
-pub use work_request::{Opcode, ReceiveChain, SendChain};
+pub use receive_queue::{GRH_BYTES, ReceiveQueue};
+pub use send_queue::{SendQueue, Shape};
+pub use work_request::{Opcode, WorkId};
 
 /// For calls that answer with a pointer, or with null and errno.
 fn created<T>(pointer: *mut T) -> io::Result<NonNull<T>> {

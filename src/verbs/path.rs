@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::{Address, GidType, LinkLayer, PortAttributes};
 use crate::failure::fail;
-use crate::plan::{Connect, PathOptions, Role};
+use crate::plan::{Connect, PathOptions, QpType, Role};
 
 /// One end's candidates.
 #[derive(Clone, Debug, Default)]
@@ -59,13 +59,33 @@ fn connect_of(port: &PortAttributes, options: &PathOptions) -> Connect {
     options.connect.unwrap_or(if port.iwarp { Connect::Cm } else { Connect::Direct })
 }
 
+/// Refuses flags that none of an end's ports can meet.
+fn check_offer(offer: &Offer, options: &PathOptions) -> Result<()> {
+    let Some(first) = offer.ports.first() else { return Ok(()) };
+    if let Some(wanted) = options.qp_type.filter(|wanted| !offer.ports.iter().any(|port| port.has(*wanted))) {
+        let (label, usual) = (first.label(), first.usual_qp_type().name());
+        fail!(Unsupported, "{label} has no {} queue pairs; without a type, it uses {usual}", wanted.name());
+    }
+    if offer.ports.iter().all(|port| port.efa.is_some()) {
+        options.check_for(options.qp_type.unwrap_or(QpType::Srd))?;
+        let flags = [("--mtu", options.mtu.is_some()), ("--tclass", options.traffic_class.is_some())];
+        if let Some((flag, _)) = flags.iter().find(|(_, given)| *given) {
+            fail!(Unsupported, "{} is an EFA, which has no {flag}; leave it out", first.label());
+        }
+    }
+    Ok(())
+}
+
 fn compatible((a, from): Candidate, (b, to): Candidate, options: &PathOptions) -> bool {
     let family = |address: &Address| address.ip.map(|ip| (ip.is_ipv4(), address.is_routable()));
     let addressable = match connect_of(a, options) {
         Connect::Cm => from.is_routable(),
         Connect::Direct => !a.iwarp,
     };
-    addressable && (a.link_layer, a.iwarp, from.kind, family(from)) == (b.link_layer, b.iwarp, to.kind, family(to))
+    let has_type = options.qp_type.is_none_or(|wanted| a.has(wanted));
+    has_type
+        && addressable
+        && (a.link_layer, a.iwarp, from.kind, family(from)) == (b.link_layer, b.iwarp, to.kind, family(to))
 }
 
 fn same_fabric(from: &Address, to: &Address) -> bool {
@@ -73,6 +93,7 @@ fn same_fabric(from: &Address, to: &Address) -> bool {
 }
 
 pub fn choose(client: &Offer, server: &Offer, options: &PathOptions) -> Result<Path> {
+    [client, server].into_iter().try_for_each(|offer| check_offer(offer, options))?;
     let merit = |((a, from), (b, to)): &(Candidate, Candidate)| {
         let megabits = |port: &PortAttributes| port.rate_gbps.map_or(0, |gbps| (gbps * 1e3) as u64);
         // One end's control address says nothing of the rail, unless the other end's is on the same path.
@@ -116,7 +137,7 @@ pub fn choose(client: &Offer, server: &Offer, options: &PathOptions) -> Result<P
         client: PathEnd { port: PortAttributes { addresses: Vec::new(), ..a.clone() }, address: from.clone() },
         server: PathEnd { port: PortAttributes { addresses: Vec::new(), ..b.clone() }, address: to.clone() },
         connect: connect_of(a, options),
-        global: a.link_layer == LinkLayer::Ethernet || forced || !same_fabric(from, to),
+        global: a.link_layer != LinkLayer::InfiniBand || forced || !same_fabric(from, to),
         mtu: options.mtu.unwrap_or(most),
     })
 }
@@ -160,6 +181,8 @@ mod tests {
             grh_required: false,
             reads_initiated: 16,
             reads_served: 16,
+            atomics: true,
+            efa: None,
             addresses: gids.iter().map(address).collect(),
             rank: 0,
         }

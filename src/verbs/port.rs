@@ -10,10 +10,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::library;
-use super::{Device, succeeded};
+use super::{Device, EfaCaps, succeeded};
 use crate::net::interface_addresses;
+use crate::plan::QpType;
 use crate::words::words;
 
+const LINK_LAYER_UNSPECIFIED: u8 = 0;
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GRH_REQUIRED: u8 = 1;
 
@@ -34,6 +36,8 @@ pub struct PortAttributes {
     /// How many reads it can have under way as their initiator, and as their target.
     pub reads_initiated: u8,
     pub reads_served: u8,
+    pub atomics: bool,
+    pub efa: Option<EfaCaps>,
     pub addresses: Vec<Address>,
     /// How far it is from the accelerator that will be used. The least is preferred.
     pub rank: u8,
@@ -72,6 +76,9 @@ words! {
 pub enum LinkLayer {
     InfiniBand,
     Ethernet,
+    #[serde(rename = "EFA")]
+    #[strum(serialize = "EFA")]
+    Efa,
     #[serde(other)]
     Unknown,
 }
@@ -107,6 +114,20 @@ impl fmt::Display for GidType {
 impl PortAttributes {
     pub fn is_active(&self) -> bool {
         self.state == PortState::Active
+    }
+
+    /// The one that is taken unless another is asked for.
+    pub fn usual_qp_type(&self) -> QpType {
+        if self.efa.is_some() { QpType::Srd } else { QpType::Rc }
+    }
+
+    pub fn has(&self, qp_type: QpType) -> bool {
+        match qp_type {
+            QpType::Rc => self.efa.is_none(),
+            QpType::Uc => self.efa.is_none() && !self.iwarp,
+            QpType::Ud => !self.iwarp,
+            QpType::Srd => self.efa.is_some(),
+        }
     }
 
     pub fn label(&self) -> String {
@@ -167,9 +188,13 @@ impl Device {
 
     fn port(&self, number: u8) -> Result<PortAttributes> {
         let port = self.query(number)?;
-        let link_layer =
-            if port.link_layer == LINK_LAYER_ETHERNET { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
-        let roce = link_layer == LinkLayer::Ethernet && !self.iwarp;
+        let link_layer = match port.link_layer {
+            _ if self.efa.is_some() => LinkLayer::Efa,
+            LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
+            LINK_LAYER_UNSPECIFIED if self.transport != ibv_transport_type::IBV_TRANSPORT_IB => LinkLayer::Unknown,
+            _ => LinkLayer::InfiniBand,
+        };
+        let roce = link_layer == LinkLayer::Ethernet && !self.is_iwarp();
         let indexes = (0..=u8::MAX).take(port.gid_tbl_len as usize);
         let speed = if port.active_speed_ex != 0 { port.active_speed_ex } else { port.active_speed.into() };
         let state = match port.state {
@@ -183,7 +208,7 @@ impl Device {
             number,
             state,
             link_layer,
-            iwarp: self.iwarp,
+            iwarp: self.is_iwarp(),
             rate_gbps: rate_gbps(port.active_width, speed),
             mtu: 128 << port.active_mtu.min(ibv_mtu::IBV_MTU_4096),
             max_message: port.max_msg_sz,
@@ -191,6 +216,8 @@ impl Device {
             grh_required: port.flags & GRH_REQUIRED != 0,
             reads_initiated: self.attributes.max_qp_init_rd_atom.clamp(0, 255) as u8,
             reads_served: self.attributes.max_qp_rd_atom.clamp(0, 255) as u8,
+            atomics: self.attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
+            efa: self.efa,
             addresses: indexes.filter_map(|index| self.address(number, index, roce)).collect(),
             rank: 0,
         })
@@ -221,7 +248,7 @@ impl Device {
             (true, true) => GidType::RoceV2,
         };
         // An unused InfiniBand entry still carries the subnet's prefix.
-        let unused = if roce || self.iwarp { gid.is_unspecified() } else { gid.to_bits() as u64 == 0 };
+        let unused = if roce || self.is_iwarp() { gid.is_unspecified() } else { gid.to_bits() as u64 == 0 };
         (!unused).then(|| Address { index, gid, kind, ip: roce.then(|| gid.to_canonical()), prefix: None })
     }
 

@@ -1,4 +1,4 @@
-//! Reliable-connected queue pairs, and moving them to RTS.
+//! Queue pairs, and moving them to RTS.
 
 use std::net::Ipv6Addr;
 use std::ptr::{self, NonNull};
@@ -13,9 +13,9 @@ use rdma_sys::*;
 use super::completion_queue::CompletionQueue;
 use super::library;
 use super::path::Path;
-use super::{ProtectionDomain, created, succeeded};
+use super::{ProtectionDomain, created, efa, succeeded};
 use crate::failure::failure;
-use crate::plan::{PathOptions, Role};
+use crate::plan::{PathOptions, QpType, Role};
 
 /// 10 µs. The code 0 would mean 655 ms.
 const MIN_RNR_TIMER: u8 = 1;
@@ -25,13 +25,28 @@ pub(super) const RNR_RETRY: u8 = 7;
 /// Soft-RoCE takes 7 to mean for ever.
 pub const RETRY_COUNT: u8 = 6;
 const HOP_LIMIT: u8 = 255;
+/// perftest's.
+const USUAL_QKEY: u32 = 0x1111_1111;
 
 pub(super) struct QueuePair {
     raw: NonNull<ibv_qp>,
     pub id: QueueId,
     /// The most bytes that a request can carry inline. A provider may lower what was asked for, and still succeed.
     pub inline: u32,
-    _parents: (Arc<ProtectionDomain>, Arc<CompletionQueue>),
+    kind: QpKind,
+    domain: Arc<ProtectionDomain>,
+    _cq: Arc<CompletionQueue>,
+}
+
+/// What a queue pair is made for.
+#[derive(Clone, Copy)]
+pub(super) struct QpKind {
+    pub qp_type: QpType,
+    /// The operations that are posted by the `ibv_wr_*` calls, if any are.
+    pub send_ops: Option<ibv_qp_create_send_ops_flags>,
+    pub serves_atomics: bool,
+    /// SRD takes it as the queue pair is made.
+    pub service_level: u8,
 }
 
 // SAFETY: libibverbs allows calls on one queue pair from any thread.
@@ -64,6 +79,8 @@ pub struct QpAttrs {
     pub ack_timeout: AckTimeout,
     pub reads_initiated: u8,
     pub reads_served: u8,
+    /// A datagram is taken only if it carries the Q_Key of the queue pair that it is for.
+    pub qkey: u32,
 }
 
 /// A queue pair's local ACK timeout, which is 4.096 µs times two to this power.
@@ -105,7 +122,41 @@ impl QpAttrs {
             ack_timeout: options.ack_timeout.map_or(AckTimeout::USUAL, AckTimeout::at_least),
             reads_initiated: path.reads_in_flight(role),
             reads_served: path.reads_in_flight(role.other()),
+            qkey: USUAL_QKEY,
         }
+    }
+
+    pub(super) fn route(&self) -> ibv_ah_attr {
+        // SAFETY: the attributes are plain numbers.
+        let blank: ibv_ah_attr = unsafe { mem::zeroed() };
+        let grh = self.global.map(|(sgid_index, gid)| ibv_global_route {
+            dgid: ibv_gid { raw: gid.octets() },
+            flow_label: self.flow_labels.first().copied().unwrap_or(0),
+            sgid_index,
+            hop_limit: HOP_LIMIT,
+            traffic_class: self.traffic_class.unwrap_or(0),
+        });
+        ibv_ah_attr {
+            port_num: self.port,
+            dlid: self.remote_lid,
+            sl: self.service_level,
+            is_global: grh.is_some().into(),
+            grh: grh.unwrap_or(blank.grh),
+            ..blank
+        }
+    }
+
+    /// For a failure to do `what` with this route.
+    pub(super) fn no_path(&self, what: &str, error: &io::Error) -> anyhow::Error {
+        let route = match self.global {
+            Some((index, gid)) => format!("from GID index {index} to {}", gid.to_canonical()),
+            None => format!("to LID {}", self.remote_lid),
+        };
+        failure!(
+            NoPath,
+            "cannot {what}, {route}: {error}; check that this address answers a ping from that port, or choose others \
+             with --gid-index and --peer-gid-index"
+        )
     }
 }
 
@@ -115,23 +166,44 @@ pub(super) fn blank_attributes(state: ibv_qp_state::Type) -> ibv_qp_attr {
 }
 
 impl QueuePair {
-    pub fn new(domain: &Arc<ProtectionDomain>, cq: &Arc<CompletionQueue>, cap: ibv_qp_cap) -> io::Result<Self> {
-        let mut attributes = ibv_qp_init_attr {
-            qp_context: ptr::null_mut(),
+    pub fn new(
+        domain: &Arc<ProtectionDomain>,
+        cq: &Arc<CompletionQueue>,
+        kind: QpKind,
+        cap: ibv_qp_cap,
+    ) -> io::Result<Self> {
+        let parts = ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD | ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        let mut attributes = ibv_qp_init_attr_ex {
             send_cq: cq.raw(),
             recv_cq: cq.raw(),
-            srq: ptr::null_mut(),
             cap,
-            qp_type: ibv_qp_type::IBV_QPT_RC,
-            sq_sig_all: 0,
+            qp_type: match kind.qp_type {
+                QpType::Rc => ibv_qp_type::IBV_QPT_RC,
+                QpType::Uc => ibv_qp_type::IBV_QPT_UC,
+                QpType::Ud => ibv_qp_type::IBV_QPT_UD,
+                QpType::Srd => ibv_qp_type::IBV_QPT_DRIVER,
+            },
+            comp_mask: parts.0,
+            pd: domain.raw(),
+            send_ops_flags: kind.send_ops.map_or(0, |ops| ops.0.into()),
+            // SAFETY: the rest is numbers, and pointers that may be null.
+            ..unsafe { mem::zeroed() }
         };
         let psn = getrandom::u32().map_err(io::Error::other)? & 0xff_ffff;
-        // SAFETY: the domain and the completion queue are alive, and the queue pair keeps them so.
-        let raw = created(unsafe { library::ibv_create_qp(domain.raw(), &mut attributes) })?;
+        let context = domain.device.raw();
+        // SAFETY: the domain and the completion queue are alive, and the queue pair keeps them so. The plain attributes
+        // are the first part of the extended ones.
+        let raw = unsafe {
+            match (kind.qp_type, kind.send_ops) {
+                (QpType::Srd, _) => efa::create_srd(context, &mut attributes, kind.service_level),
+                (_, Some(_)) => created(library::ibv_create_qp_ex(context, &mut attributes)),
+                (_, None) => created(library::ibv_create_qp(domain.raw(), ptr::from_mut(&mut attributes).cast())),
+            }
+        }?;
         // SAFETY: the queue pair was just made.
         let number = unsafe { raw.as_ref() }.qp_num;
         let inline = cap.max_inline_data.min(attributes.cap.max_inline_data);
-        Ok(Self { raw, id: QueueId { number, psn }, inline, _parents: (domain.clone(), cq.clone()) })
+        Ok(Self { raw, id: QueueId { number, psn }, inline, kind, domain: domain.clone(), _cq: cq.clone() })
     }
 
     pub fn raw(&self) -> *mut ibv_qp {
@@ -140,8 +212,13 @@ impl QueuePair {
 
     /// Moves to `attributes.qp_state`. Whatever `mask` covers of access, timers and retries is set here.
     pub fn modify(&self, mut attributes: ibv_qp_attr, mask: Mask, ack_timeout: AckTimeout) -> io::Result<()> {
-        let access = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ;
-        attributes.qp_access_flags |= access.0;
+        attributes.qp_access_flags |= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
+        if self.kind.qp_type == QpType::Rc {
+            attributes.qp_access_flags |= ibv_access_flags::IBV_ACCESS_REMOTE_READ.0;
+        }
+        if self.kind.serves_atomics {
+            attributes.qp_access_flags |= ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC.0;
+        }
         attributes.min_rnr_timer = MIN_RNR_TIMER;
         attributes.rnr_retry = RNR_RETRY;
         attributes.timeout = ack_timeout.0;
@@ -150,67 +227,49 @@ impl QueuePair {
         succeeded(unsafe { library::ibv_modify_qp(self.raw(), &mut attributes, mask.0 as i32) })
     }
 
-    pub fn connect(&self, attrs: &QpAttrs, remote: QueueId) -> Result<()> {
-        let refused = |state: &'static str| {
-            move |error: io::Error| {
-                let route = match attrs.global {
-                    Some((index, gid)) => format!("from GID index {index} to {}", gid.to_canonical()),
-                    None => format!("to LID {}", attrs.remote_lid),
-                };
-                failure!(
-                    NoPath,
-                    "cannot move a queue pair to {state}, {route}: {error}; check that this address answers a ping \
-                     from that port, or choose others with --gid-index and --peer-gid-index"
-                )
+    /// What each step to RTS sets beyond the state: see ibv_modify_qp(3). A driver refuses more as well as less.
+    fn masks(&self) -> [Mask; 3] {
+        let port = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT;
+        let peer = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
+        let retries = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
+        match self.kind.qp_type {
+            QpType::Rc => [
+                port | Mask::IBV_QP_ACCESS_FLAGS,
+                peer | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER,
+                Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC | retries,
+            ],
+            QpType::Uc => [port | Mask::IBV_QP_ACCESS_FLAGS, peer, Mask::IBV_QP_SQ_PSN],
+            QpType::Srd if self.domain.device.efa.is_some_and(|efa| efa.rnr_retry) => {
+                [port | Mask::IBV_QP_QKEY, Mask(0), Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_RNR_RETRY]
             }
-        };
-        let init = ibv_qp_attr {
-            pkey_index: attrs.pkey_index,
-            port_num: attrs.port,
-            ..blank_attributes(ibv_qp_state::IBV_QPS_INIT)
-        };
-        let mask = Mask::IBV_QP_STATE | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-        self.modify(init, mask, attrs.ack_timeout).map_err(refused("INIT"))?;
-
-        let mask = Mask::IBV_QP_STATE | Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN;
-        let mask = mask | Mask::IBV_QP_RQ_PSN | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
-        self.modify(ready_to_receive(attrs, remote), mask, attrs.ack_timeout).map_err(refused("RTR"))?;
-
-        let send = ibv_qp_attr {
-            sq_psn: self.id.psn,
-            max_rd_atomic: attrs.reads_initiated,
-            ..blank_attributes(ibv_qp_state::IBV_QPS_RTS)
-        };
-        let mask = Mask::IBV_QP_STATE | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        let mask = mask | Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
-        self.modify(send, mask, attrs.ack_timeout).map_err(refused("RTS"))
+            QpType::Ud | QpType::Srd => [port | Mask::IBV_QP_QKEY, Mask(0), Mask::IBV_QP_SQ_PSN],
+        }
     }
-}
 
-fn ready_to_receive(attrs: &QpAttrs, remote: QueueId) -> ibv_qp_attr {
-    let mut attributes = ibv_qp_attr {
-        path_mtu: (attrs.mtu / 128).checked_ilog2().unwrap_or(0),
-        dest_qp_num: remote.number,
-        rq_psn: remote.psn,
-        max_dest_rd_atomic: attrs.reads_served,
-        ..blank_attributes(ibv_qp_state::IBV_QPS_RTR)
-    };
-    let route = &mut attributes.ah_attr;
-    route.port_num = attrs.port;
-    route.dlid = attrs.remote_lid;
-    route.sl = attrs.service_level;
-    if let Some((sgid_index, gid)) = attrs.global {
-        let dgid = ibv_gid { raw: gid.octets() };
-        route.is_global = 1;
-        route.grh = ibv_global_route {
-            dgid,
-            flow_label: attrs.flow_labels.first().copied().unwrap_or(0),
-            sgid_index,
-            hop_limit: HOP_LIMIT,
-            traffic_class: attrs.traffic_class.unwrap_or(0),
-        };
+    pub fn connect(&self, attrs: &QpAttrs, remote: QueueId) -> Result<()> {
+        let states = [
+            ("INIT", ibv_qp_state::IBV_QPS_INIT),
+            ("RTR", ibv_qp_state::IBV_QPS_RTR),
+            ("RTS", ibv_qp_state::IBV_QPS_RTS),
+        ];
+        states.into_iter().zip(self.masks()).try_for_each(|((name, state), mask)| {
+            let attributes = ibv_qp_attr {
+                pkey_index: attrs.pkey_index,
+                port_num: attrs.port,
+                qkey: attrs.qkey,
+                ah_attr: attrs.route(),
+                path_mtu: (attrs.mtu / 128).checked_ilog2().unwrap_or(0),
+                dest_qp_num: remote.number,
+                rq_psn: remote.psn,
+                max_dest_rd_atomic: attrs.reads_served,
+                sq_psn: self.id.psn,
+                max_rd_atomic: attrs.reads_initiated,
+                ..blank_attributes(state)
+            };
+            let moved = self.modify(attributes, Mask::IBV_QP_STATE | mask, attrs.ack_timeout);
+            moved.map_err(|error| attrs.no_path(&format!("move a queue pair to {name}"), &error))
+        })
     }
-    attributes
 }
 
 impl Drop for QueuePair {

@@ -2,8 +2,10 @@
 
 use rdma_sys::ibv_wc_status::*;
 
+use super::efa;
+
 /// What happened, its likely cause and the next step.
-pub fn describe_status(status: u32, vendor_code: u32) -> String {
+pub(super) fn describe_status(status: u32, vendor_code: u32, is_efa: bool) -> String {
     const BLOCKED: &str = "with device memory, ACS or the IOMMU is likely blocking peer traffic";
     let (name, cause) = match status {
         IBV_WC_LOC_LEN_ERR => ("local length error", "the message is longer than the port or the receive allows"),
@@ -30,11 +32,13 @@ pub fn describe_status(status: u32, vendor_code: u32) -> String {
              partition and one is a full member",
         ),
         IBV_WC_RNR_RETRY_EXC_ERR => ("receiver-not-ready retries exceeded", "the peer posted no receive"),
+        IBV_WC_REM_INV_RD_REQ_ERR => ("remote invalid RD request", "the peer has no such queue pair"),
         IBV_WC_REM_ABORT_ERR => ("remote abort", "the peer's NIC gave the operation up"),
         IBV_WC_FATAL_ERR => ("fatal error", "the NIC has failed; see the kernel's log"),
         IBV_WC_RESP_TIMEOUT_ERR => ("response timeout", "the peer's NIC does not answer"),
         _ => ("general error", "see the kernel's log"),
     };
+    let cause = efa::explain(vendor_code).filter(|_| is_efa).unwrap_or(cause);
     format!("{name} (status {status}, vendor code {vendor_code:#x}): {cause}; run `rdma-gpu-bench doctor` on both ends")
 }
 
@@ -58,4 +62,16 @@ pub(super) fn describe_event(event: u32) -> Option<String> {
         _ => return Some(format!("event {event}")),
     };
     Some(words.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_vendors_code_is_read_as_efas_only_on_efa() {
+        let [efa, other] = [true, false].map(|is_efa| describe_status(IBV_WC_RESP_TIMEOUT_ERR, 15, is_efa));
+        assert!(efa.contains("security group") && !other.contains("security group"));
+        assert!(describe_status(IBV_WC_RESP_TIMEOUT_ERR, 13, true).contains("had been answering"));
+    }
 }

@@ -140,7 +140,7 @@ impl Worker {
             None => loopback::run(plan, &self.pairs, &mut sender),
             Some(peer) => {
                 let token = self.setup.secret.token();
-                let connect = || client::connect(&peer.ip().to_string(), peer.port(), Some(&token), plan);
+                let connect = |plan: &_| client::connect(&peer.ip().to_string(), peer.port(), Some(&token), plan);
                 client::run(plan, &self.pairs, connect, &mut sender)
             }
         };

@@ -9,7 +9,8 @@ use crate::failure::Status;
 use crate::measure::result::RunResult;
 use crate::measure::row::{Distribution, Figures, Row};
 
-const COLUMNS: [&[&str]; 8] = [
+/// New columns go at the end, so that the others keep their places.
+const COLUMNS: [&[&str]; 9] = [
     &["op", "test", "size", "verified", "checked_bytes"],
     &[
         "messages",
@@ -28,6 +29,7 @@ const COLUMNS: [&[&str]; 8] = [
     &["transport", "local_host", "local_nic", "local_memory", "remote_host", "remote_nic", "remote_memory", "emulated"],
     &["violations", "error"],
     &["cut_short", "off_cpu_seconds", "starved_seconds", "ack_timeout_us", "traffic_class", "service_level", "pkey"],
+    &["qp_type", "post", "events", "cpu_percent", "sent", "lost", "reverse_sent", "reverse_lost"],
 ];
 
 impl Report for RunResult {
@@ -57,7 +59,8 @@ impl Report for RunResult {
             let groups = row.map(groups).unwrap_or_default().into_iter().chain([
                 run.collect(),
                 vec![violations.into(), error.into()],
-                row.map(last_group).unwrap_or_default(),
+                row.map(path_group).unwrap_or_default(),
+                row.map(queue_group).unwrap_or_default(),
             ]);
             let pad = |(mut cells, names): (Vec<Cell>, &[&str])| {
                 cells.resize(names.len(), Cell::Empty);
@@ -74,8 +77,17 @@ impl Report for RunResult {
     }
 }
 
-/// The last group of [`COLUMNS`]. New columns go at the end, so that the others keep their places.
-fn last_group(row: &Row) -> Vec<Cell> {
+/// The last group of [`COLUMNS`].
+fn queue_group(row: &Row) -> Vec<Cell> {
+    let settings = &row.settings;
+    let cpu_percent = if let Figures::Bw(bw) = &row.figures { bw.cpu_percent } else { None };
+    let losses = [row.loss, row.reverse_loss].map(|loss| [loss.map(|it| it.sent), loss.map(|it| it.lost)]);
+    let kinds = [settings.qp_type.map(Cell::text).into(), settings.post.map(Cell::text).into(), settings.events.into()];
+    kinds.into_iter().chain([cpu_percent.into()]).chain(losses.into_iter().flatten().map(Cell::from)).collect()
+}
+
+/// The group before it.
+fn path_group(row: &Row) -> Vec<Cell> {
     let lost = if let Figures::Bw(bw) = &row.figures { [bw.off_cpu_seconds, bw.starved_seconds] } else { [None; 2] };
     let settings = &row.settings;
     let path =

@@ -2,9 +2,9 @@
 
 use crate::measure::clock::ClockSource;
 use crate::measure::result::{End, RunResult};
-use crate::measure::row::{Figures, Method, Row, RowSettings};
+use crate::measure::row::{Figures, Loss, Method, Row, RowSettings};
 use crate::plan::units::{show_number, show_size};
-use crate::plan::{Connect, Route, TransportKind, Verify};
+use crate::plan::{Connect, Post, QpType, Route, TransportKind, Verify};
 use crate::report::{Cell, table};
 use crate::text::{count, printable};
 
@@ -94,6 +94,9 @@ pub fn title(row: &Row) -> String {
     };
     join([
         Some(traffic),
+        settings.qp_type.filter(|qp_type| *qp_type != QpType::Rc).map(|qp_type| format!("over {}", qp_type.name())),
+        (settings.post == Some(Post::Direct)).then(|| "posted directly".into()),
+        (settings.events == Some(true)).then(|| "sleeping for completions".into()),
         settings.traffic_class.filter(|class| *class != 0).map(|class| format!("traffic class {class}")),
         match &settings.flow_labels[..] {
             [] => None,
@@ -137,6 +140,9 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
         Some(false) => "MISMATCH".into(),
         None => "not checked".into(),
     };
+    let may_lose = row.settings.qp_type.is_some_and(|qp_type| !qp_type.is_reliable());
+    let loss = row.loss.map(|loss| loss.plus(row.reverse_loss.unwrap_or_default()));
+    let lost = may_lose.then(|| ("lost", loss.map(|loss| loss.lost).into()));
     let mut cells = vec![("size", show_size(row.size).into())];
     match &row.figures {
         Figures::Bw(bw) => {
@@ -146,7 +152,12 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
             cells.extend(bw.ceiling_share.map(|share| ("of ceiling", of_ceiling(share).into())));
             let worst = [bw.worst_interval_gbps, bw.reverse_worst_interval_gbps].into_iter().flatten().reduce(f64::min);
             cells.extend([("worst Gb/s", worst.into()), ("Mmsg/s", bw.mpps.into())]);
-            cells.extend([("msgs queued", bw.in_flight.map(u64::from).into()), ("payload check", check.into())]);
+            cells.push(("msgs queued", bw.in_flight.map(u64::from).into()));
+            cells.extend(
+                (row.settings.events == Some(true))
+                    .then(|| ("CPU", bw.cpu_percent.map(|cpu| format!("{cpu:.0}%")).into())),
+            );
+            cells.extend(lost.into_iter().chain([("payload check", check.into())]));
         }
         Figures::Lat(latency) => {
             let us = &latency.latency_us;
@@ -157,7 +168,8 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
                 ("p99.9", us.p99_9.into()),
             ]);
             cells.extend([("max", us.max.into()), ("mean", us.mean.into()), ("stdev", us.stdev.into())]);
-            cells.extend([("samples", latency.samples.into()), ("payload check", check.into())]);
+            cells.push(("samples", latency.samples.into()));
+            cells.extend(lost.into_iter().chain([("payload check", check.into())]));
         }
         Figures::Reg(registration) => {
             let us = &registration.register_us;
@@ -180,6 +192,11 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
 pub fn notes(row: &Row) -> Vec<String> {
     let cut_short = row.cut_short.then(|| "cut short by an interruption; these are its figures until then".to_owned());
     let Figures::Bw(bandwidth) = &row.figures else { return Vec::from_iter(cut_short) };
+    let loss = row.loss.map(|loss| loss.plus(row.reverse_loss.unwrap_or_default())).filter(|loss| loss.lost > 0);
+    let lost = loss.map(|Loss { sent, lost }| {
+        let share = show_number(100.0 * lost as f64 / sent as f64);
+        format!("{share}% of {sent} messages were lost, on the way or for want of a receive; the rates leave them out")
+    });
     let off_cpu = bandwidth.share_lost_off_cpu().zip(bandwidth.off_cpu_seconds).map(|(share, seconds)| {
         format!(
             "this run was off its CPU for {:.0} ms, which left the link idle for {:.0}% of the row; worst Gb/s leaves that out",
@@ -187,7 +204,7 @@ pub fn notes(row: &Row) -> Vec<String> {
             share * 100.0
         )
     });
-    cut_short.into_iter().chain(off_cpu).collect()
+    cut_short.into_iter().chain(lost).chain(off_cpu).collect()
 }
 
 /// Row number `at`, under a heading if it starts a table, and followed by what it missed and why it may be slow.

@@ -14,7 +14,7 @@ use super::{Connected, Granted, Guarantees, Peer, Transport};
 use crate::failure::{fail, failure};
 use crate::memory::Allocator;
 use crate::net::{self, Deadline};
-use crate::plan::{Role, RowPlan};
+use crate::plan::{Abilities, Role, RowPlan};
 use crate::verbs::Rendezvous;
 use queues::TcpQueues;
 
@@ -35,14 +35,13 @@ impl Transport for TcpTransport {
     fn guarantees(&self) -> Guarantees {
         Guarantees {
             name: "TCP",
-            reliable: true,
+            abilities: Abilities::default(),
             ordered: true,
             needs_flush: false,
             max_message: None,
             one_sided: false,
             work_requests: false,
-            waits_for_receives: true,
-            responder_resources: true,
+            survives_overrun: true,
         }
     }
 

@@ -1,8 +1,11 @@
-//! Reliable connections, over InfiniBand, RoCE or iWARP.
+//! Queue pairs of every type, over InfiniBand, RoCE, iWARP or EFA.
 
 mod ack_timeout;
+mod config;
+mod guarantees;
 mod partition;
 mod queues;
+mod requests;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -13,17 +16,20 @@ use backends::Buffer;
 use super::{Connected, Granted, Guarantees, Peer, Transport};
 use crate::failure::{fail, failure};
 use crate::memory::Registrar;
-use crate::plan::{Connect, Layout, Notify, PathOptions, Role, RowPlan};
+use crate::plan::{Connect, Layout, Notify, PathOptions, Post, QpType, Role, RowPlan};
 use crate::verbs::path::{Path, PathEnd};
 use crate::verbs::{
-    CmAttempt, Connection, Device, GidType, MrKeys, Negotiated, QpAttrs, QueueId, RETRY_COUNT, Rendezvous,
+    Access, CmAttempt, Connection, Device, GRH_BYTES, LinkLayer, MrKeys, Negotiated, QpAttrs, QueueId, RETRY_COUNT,
+    Rendezvous,
 };
 use partition::{PkeyTable, partition_of};
-pub use queues::{RcQueues, RemoteArea, RemoteBuffers};
+pub use queues::{RdmaQueues, RemoteBuffers};
+pub use requests::RemoteArea;
 
-pub struct RcTransport {
+pub struct RdmaTransport {
     pub registrar: Registrar,
     pub path: Path,
+    pub qp_type: QpType,
     pub attrs: QpAttrs,
     /// The partition that `--pkey-index` named.
     pub partition: Option<u16>,
@@ -35,7 +41,7 @@ pub struct RcTransport {
 }
 
 /// One end's queue pairs and memory, as the other end addresses them.
-pub struct RcAddress {
+pub struct RdmaAddress {
     pub queues: Vec<QueueId>,
     pub keys: MrKeys,
     /// Whether its memory was registered with it. The first release does not say.
@@ -51,7 +57,7 @@ pub struct RemoteQueuePairs {
     pub rendezvous: Option<Rendezvous>,
 }
 
-impl RcTransport {
+impl RdmaTransport {
     pub fn new(
         registrar: Registrar,
         path: Path,
@@ -68,6 +74,7 @@ impl RcTransport {
         Ok(Self {
             partition: pkey_index.map(partition).transpose()?,
             attrs: QpAttrs::new(&path, role, &options, pkey_index.unwrap_or(0)),
+            qp_type: options.qp_type.unwrap_or(port.usual_qp_type()),
             registrar,
             path,
             peer_on_device: false,
@@ -144,7 +151,7 @@ impl RcTransport {
     /// A direct connection addresses the peer's own LID, and only the subnet manager knows a router's.
     pub fn warning_of_router(&self) -> Option<String> {
         let [near, far] = [&self.path.client, &self.path.server].map(|side| side.address.gid.to_bits() >> 64);
-        let is_routed = self.near().address.kind == GidType::Ib && !self.near().port.iwarp && near != far;
+        let is_routed = self.near().port.link_layer == LinkLayer::InfiniBand && near != far;
         (is_routed && self.path.connect == Connect::Direct).then(|| {
             "the two ports have different InfiniBand subnet prefixes; to cross a router, use --connect cm".into()
         })
@@ -161,14 +168,19 @@ impl RcTransport {
         QpAttrs { ack_timeout, ..self.attrs.clone() }
     }
 
-    /// A write whose last byte is polled must land in order.
-    fn relaxed_ordering(&self, row: &RowPlan) -> bool {
-        self.options.relaxed_ordering && row.notify != Some(Notify::Poll)
+    /// A write whose last byte is polled must land in order, and so must the answers of atomics to one slot.
+    fn access(&self, row: &RowPlan) -> Access {
+        let atomics = row.op.needs().is_atomic;
+        Access {
+            relaxed_ordering: self.options.relaxed_ordering && row.notify != Some(Notify::Poll) && !atomics,
+            atomics,
+        }
     }
 
     /// The settings of the path that are in force, whoever chose them.
     fn granted_path(&self, attrs: &QpAttrs, negotiated: Negotiated) -> Granted {
         let (traffic_class, service_level, pkey_index) = match self.path.connect {
+            Connect::Direct if self.near().port.efa.is_some() => (None, Some(attrs.service_level), None),
             Connect::Direct => {
                 let traffic_class = attrs.global.map(|_| attrs.traffic_class.unwrap_or(0));
                 (traffic_class, Some(attrs.service_level), Some(attrs.pkey_index))
@@ -178,9 +190,10 @@ impl RcTransport {
             }
             Connect::Cm => (negotiated.traffic_class, negotiated.service_level, negotiated.pkey_index),
         };
+        let resends = self.qp_type == QpType::Rc;
         Granted {
-            ack_timeout: Some(attrs.ack_timeout.duration()),
-            retry_count: Some(RETRY_COUNT),
+            ack_timeout: resends.then(|| attrs.ack_timeout.duration()),
+            retry_count: resends.then_some(RETRY_COUNT),
             traffic_class,
             service_level,
             pkey: pkey_index.and_then(|index| self.pkeys.key(index)),
@@ -191,13 +204,13 @@ impl RcTransport {
 
     /// This end's queue pairs for `row`, with `buffer` registered. They are not yet connected.
     pub fn create_queue_pairs(&self, row: &RowPlan, buffer: &Arc<dyn Buffer>) -> Result<Connection> {
-        let payload = self.registrar.register(buffer, row.size, self.relaxed_ordering(row))?;
+        let config = config::config(row, self.role, &self.options, self.device(), buffer.host_pointer().is_some())?;
+        let payload = self.registrar.register(buffer, row.size, self.access(row))?;
         let scratch = || {
             let host = self.registrar.for_host_memory()?;
-            host.register(&host.allocator.allocate(1)?, 1, false)
+            host.register(&host.allocator.allocate(GRH_BYTES.into())?, 1, Access::relaxed(false))
         };
-        let scratch = self.guarantees().needs_flush.then(scratch).transpose()?;
-        let config = queues::config(row, self.role, buffer.host_pointer().is_some());
+        let scratch = (self.guarantees().needs_flush || self.qp_type == QpType::Ud).then(scratch).transpose()?;
         Connection::new(&self.registrar.domain, config, payload, scratch)
     }
 
@@ -226,48 +239,34 @@ impl RcTransport {
     }
 }
 
-impl Transport for RcTransport {
-    type Queues = RcQueues;
-    type Address = RcAddress;
+impl Transport for RdmaTransport {
+    type Queues = RdmaQueues;
+    type Address = RdmaAddress;
 
     fn guarantees(&self) -> Guarantees {
-        let ports = [&self.path.client.port, &self.path.server.port];
-        // A driver that does not fill the limit in leaves it 0.
-        let narrowest = ports.into_iter().filter(|port| port.max_message > 0).min_by_key(|port| port.max_message);
-        let iwarp = self.near().port.iwarp;
-        Guarantees {
-            name: if iwarp { "iWARP" } else { "RC" },
-            reliable: true,
-            ordered: true,
-            // A completion does not prove that an accelerator sees the data, nor on iWARP that it has arrived at all.
-            needs_flush: self.peer_on_device || iwarp,
-            max_message: narrowest.map(|port| (port.max_message.into(), port.label())),
-            one_sided: true,
-            work_requests: true,
-            waits_for_receives: !iwarp,
-            responder_resources: self.path.reads_in_flight(Role::Client) > 0,
-        }
+        guarantees::of(&self.path, self.qp_type, self.peer_on_device)
     }
 
     fn connect(
         &self,
         row: &RowPlan,
         buffer: &Arc<dyn Buffer>,
-        peer: &dyn Peer<RcAddress>,
-    ) -> Result<Connected<RcQueues>> {
+        peer: &dyn Peer<RdmaAddress>,
+    ) -> Result<Connected<RdmaQueues>> {
         let mut connection = self.create_queue_pairs(row, buffer)?;
         let relaxed_ordering = connection.payload.relaxed_ordering;
-        let own = RcAddress {
+        let own = RdmaAddress {
             queues: connection.ids(),
             keys: connection.payload.remote.clone(),
             relaxed_ordering: Some(relaxed_ordering),
             rendezvous: None,
         };
-        let attrs = self.attrs_for(row);
+        // A stray datagram of an earlier row has another key. Those with the top bit are the kernel's.
+        let attrs = QpAttrs { qkey: row.seed as u32 >> 1, ..self.attrs_for(row) };
         let mut peer_memory = None;
         let negotiated = self.connect_queue_pairs(&mut connection, &attrs, &|| peer.check(), |rendezvous| {
-            peer.tell(RcAddress { rendezvous, ..own })?;
-            let RcAddress { queues, keys, relaxed_ordering, rendezvous } = peer.hear()?;
+            peer.tell(RdmaAddress { rendezvous, ..own })?;
+            let RdmaAddress { queues, keys, relaxed_ordering, rendezvous } = peer.hear()?;
             peer_memory = Some((keys, relaxed_ordering));
             Ok(RemoteQueuePairs { queues, ip: self.path.side(self.role.other()).address.ip, rendezvous })
         })?;
@@ -279,12 +278,20 @@ impl Transport for RcTransport {
             target: theirs.target.map(|target| keys.locate(target)),
         };
         let granted = Granted {
+            post: Some(self.options.post.unwrap_or(Post::Verbs)),
             inline: Some(connection.inline),
-            relaxed_ordering: Some(relaxed_ordering && peer_is_relaxed != Some(false)),
-            reads_in_flight: row.op.needs().responder_resource.then_some(self.attrs.reads_initiated.into()),
+            // EFA's driver drops the flag without a word.
+            relaxed_ordering: self
+                .near()
+                .port
+                .efa
+                .is_none()
+                .then_some(relaxed_ordering && peer_is_relaxed != Some(false)),
+            reads_in_flight: Some(self.attrs.reads_initiated.into())
+                .filter(|_| row.op.needs().responder_resource && self.qp_type == QpType::Rc),
             flow_labels: attrs.flow_labels.iter().copied().take(row.qps as usize).collect(),
             ..self.granted_path(&attrs, negotiated)
         };
-        Ok(Connected { queues: RcQueues::new(connection, row, Layout::new(row, self.role), &remote)?, granted })
+        Ok(Connected { queues: RdmaQueues::new(connection, row, Layout::new(row, self.role), &remote)?, granted })
     }
 }

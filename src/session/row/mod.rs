@@ -1,5 +1,7 @@
 //! One row, which both ends go through in step: connect, warm up, poison, measure, check.
 
+mod report;
+
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -12,15 +14,15 @@ use crate::measure::bandwidth::Goal;
 use crate::measure::clock::Clock;
 use crate::measure::latency::{self, LatencyRole, Until};
 use crate::measure::payload::{Payload, PayloadCheck};
-use crate::measure::row::{Bandwidth, Figures, Latency, Method, Row, RowSettings};
+use crate::measure::row::{Loss, Row};
 use crate::measure::samples::Samples;
 use crate::measure::send_window::{Pace, SendWindow};
 use crate::measure::stop::LoopContext;
-use crate::measure::verify;
+use crate::measure::verify::{self, Counts};
 use crate::measure::workers::{Throughput, Workers};
-use crate::plan::{Length, Notify, Role, RowPlan, Test, Timing, Verify};
+use crate::plan::{Length, Role, RowPlan, Test, Verify};
 use crate::protocol::channel::Channel;
-use crate::protocol::message::{Drained, Message, take};
+use crate::protocol::message::{Arrived, Drained, Message, take};
 use crate::transport::{Connected, Granted, Guarantees, Peer, Queues, Transport};
 use crate::verbs::Negotiated;
 
@@ -61,8 +63,9 @@ struct RowRun<'a, Q> {
     window: Option<Range<Instant>>,
     /// The peer's requests need this end's CPU.
     serves: bool,
-    /// The messages that each queue has brought to this end's target.
-    landed: Vec<u64>,
+    counts: Counts,
+    /// Of this end's messages and of its peer's in the timed part, where any may be lost.
+    losses: [Option<Loss>; 2],
     pace: Pace,
     samples: Samples,
     /// What this end and its peer have moved in the timed part.
@@ -91,6 +94,7 @@ where
         stop: channel.stop(),
         timeout: channel.timeout,
         shares_cpu: endpoint.shares_cpu,
+        sleeps: endpoint.options.events,
     };
     let mut run = RowRun {
         workers: Workers::new(queues, *row, &endpoint.claim.cpus, context),
@@ -102,7 +106,8 @@ where
         guarantees,
         barrier: Some(barrier),
         window: None,
-        landed: vec![0; row.qps as usize],
+        counts: Counts::none(row),
+        losses: [None; 2],
         pace: Pace::default(),
         samples: Samples::default(),
         throughputs: Default::default(),
@@ -130,6 +135,9 @@ impl<Q: Queues> RowRun<'_, Q> {
             if self.role == Role::Client && self.row.bidir && self.reverse().is_none() {
                 fail!(Protocol, "the server timed nothing");
             }
+            if let Some(Loss { sent, .. }) = self.losses[0].filter(|loss| loss.lost == loss.sent) {
+                fail!(NoPath, "none of {sent} messages arrived, although some of the warm-up's did");
+            }
             row = (self.role == Role::Client).then(|| self.report(granted));
         }
         let mismatch = self.check.mismatch.clone();
@@ -140,7 +148,9 @@ impl<Q: Queues> RowRun<'_, Q> {
     fn cut_short(&self, granted: &Granted) -> Option<Row> {
         let has_figures =
             if self.row.test == Test::Bw { self.throughputs.0.messages } else { self.samples.count() } > 0;
-        (self.role == Role::Client && self.window.is_some() && has_figures).then(|| {
+        // What was sent says nothing until the peer has said how much of it arrived.
+        let is_known = self.row.test == Test::Lat || !self.row.counts_loss() || self.losses[0].is_some();
+        (self.role == Role::Client && self.window.is_some() && has_figures && is_known).then(|| {
             let verified = self.check.mismatch.as_ref().map(|_| false);
             Row { cut_short: true, verified, ..self.report(granted) }
         })
@@ -152,9 +162,9 @@ impl<Q: Queues> RowRun<'_, Q> {
         let mut messages = 0;
         let mut rounds = 0;
         while let Some(length) = self.agree_on_round(rounds, messages, self.elapsed(), &self.check)? {
-            let before = self.landed.clone();
+            let before = self.counts.clone();
             if self.row.verify != Verify::Off {
-                self.payload.poison(&before)?;
+                self.payload.poison(before.landed(&self.row))?;
             }
             self.exercise(Some(length), leaders)?;
             if self.row.verify != Verify::Off {
@@ -162,7 +172,7 @@ impl<Q: Queues> RowRun<'_, Q> {
                     &mut self.workers,
                     self.payload,
                     &self.guarantees,
-                    [&before, &self.landed],
+                    [&before, &self.counts],
                     self.role,
                     self.channel,
                 )?;
@@ -173,7 +183,8 @@ impl<Q: Queues> RowRun<'_, Q> {
             rounds += 1;
             if self.row.verify == Verify::Every {
                 let whole = Throughput { messages, seconds: self.elapsed().as_secs_f64(), ..Throughput::default() };
-                self.throughputs = (whole, self.row.bidir.then_some(whole));
+                let [own, peers] = self.losses.map(|loss| loss.map_or(whole, |loss| whole.delivered(loss, None)));
+                self.throughputs = (own, self.row.bidir.then_some(peers));
             }
         }
         Ok(())
@@ -220,6 +231,7 @@ impl<Q: Queues> RowRun<'_, Q> {
         let channel = self.channel;
         let both = leaders.len() == 2;
         let ready = || channel.send(Message::Ready);
+        let before = self.counts.clone();
         if leaders.contains(&self.role) {
             // A peer that leads too starts as soon as it hears that this end is ready.
             if both {
@@ -244,6 +256,9 @@ impl<Q: Queues> RowRun<'_, Q> {
             }
         } else {
             match (self.row.is_ping_pong(), self.serves) {
+                (true, _) if self.row.counts_loss() => {
+                    self.workers.time_lossy_latency(None, &mut self.samples, &ready)?
+                }
                 (true, _) => self.workers.time_latency(
                     LatencyRole::Follow,
                     Until::default(),
@@ -257,26 +272,67 @@ impl<Q: Queues> RowRun<'_, Q> {
             self.hear_drained()?;
             channel.send(Message::Drained(Drained { posted: self.workers.posted(), window: None }))?;
         }
+        if self.row.counts_loss() { self.count_losses(&before, length.is_some()) } else { Ok(()) }
+    }
+
+    /// The two ends tell each other what has arrived since `before`.
+    fn count_losses(&mut self, before: &Counts, is_timed: bool) -> Result<()> {
+        let since = |count: fn(&Counts) -> &[u64]| {
+            count(&self.counts)
+                .iter()
+                .zip(count(before))
+                .map(|(to, from)| to.saturating_sub(*from))
+                .fold(0, u64::saturating_add)
+        };
+        let [sent, peer_sent] = [since(|counts| &counts.own), since(|counts| &counts.peers)];
+        let received = since(|counts| counts.received.as_deref().unwrap_or_default());
+        let seconds = self.workers.take_arrival_seconds().filter(|_| !self.row.bidir);
+        let answer = self.channel.exchange(Message::Arrived(Arrived { messages: received, seconds }))?;
+        let at_peer = take!(answer, Message::Arrived(arrived) => arrived);
+        let losses = match self.row.is_ping_pong() {
+            true => [Some(Loss::between(sent, received)).filter(|_| self.role == Role::Client), None],
+            false => [Loss::between(sent, at_peer.messages), Loss::between(peer_sent, received)].map(Some),
+        };
+        let losses = losses.map(|loss| loss.filter(|loss| loss.sent > 0));
+        let is_last_word = is_timed && self.row.verify != Verify::Every;
+        if let Some(Loss { sent, .. }) =
+            losses.iter().flatten().find(|loss| loss.lost == loss.sent && (is_last_word || !is_timed))
+        {
+            fail!(
+                NoPath,
+                "none of {sent} messages arrived, and {} tells no sender why; try --qp-type rc, whose error names the cause",
+                self.guarantees.name
+            );
+        }
+        if !is_timed {
+            return Ok(());
+        }
+        for (total, loss) in self.losses.iter_mut().zip(losses) {
+            *total = loss.map(|loss| loss.plus(total.unwrap_or_default())).or(*total);
+        }
+        if is_last_word && self.row.test == Test::Bw {
+            let (own, peers) = &mut self.throughputs;
+            *own = losses[0].map_or(*own, |loss| own.delivered(loss, at_peer.seconds));
+            *peers = peers.zip(losses[1]).map(|(window, loss)| window.delivered(loss, None));
+        }
         Ok(())
     }
 
     /// Hears how much the peer has posted, takes the last of that in, and gives what the peer timed.
     fn hear_drained(&mut self) -> Result<Option<Throughput>> {
         let peer = take!(self.channel.receive_whenever()?, Message::Drained(peer) => peer);
-        self.landed = verify::settle(&mut self.workers, self.role, peer.posted)?;
+        self.counts = verify::settle(&mut self.workers, self.role, peer.posted)?;
         Ok(peer.window.map(Into::into))
     }
 
     fn lead(&mut self, length: Option<Length>) -> Result<Option<Throughput>> {
         if self.row.test == Test::Lat {
             let part = if self.row.is_ping_pong() { LatencyRole::Lead } else { LatencyRole::Alone };
-            self.workers.time_latency(
-                part,
-                length.map_or(latency::WARM_UP, Until::from),
-                self.payload,
-                &mut self.samples,
-                &|| Ok(()),
-            )?;
+            let until = length.map_or(latency::WARM_UP, Until::from);
+            match self.row.counts_loss() {
+                true => self.workers.time_lossy_latency(Some(until), &mut self.samples, &|| Ok(())),
+                false => self.workers.time_latency(part, until, self.payload, &mut self.samples, &|| Ok(())),
+            }?;
             let mean = self.samples.distribution(self.workers.context.clock.seconds(1)).filter(|_| length.is_none());
             self.pace.seconds_per_message = mean.map_or(self.pace.seconds_per_message, |seconds| seconds.mean);
             return Ok(None);
@@ -314,82 +370,5 @@ impl<Q: Queues> RowRun<'_, Q> {
             self.workers.stream(Goal::UntilMessage, &SendWindow::fit(&RowPlan { length, ..self.row }, self.pace))?;
         }
         self.channel.receive()
-    }
-
-    fn report(&self, granted: &Granted) -> Row {
-        let Self { row, payload, check, .. } = self;
-        let window = self.send_window();
-        let batching = self.guarantees.work_requests.then_some(window.batching);
-        let settings = RowSettings {
-            qps: Some(row.qps),
-            threads: Some(row.threads),
-            depth: Some(row.depth()),
-            batch: batching.map(|batching| batching.batch),
-            signal_every: batching.map(|batching| batching.signal_every),
-            inline: granted.inline,
-            reads_in_flight: granted.reads_in_flight,
-            span: Some(u64::from(row.qps) * payload.layout.slots * payload.layout.stride),
-            bidir: row.bidir,
-            relaxed_ordering: granted.relaxed_ordering,
-            ack_timeout_us: granted.ack_timeout.map(|time| time.as_nanos() as f64 / 1e3),
-            retry_count: granted.retry_count,
-            traffic_class: granted.traffic_class,
-            service_level: granted.service_level,
-            pkey: granted.pkey,
-            flow_labels: granted.flow_labels.clone(),
-            min_dip_seconds: row.min_dip.map(|time| time.as_secs_f64()),
-            verify: Some(row.verify),
-        };
-        let figures = match self.row.test {
-            Test::Bw => Figures::Bw(self.bandwidth(&window)),
-            _ => Figures::Lat(self.latency()),
-        };
-        let mut row = Row::new(Some(self.row.op), self.row.size, figures, settings);
-        row.verified = (self.row.verify != Verify::Off).then_some(check.mismatch.is_none());
-        row.checked_bytes = check.bytes;
-        row
-    }
-
-    /// What the server moved under `--bidir`.
-    fn reverse(&self) -> Option<Throughput> {
-        self.throughputs.1.filter(|window| self.row.bidir && window.seconds > 0.0)
-    }
-
-    fn bandwidth(&self, window: &SendWindow) -> Bandwidth {
-        let forward = self.throughputs.0;
-        let reverse = self.reverse();
-        let size = self.row.size;
-        let longest = |seconds: fn(&Throughput) -> f64| {
-            let of_both = seconds(&forward).max(reverse.as_ref().map_or(0.0, seconds));
-            (self.row.verify != Verify::Every).then_some(of_both)
-        };
-        Bandwidth {
-            messages: forward.messages,
-            seconds: forward.seconds,
-            gbps: forward.gbps(size),
-            reverse_gbps: reverse.map(|window| window.gbps(size)),
-            mpps: forward.mpps(),
-            worst_interval_gbps: forward.intervals.map(|intervals| intervals.worst_gbps),
-            reverse_worst_interval_gbps: reverse.and_then(|window| Some(window.intervals?.worst_gbps)),
-            best_interval_gbps: forward.intervals.map(|intervals| intervals.best_gbps),
-            interval_seconds: forward.intervals.map(|intervals| intervals.seconds),
-            in_flight: (self.row.verify != Verify::Every)
-                .then(|| u64::from(window.total(&self.row)).min(forward.messages) as u32),
-            off_cpu_seconds: longest(|window| window.off_cpu_seconds),
-            starved_seconds: longest(|window| window.starved_seconds),
-            round_trip_seconds: self.pace.long_round_trip(),
-            ..Bandwidth::default()
-        }
-    }
-
-    fn latency(&self) -> Latency {
-        let method = match (self.row.op.needs().latency, self.row.notify) {
-            (Timing::RoundTrip, _) => Method::RoundTrip,
-            (_, Some(Notify::Poll)) => Method::Poll,
-            (_, Some(Notify::Immediate)) if self.guarantees.work_requests => Method::Immediate,
-            _ => Method::Receive,
-        };
-        let latency_us = self.workers.latency(&self.samples).expect("a round takes at least one sample");
-        Latency { samples: self.samples.count(), method, latency_us }
     }
 }

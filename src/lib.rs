@@ -29,6 +29,7 @@ mod server;
 mod session;
 mod spawn;
 mod statistics;
+mod strangers;
 mod text;
 #[doc(hidden)]
 pub mod time;

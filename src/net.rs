@@ -50,11 +50,15 @@ impl Read for Deadline<'_> {
 
 /// Connects to the first address of `host` that answers.
 pub fn dial(host: &str, port: u16, timeout: Duration) -> Result<TcpStream> {
-    let name = host.strip_prefix('[').and_then(|name| name.strip_suffix(']')).unwrap_or(host).to_owned();
+    dial_from(None, host, port, timeout)
+}
+
+pub fn dial_from(source: Option<IpAddr>, host: &str, port: u16, timeout: Duration) -> Result<TcpStream> {
+    let name = host.to_owned();
     let (sender, receiver) = std::sync::mpsc::channel();
     // Neither the resolver nor connect can be interrupted, so they are left behind on a thread.
     thread::Builder::new()
-        .spawn(move || sender.send(connect(&name, port, timeout)))
+        .spawn(move || sender.send(connect(source, &name, port, timeout)))
         .map_err(crate::spawn::no_thread)?;
     let deadline = Instant::now() + timeout + Duration::from_millis(200);
     while Instant::now() < deadline {
@@ -70,15 +74,34 @@ pub fn dial(host: &str, port: u16, timeout: Duration) -> Result<TcpStream> {
     )
 }
 
-fn connect(host: &str, port: u16, timeout: Duration) -> Result<TcpStream> {
-    let addresses = (host, port).to_socket_addrs();
-    let addresses = addresses.map_err(|error| {
-        failure!(Connect, "cannot resolve {host}: {error}; check the name, and give a port with --port")
-    })?;
+pub fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
+    let name = host.strip_prefix('[').and_then(|name| name.strip_suffix(']')).unwrap_or(host);
+    let addresses = (name, port).to_socket_addrs().map(Vec::from_iter);
+    addresses.map_err(|error| {
+        failure!(Connect, "cannot resolve {name}: {error}; check the name, and give a port with --port")
+    })
+}
+
+fn connect_from(source: IpAddr, address: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
+    let family = if source.is_ipv6() { AddressFamily::Inet6 } else { AddressFamily::Inet };
+    let stream = TcpStream::from(socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?);
+    socket::bind(stream.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(source, 0)))?;
+    // On Linux this bounds connect too.
+    stream.set_write_timeout(Some(timeout))?;
+    socket::connect(stream.as_raw_fd(), &SockaddrStorage::from(address))?;
+    Ok(stream)
+}
+
+fn connect(source: Option<IpAddr>, host: &str, port: u16, timeout: Duration) -> Result<TcpStream> {
+    let addresses = resolve(host, port)?;
     let share = timeout / addresses.len().max(1) as u32;
     let mut last = io::Error::from(ErrorKind::AddrNotAvailable);
     for address in addresses {
-        match TcpStream::connect_timeout(&address, share) {
+        let connected = match source {
+            Some(source) => connect_from(source, address, share),
+            None => TcpStream::connect_timeout(&address, share),
+        };
+        match connected {
             Ok(socket) => return Ok(socket.set_nodelay(true).map(|()| socket)?),
             Err(error) => last = error,
         }
@@ -125,6 +148,11 @@ pub fn accept(listener: &TcpListener) -> Option<(TcpStream, SocketAddr)> {
     listener.accept().inspect_err(pause).ok()
 }
 
+pub fn ip_of(address: SockaddrStorage) -> Option<IpAddr> {
+    let v4 = address.as_sockaddr_in().map(|address| IpAddr::V4(address.ip()));
+    v4.or(address.as_sockaddr_in6().map(|address| IpAddr::V6(address.ip())))
+}
+
 /// One address of a network interface.
 pub struct InterfaceAddress {
     pub interface: String,
@@ -137,18 +165,14 @@ pub struct InterfaceAddress {
 
 /// Every address in this network namespace.
 pub fn interface_addresses() -> Vec<InterfaceAddress> {
-    let ip = |address: SockaddrStorage| {
-        let v4 = address.as_sockaddr_in().map(|address| IpAddr::V4(address.ip()));
-        v4.or(address.as_sockaddr_in6().map(|address| IpAddr::V6(address.ip())))
-    };
     let length = |mask| match mask {
         IpAddr::V4(mask) => mask.to_bits().count_ones() as u8,
         IpAddr::V6(mask) => mask.to_bits().count_ones() as u8,
     };
     let convert = |found: nix::ifaddrs::InterfaceAddress| {
         Some(InterfaceAddress {
-            ip: ip(found.address?)?,
-            prefix: found.netmask.and_then(ip).map(length),
+            ip: ip_of(found.address?)?,
+            prefix: found.netmask.and_then(ip_of).map(length),
             is_running: found.flags.contains(InterfaceFlags::IFF_RUNNING),
             interface: found.interface_name,
         })

@@ -262,7 +262,8 @@ fn counters(defects: &[Defect], on_wire: bool) -> Vec<Counter> {
         Defect::SymbolErrors if on_wire => Some(("port_rcv_errors", Class::Link)),
         _ => None,
     };
-    let at_both = |(name, class): (&str, Class)| Side::BOTH.map(|at| Counter { at, name: name.into(), class, by: 57 });
+    let at_both =
+        |(name, class): (&str, Class)| Side::BOTH.map(|at| Counter { at, name: name.into(), class, by: 57, of: None });
     defects.iter().filter_map(rise).flat_map(at_both).collect()
 }
 

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the benchmarks on the model NIC share. It is sourced from the project's root.
+# What the benchmarks on the models share. It is sourced from the project's root.
 # BINARY names a binary to measure in place of a release build.
 
 scripts/setup build models test
@@ -7,30 +7,38 @@ scripts/setup build models test
 bench=${BINARY:-${CARGO_TARGET_DIR:-target}/release/rdma-gpu-bench}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-export MODEL_NIC_DIR=$work/fabric
+export MODEL_NIC_DIR=$work/fabric MODEL_UVERBS_DIR=$work/uverbs
 missed=0
+# The model that a script's settings are for.
+model=tests/lab/model-nic
 
 # ours SETTINGS JQ-FILTER RUN-FLAGS...: one figure of a loopback's first row.
 ours() {
-  tests/lab/model-nic "$1" "$bench" loopback --format json "${@:3}" | jq -e ".results[0] | $2"
+  "$model" "$1" "$bench" loopback --format json "${@:3}" | jq -e ".results[0] | $2"
 }
 
-# theirs SETTINGS COLUMN PERFTEST-COMMAND...: one column of the row that a perftest client prints.
-theirs() {
+# perftest_client SETTINGS PERFTEST-COMMAND...: runs a server and its client, and prints what the client does.
+perftest_client() {
   local port=$((20000 + RANDOM % 10000)) server
-  tests/lab/model-nic "$1" timeout 120 "${@:3}" -F -p "$port" &>/dev/null &
+  "$model" "$1" timeout 120 "${@:2}" -F -p "$port" &>/dev/null &
   server=$!
   until [[ -n $(ss -Hltn "sport = $port") ]]; do
     kill -0 "$server"
     sleep 0.05
   done
-  tests/lab/model-nic "$1" timeout 120 "${@:3}" -F -p "$port" 127.0.0.1 2>&1 |
-    awk -v column="$2" '$1 ~ /^[0-9]+$/ && NF >= 5 { print $column; found = 1 } END { exit !found }'
+  "$model" "$1" timeout 120 "${@:2}" -F -p "$port" 127.0.0.1 2>&1
   wait "$server"
+}
+
+# theirs SETTINGS COLUMN PERFTEST-COMMAND...: one column of the row that a perftest client prints.
+theirs() {
+  perftest_client "$1" "${@:3}" |
+    awk -v column="$2" '$1 ~ /^[0-9]+$/ && NF >= 5 { print $column; found = 1 } END { exit !found }'
 }
 
 note() { echo "${2:?no figure for $1}" >>"$work/$1.figures"; }
 most() { sort -g "$work/$1.figures" | tail -n 1; }
+middle() { sort -g "$work/$1.figures" | awk '{ sorted[NR] = $1 } END { print sorted[int((NR + 1) / 2)] }'; }
 least() { sort -g "$work/$1.figures" | head -n 1; }
 
 # target WHAT AWK-EXPRESSION COMPARISON BOUND

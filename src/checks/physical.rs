@@ -25,8 +25,9 @@ pub struct Readings(Vec<(String, u8, PhysicalLayer)>);
 impl Readings {
     pub fn of(scope: &Scope) -> Self {
         let ports = scope.nics.iter().flat_map(|nic| nic.ports.iter().map(move |port| (*nic, port)));
-        let ports: Vec<_> =
-            ports.filter(|(_, port)| port.is_active() && (scope.is_named || port.left_out.is_none())).collect();
+        let ports: Vec<_> = ports
+            .filter(|(_, port)| port.is_active() && !port.is_efa() && (scope.is_named || port.left_out.is_none()))
+            .collect();
         Self(side_by_side(&ports, |(nic, port)| {
             (nic.name.clone(), port.number, PhysicalPort::of(&nic.name, port).read(port.rate_gbps))
         }))

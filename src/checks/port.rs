@@ -3,12 +3,13 @@
 use super::Health::{Fail, Unknown, Warn};
 use super::{Check, CheckId, Observation, Scope, Subject, found, ok};
 use crate::machine::ceiling::best_of_like;
-use crate::machine::counters::{CARRIER, Class, Snapshot, class_of, counts_flaps};
+use crate::machine::counters::{CARRIER, Class, SRD_RESENDS, Snapshot, class_of, counts_flaps};
 use crate::machine::left_out::LeftOut;
 use crate::machine::nic::Nic;
 use crate::machine::port::Port;
 use crate::machine::probe::Probe;
 use crate::machine::sysfs::Folder;
+use crate::plan::QpType;
 use crate::verbs::PortState;
 
 /// A link goes down once or twice with each restart of its switch.
@@ -34,7 +35,12 @@ pub fn drivers(scope: &Scope, probe: &Probe) -> Vec<Check> {
     let sysfs = &scope.machine.sysfs;
     let access = |nic: &&Nic| {
         let finding = match probe.device(&nic.name) {
-            Some(Ok(_)) => ok("libibverbs opens it"),
+            Some(Ok(device)) => {
+                match device.try_queue_pair(if device.efa.is_some() { QpType::Srd } else { QpType::Rc }) {
+                    Ok(()) => ok("libibverbs opens it"),
+                    Err(error) => found(Fail, error.to_string(), "until a queue pair can be made, nothing runs on it"),
+                }
+            }
             Some(Err(error)) => found(Fail, error.to_string(), "in a container, pass /dev/infiniband in"),
             None if !sysfs.is_live() => {
                 found(Unknown, "libibverbs does not list it", "run this on the machine that SYSFS_PATH describes")
@@ -151,6 +157,9 @@ fn active(scope: &Scope, nic: &Nic, port: &Port) -> Observation {
         (Some(rate), Some(best)) => {
             found(Warn, format!("it runs at {rate} Gb/s, and cards like it at {best}"), SPEED_ADVICE)
         }
+        (Some(rate), None) if port.is_efa() => {
+            ok(format!("at {rate} Gb/s; an EFA always reads active, so only traffic proves it"))
+        }
         (Some(rate), None) => ok(format!("active at {rate} Gb/s")),
     }
 }
@@ -169,12 +178,21 @@ fn faster_like(scope: &Scope, nic: &Nic, port: &Port) -> Option<f64> {
 pub fn history(scope: &Scope) -> Vec<Check> {
     let of_classes = |id: CheckId, classes: &[Class], action: &str| {
         scope.of_ports(id, |nic, port| {
+            // An EFA has no cable of its own.
+            if port.is_efa() && classes.contains(&Class::Link) {
+                return None;
+            }
             let Snapshot(counters) = Snapshot::read(&scope.machine.sysfs, nic, port.number);
             let counters: Vec<_> = counters
                 .into_iter()
                 .filter(|(name, _)| class_of(name).is_some_and(|class| classes.contains(&class)))
                 .collect();
-            let usual = |name: &str| if counts_flaps(name) { 2 * MOST_FLAPS } else { 0 };
+            let usual = |name: &str| match name {
+                // Every job on a busy network adds to it.
+                SRD_RESENDS if port.is_efa() => u64::MAX,
+                name if counts_flaps(name) => 2 * MOST_FLAPS,
+                _ => 0,
+            };
             let counted = |(name, value): &(String, Option<u64>)| {
                 value.filter(|value| *value > usual(name)).map(|value| format!("{name} {value}"))
             };

@@ -2,6 +2,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, FromArgMatches};
 
 use crate::failure::{Status, fail, failure};
@@ -20,10 +21,10 @@ use crate::verbs::disable_scatter_to_cqe;
   rdma-gpu-bench perftest --link ~/bin                                      then call it as ib_write_bw"
 )]
 pub struct Flags {
-    /// Make the six symlinks ib_{write,read,send}_{bw,lat} in this folder
+    /// Make the eight symlinks ib_{write,read,send,atomic}_{bw,lat} in this folder
     #[arg(long, value_name = "FOLDER", conflicts_with = "command")]
     link: Option<PathBuf>,
-    /// One of those six, and perftest's flags for it
+    /// One of those eight, and perftest's flags for it
     #[arg(value_name = "PROGRAM", trailing_var_arg = true, allow_hyphen_values = true)]
     command: Vec<OsString>,
 }
@@ -44,7 +45,15 @@ pub fn program_of(word: &OsString) -> Option<Program> {
 }
 
 pub fn stand_in(program: Program, command: Vec<OsString>) -> Result<Status> {
-    let matches = perftest::flags::Flags::command().get_matches_from(command);
+    let matches = match perftest::flags::Flags::command().try_get_matches_from(command) {
+        Ok(matches) => matches,
+        Err(error) => match error.get(ContextKind::InvalidArg).map(ToString::to_string) {
+            Some(flag) if error.kind() == ErrorKind::UnknownArgument && flag.starts_with('-') => {
+                fail!(Usage, "{flag} is not supported; --help lists the flags that are")
+            }
+            _ => error.exit(),
+        },
+    };
     let flags = perftest::flags::Flags::from_arg_matches(&matches)?;
     if flags.on_device() {
         // SAFETY: no thread has been started.

@@ -19,6 +19,7 @@ use crate::fabric::graph::Path;
 pub use crate::failure::{Code, Failure};
 pub use crate::machine::counters::Class;
 pub use crate::machine::port::Port;
+use crate::plan::Op;
 use crate::time::Timestamp;
 pub use crate::verbs::{LinkLayer, PortState};
 use crate::words::words;
@@ -152,7 +153,7 @@ pub struct Reading {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub cut_short: bool,
     pub worst_interval_gbps: Option<f64>,
-    /// An RDMA read's round trip, at p50.
+    /// An RDMA read's round trip at p50, or over UC and UD that of a send and its answer.
     pub latency_us: Option<f64>,
     /// Null when the payload was not checked.
     pub verified: Option<bool>,
@@ -171,6 +172,9 @@ pub struct Counter {
     pub name: String,
     pub class: Class,
     pub by: u64,
+    /// For SRD's resends: the packets that were sent meanwhile.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub of: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -214,6 +218,24 @@ impl Evidence {
     pub fn add(&mut self, measurement: Measurement) {
         if measurement.stage.is_of_links() { &mut self.link_measurements } else { &mut self.measurements }
             .push(measurement);
+    }
+
+    /// The hosts with a NIC of the fabric that cannot write.
+    pub fn hosts_without_writes(&self) -> Vec<usize> {
+        let lacks = |port: &SurveyedPort| port.lacks_writes && port.link.left_out.is_none();
+        let ports = |host: usize| self.hosts[host].survey.iter().flat_map(|survey| &survey.ports);
+        (0..self.hosts.len()).filter(|host| ports(*host).any(lacks)).collect()
+    }
+
+    /// Once the hosts are surveyed: unless an operation was asked for, all read where any cannot write, so that their
+    /// figures can be compared.
+    pub fn settle_op(&mut self) {
+        if self.settings.traffic.op.is_none()
+            && self.settings.op() == Op::Write
+            && !self.hosts_without_writes().is_empty()
+        {
+            self.settings.traffic.op = Some(Op::Read);
+        }
     }
 
     /// Those by which NICs are judged.

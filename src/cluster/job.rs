@@ -11,7 +11,9 @@ use super::schedule::{Flow, Round};
 use super::settings::{Settings, duration};
 use crate::failure::fail;
 use crate::plan::units::show_size;
-use crate::plan::{Accelerator, Length, Limits, Memory, Op, PathOptions, Placement, Plan, Role, Sweep, Test, Verify};
+use crate::plan::{
+    Accelerator, Length, Limits, Memory, PathOptions, Placement, Plan, QpType, Role, Sweep, Test, Verify,
+};
 
 const LATENCY_BYTES: u64 = 8;
 /// A bond hashes each queue pair to one member, and with this many for each it is all but sure to use them all.
@@ -50,7 +52,7 @@ impl FlowTraffic {
     pub fn new(settings: &Settings, round: &Round, timeout: Duration) -> Self {
         let length = Length::Time(duration(round.seconds));
         let sweep = |test: &Test| match test {
-            Test::Lat => Sweep::single(Op::Read, Test::Lat, LATENCY_BYTES, length),
+            Test::Lat => Sweep::single(settings.latency_op(), Test::Lat, LATENCY_BYTES, length),
             Test::Bw | Test::Reg => settings.bandwidth_sweep(length),
         };
         Self { options: settings.path_options(timeout), sweeps: round.tests.iter().map(sweep).collect() }
@@ -120,6 +122,13 @@ pub fn check(settings: &Settings, timeout: Duration) -> Result<()> {
     }
     if settings.memory == Kind::Host && settings.traffic.pool.is_some() {
         fail!(Usage, "--pool concerns device memory, and this is host memory; add --mem");
+    }
+    let largest_mtu = PathOptions::MTUS[PathOptions::MTUS.len() - 1];
+    if settings.traffic.qp_type == Some(QpType::Ud)
+        && settings.measures_bandwidth()
+        && settings.size > largest_mtu.into()
+    {
+        fail!(Usage, "a send over UD is one packet; give a --size of at most the MTU, as in 4K");
     }
     let on_host = settings.placement(Memory::any(Kind::Host));
     check_plan(&traffic.between(&on_host, &on_host))?;

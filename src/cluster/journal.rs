@@ -78,6 +78,11 @@ impl Journal {
         append(&mut self.file, &Entry::Host(Cow::Borrowed(&self.evidence.hosts[host])));
     }
 
+    /// It follows from the surveys, so it is not written.
+    pub fn settle_op(&mut self) {
+        self.evidence.settle_op();
+    }
+
     pub fn update_fabric(&mut self, change: impl FnOnce(&mut FabricRecord)) {
         let record = self.evidence.fabric.get_or_insert_default();
         change(record);
@@ -138,6 +143,7 @@ pub fn read(text: &str) -> Result<(Evidence, ClusterLimits)> {
             Entry::End { error } => evidence.error = error,
         }
     }
+    evidence.settle_op();
     if let Some(hole) = text.lines().position(|line| line.contains('\0')) {
         evidence.error = Some(Failure::new(Code::Other, format!("line {} of the journal was never written", hole + 1)));
     }

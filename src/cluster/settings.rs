@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::survey::SurveyedPort;
 use crate::fabric::graph::Payload;
-use crate::plan::{Connect, Length, Memory, Op, PathOptions, Placement, Register, Sweep, Test, Tuning, Verify};
+use crate::plan::{
+    Connect, Length, Memory, Op, PathOptions, Placement, Post, QpType, Register, Sweep, Test, Tuning, Verify,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "ClusterSettings")]
@@ -54,6 +56,9 @@ pub struct Traffic {
     pub hugepages: bool,
     pub gid_index: Option<u8>,
     pub pkey_index: Option<u16>,
+    pub qp_type: Option<QpType>,
+    pub post: Option<Post>,
+    pub events: bool,
     pub connect: Option<Connect>,
     pub mtu: Option<u32>,
     pub flow_label: Vec<u32>,
@@ -91,7 +96,16 @@ impl Settings {
     }
 
     pub fn op(&self) -> Op {
-        self.traffic.op.unwrap_or(Op::Write)
+        self.traffic.op.unwrap_or(self.unless_lacking(Op::Write))
+    }
+
+    pub fn latency_op(&self) -> Op {
+        self.unless_lacking(Op::Read)
+    }
+
+    /// Every type of queue pair can send.
+    fn unless_lacking(&self, op: Op) -> Op {
+        if self.traffic.qp_type.unwrap_or_default().offers(op) { op } else { Op::Send }
     }
 
     pub fn measures_bandwidth(&self) -> bool {
@@ -128,8 +142,12 @@ impl Settings {
     }
 
     pub fn path_options(&self, timeout: Duration) -> PathOptions {
-        let Traffic { connect, mtu, no_relaxed_ordering, ack_timeout_seconds, .. } = self.traffic;
+        let Traffic { qp_type, post, events, connect, mtu, no_relaxed_ordering, ack_timeout_seconds, .. } =
+            self.traffic;
         PathOptions {
+            qp_type,
+            post,
+            events,
             connect,
             mtu,
             traffic_class: self.tclass,

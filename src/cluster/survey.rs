@@ -58,6 +58,9 @@ pub struct SurveyedPort {
     /// It speaks RoCE v2 through one cable, so that a flow label chooses its path.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_flow_labels: bool,
+    /// It is an EFA whose card, driver or library has no RDMA writes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_writes: bool,
     /// Its FEC counters can be read.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub counts_fec: bool,

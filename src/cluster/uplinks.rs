@@ -2,9 +2,14 @@
 
 use std::collections::HashMap;
 
+use super::evidence::Kind;
 use super::fleet::Fleet;
 use super::schedule::Flow;
 use crate::machine::ceiling::PCIE_PAYLOAD_SHARE;
+
+/// What a host's memory is trusted to carry each way through its EFAs. AWS's GPU instances have up to 16 times that in
+/// NICs, and their memory has been measured at little more.
+const EFA_HOST_MEMORY_GBPS: f64 = 400.0;
 
 /// One direction of a link: its host, its lower end, and whether data goes towards the NIC.
 type Lane<'f> = (usize, &'f str, bool);
@@ -46,5 +51,10 @@ fn loads<'f>(fleet: &'f Fleet, flow: &Flow, nic: usize, sends: bool) -> Vec<Load
     let capacities = route.iter().map(|link| link.gbps * PCIE_PAYLOAD_SHARE);
     let gbps = capacities.clone().chain(port.link.rate_gbps).fold(f64::INFINITY, f64::min);
     let links = route.iter().zip(capacities);
-    links.map(|(link, capacity_gbps)| Load { lane: (nic.host, &link.device, sends), gbps, capacity_gbps }).collect()
+    let links = links.map(|(link, capacity_gbps)| (link.device.as_str(), capacity_gbps));
+    let memory = (port.link.is_efa() && flow.memory == Kind::Host).then_some(("memory", EFA_HOST_MEMORY_GBPS));
+    links
+        .chain(memory)
+        .map(|(link, capacity_gbps)| Load { lane: (nic.host, link, sends), gbps, capacity_gbps })
+        .collect()
 }

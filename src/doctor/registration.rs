@@ -69,8 +69,10 @@ pub fn routes(scope: &Scope, probe: &Probe, map: &PairMap) -> Vec<Check> {
             (_, None) => found(Unknown, "it has no NIC that libibverbs can use", "see the `verbs` and `port` checks"),
             (Some(card), Some(nic)) => {
                 let memory = Memory { kind: gpu.kind, accelerator: Some(Accelerator::Index(card.index)) };
-                let outcomes =
-                    [Register::Dmabuf, Register::Peermem].map(|route| (route, attempt(&memory, nic, route, map)));
+                let writes =
+                    probe.device(nic).into_iter().flatten().all(|device| device.efa.is_none_or(|efa| efa.writes));
+                let outcomes = [Register::Dmabuf, Register::Peermem]
+                    .map(|route| (route, attempt(&memory, nic, writes, route, map)));
                 saw_damage =
                     outcomes.iter().any(|(_, run)| run.error.as_ref().is_some_and(|it| it.code == Code::Mismatch));
                 let has_direct_path = probe.machine.nic(nic).is_some_and(|nic| nic.direct_path_to(gpu).is_some());
@@ -85,16 +87,16 @@ pub fn routes(scope: &Scope, probe: &Probe, map: &PairMap) -> Vec<Check> {
     scope.gpus.iter().map(of_gpu).collect()
 }
 
-/// Writes from the GPU's memory and reads into it, through one NIC.
-fn attempt(memory: &Memory, nic: &str, route: Register, map: &PairMap) -> RunResult {
+/// Writes from the GPU's memory, or sends where the NIC has no `writes`, and reads into it.
+fn attempt(memory: &Memory, nic: &str, writes: bool, route: Register, map: &PairMap) -> RunResult {
     let nic = Some(NicChoice { name: nic.into(), port: None });
     let host = Placement { nic: nic.clone(), memory: Some(Memory::any(Kind::Host)), ..Placement::default() };
-    let few_writes = Sweep::single(Op::Write, Test::Bw, 64 << 10, Length::Count(4));
+    let few = |op, size| Sweep { qps: Some(1), ..Sweep::single(op, Test::Bw, size, Length::Count(4)) };
     let plan = Plan {
         local: Placement { nic, memory: Some(memory.clone()), register: Some(route), ..Placement::default() },
         peer: host,
         options: PathOptions { timeout: TIMEOUT, ..PathOptions::default() },
-        sweeps: vec![Sweep { ops: vec![Op::Write, Op::Read], qps: Some(1), ..few_writes }],
+        sweeps: vec![if writes { few(Op::Write, 64 << 10) } else { few(Op::Send, 4 << 10) }, few(Op::Read, 64 << 10)],
         limits: Limits::default(),
     };
     loopback::run(&plan, map, &mut ())

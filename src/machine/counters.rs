@@ -21,6 +21,20 @@ pub struct Rise {
     pub name: String,
     pub class: Class,
     pub by: u64,
+    /// For resends that are part of a transport's normal working, as on EFA: the packets that were sent meanwhile.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub of: Option<u64>,
+}
+
+impl Rise {
+    pub fn is_routine(&self) -> bool {
+        self.of.is_some_and(|sent| is_routine(self.by, sent))
+    }
+}
+
+/// No limit is published. Under a thousandth, resends cost no bandwidth that a run could measure.
+pub fn is_routine(resent: u64, sent: u64) -> bool {
+    resent.saturating_mul(1000) < sent
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -48,7 +62,20 @@ const CLASSES: [(Class, &[&str]); 7] = [
     (Class::Congestion, &["cnp", "ecn", "xmit_wait", "pause", "slow_restart"]),
     (
         Class::Retransmit,
-        &["seq", "retrans", "retx", "retry", "retries", "timeout", "dup", "oos", "nak", "missing_resp"],
+        &[
+            "seq",
+            "retrans",
+            "retx",
+            "retry",
+            "retries",
+            "timeout",
+            "dup",
+            "oos",
+            "nak",
+            "missing_resp",
+            "unresponsive",
+            "impaired",
+        ],
     ),
     (Class::Error, &["_err", "err_", "error", "drop", "discard"]),
 ];
@@ -56,6 +83,12 @@ const CLASSES: [(Class, &[&str]); 7] = [
 /// The one counter of the link that every interface has. It says nothing of bit errors.
 pub const CARRIER: &str = "carrier_changes";
 pub const CORRECTED_PCIE_ERRORS: &str = "aer_dev_correctable";
+
+/// EFA's resends, and the packets that they are a share of.
+pub const SRD_RESENDS: &str = "retrans_pkts";
+pub const SRD_PACKETS: &str = "tx_pkts";
+/// They rise with those resends, and say no more.
+const SRD_ROUTINE: [&str; 2] = ["retrans_bytes", "retrans_timeout_events"];
 
 pub fn class_of(name: &str) -> Option<Class> {
     let name = name.to_lowercase();
@@ -96,9 +129,14 @@ pub struct Snapshot(pub BTreeMap<String, Option<u64>>);
 impl Snapshot {
     pub fn read(sysfs: &Sysfs, nic: &Nic, port: u8) -> Self {
         let mut values = BTreeMap::new();
+        let is_efa = nic.port(port).is_some_and(|port| port.is_efa());
+        let is_kept = |name: &String| match name.as_str() {
+            SRD_PACKETS => is_efa,
+            name => class_of(name).is_some() && !(is_efa && SRD_ROUTINE.contains(&name)),
+        };
         for (list, narrow) in [("counters", true), ("hw_counters", false)] {
             let folder = nic.port_folder(port).join(list);
-            for name in folder.children().map(|file| file.name()).filter(|name| class_of(name).is_some()) {
+            for name in folder.children().map(|file| file.name()).filter(is_kept) {
                 let value = folder.number(&name).filter(|value| !(narrow && is_stuck(&name, *value)));
                 values.insert(name, value);
             }
@@ -128,11 +166,14 @@ impl Snapshot {
     /// `None` when the port has no counters.
     pub fn since(&self, earlier: &Snapshot) -> Option<Counters> {
         let mut counters = Counters::default();
-        for (name, before) in &earlier.0 {
-            let after = self.0.get(name).copied().flatten();
-            match (after.zip(*before).and_then(|(after, before)| after.checked_sub(before)), class_of(name)) {
+        let rise = |name: &str| (*self.0.get(name)?)?.checked_sub((*earlier.0.get(name)?)?);
+        for name in earlier.0.keys().filter(|name| *name != SRD_PACKETS) {
+            match (rise(name), class_of(name)) {
                 (Some(0), _) => {}
-                (Some(by), Some(class)) => counters.rose.push(Rise { name: name.clone(), class, by }),
+                (Some(by), Some(class)) => {
+                    let of = rise(SRD_PACKETS).filter(|_| name == SRD_RESENDS);
+                    counters.rose.push(Rise { name: name.clone(), class, by, of });
+                }
                 _ => counters.unknown.push(name.clone()),
             }
         }
@@ -151,6 +192,9 @@ mod tests {
             (Some(Class::Link), "symbol_error port_rcv_errors link_downed rx_crc_errors_phy"),
             (Some(Class::Retransmit), "packet_seq_err to_retransmits resp_rx_outouf_seq oos_drop_count"),
             (Some(Class::Retransmit), "req_transport_retries_exceeded missing_resp"),
+            (Some(Class::Retransmit), "retrans_pkts unresponsive_remote_events impaired_remote_conn_events"),
+            (Some(Class::Error), "rx_drops rdma_read_wr_err rdma_write_wr_err"),
+            (None, "tx_pkts rx_bytes send_wrs rdma_read_resp_bytes rdma_write_recv_bytes"),
             (Some(Class::Error), "res_tx_pci_err res_rx_pci_err req_remote_invalid_request"),
             (Some(Class::Receiver), "out_of_buffer rnr_nak_retry_err resp_rx_outof_buf"),
             (Some(Class::Congestion), "np_cnp_sent rx_rdma_ecn_pkts port_xmit_wait roce_slow_restart_cnps"),
@@ -163,13 +207,22 @@ mod tests {
     }
 
     #[test]
+    fn srds_resends_are_a_share_of_what_was_sent() {
+        let snapshot =
+            |resent, sent| Snapshot([(SRD_RESENDS.into(), Some(resent)), (SRD_PACKETS.into(), Some(sent))].into());
+        let rise = |resent| snapshot(resent, 1_000_100).since(&snapshot(0, 100)).unwrap().rose;
+        assert!(matches!(&rise(900)[..], [only] if only.of == Some(1_000_000) && only.is_routine()));
+        assert!(!rise(20_000)[0].is_routine());
+    }
+
+    #[test]
     fn unreadable_and_reset_are_not_zero() {
         let snapshot = |values: [Option<u64>; 4]| {
             Snapshot(["a_err", "b_err", "c_err", "d_err"].map(String::from).into_iter().zip(values).collect())
         };
         let counters =
             snapshot([Some(9), Some(5), None, Some(0)]).since(&snapshot([Some(2), Some(5), Some(1), Some(3)])).unwrap();
-        assert_eq!(counters.rose, [Rise { name: "a_err".into(), class: Class::Error, by: 7 }]);
+        assert_eq!(counters.rose, [Rise { name: "a_err".into(), class: Class::Error, by: 7, of: None }]);
         assert_eq!(counters.unknown, ["c_err", "d_err"]);
         assert_eq!(Snapshot::default().since(&Snapshot::default()), None);
     }

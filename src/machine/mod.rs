@@ -82,6 +82,7 @@ impl Machine {
             let nic = &self.nics[at];
             let settled = |mut port: Port| {
                 port.interface = nic.interface(port.number);
+                port.link_layer = nic.is_efa().then_some(crate::verbs::LinkLayer::Efa).or(port.link_layer);
                 if port.is_infiniband() {
                     port.guid = nic.guid(&port);
                 } else {

@@ -7,7 +7,11 @@ use super::netdev::Bond;
 use super::pci::{Function, slot_of};
 use super::port::Port;
 use super::sysfs::{Folder, Sysfs};
+use crate::verbs::AMAZON;
 use crate::verbs::{Address, GidType, PortAttributes};
+
+/// The PCI devices 0xefa0 and up.
+const EFA_DEVICES: u64 = 0xefa;
 
 #[derive(Clone, Debug)]
 pub struct Nic {
@@ -77,6 +81,12 @@ impl Nic {
             ..Port::default()
         });
         self.ports.sort_by_key(|port| port.number);
+    }
+
+    /// By its PCI function, since the kernel has no word for its link layer.
+    pub fn is_efa(&self) -> bool {
+        let id = |name| self.function.as_ref().and_then(|function| function.folder.number(name));
+        id("vendor") == Some(AMAZON.into()) && id("device").is_some_and(|device| device >> 4 == EFA_DEVICES)
     }
 
     pub fn port(&self, number: u8) -> Option<&Port> {

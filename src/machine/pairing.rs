@@ -96,7 +96,7 @@ fn candidates<'n>(gpu: &Gpu, nics: &'n [Nic]) -> Vec<&'n Nic> {
     usable
 }
 
-/// A pair for each GPU, in their order, unless no NIC is usable.
+/// A pair for each GPU, in their order, unless no NIC is usable. A GPU that needs several NICs has a pair for each.
 pub(super) fn pair(gpus: &[Gpu], nics: &[Nic], map: &PairMap) -> Result<Vec<Pair>> {
     for (gpu, nic) in &map.0 {
         if !gpus.iter().any(|known| known.pci == *gpu) || !nics.iter().any(|known| known.name == *nic) {
@@ -123,6 +123,21 @@ pub(super) fn pair(gpus: &[Gpu], nics: &[Nic], map: &PairMap) -> Result<Vec<Pair
             pairs.push(Pair { gpu: gpu.pci.clone(), nic: nic.name.clone(), distance: closeness(gpu, nic).0 });
         }
     }
+    share_out_efas(gpus, nics, map, &mut pairs);
     pairs.sort_by(|a, b| a.gpu.cmp(&b.gpu));
     Ok(pairs)
+}
+
+/// An EFA carries a part of what a GPU can send, so each that is left goes to the nearest GPU that has the fewest.
+fn share_out_efas(gpus: &[Gpu], nics: &[Nic], map: &PairMap, pairs: &mut Vec<Pair>) {
+    for nic in nics.iter().filter(|nic| nic.ports.iter().any(|port| port.is_efa())) {
+        let is_served = |gpu: &&Gpu| candidates(gpu, nics).iter().any(|usable| usable.name == nic.name);
+        let open = gpus.iter().filter(|gpu| !map.0.iter().any(|(pci, _)| *pci == gpu.pci)).filter(is_served);
+        let nearest = gpus.iter().map(|gpu| closeness(gpu, nic)).min();
+        let count = |gpu: &&Gpu| pairs.iter().filter(|pair| pair.gpu == gpu.pci).count();
+        let gpu = open.filter(|gpu| Some(closeness(gpu, nic)) == nearest).min_by_key(count);
+        if let Some(gpu) = gpu.filter(|_| !pairs.iter().any(|pair| pair.nic == nic.name)) {
+            pairs.push(Pair { gpu: gpu.pci.clone(), nic: nic.name.clone(), distance: closeness(gpu, nic).0 });
+        }
+    }
 }

@@ -69,6 +69,10 @@ impl Port {
         self.link_layer == Some(LinkLayer::InfiniBand)
     }
 
+    pub fn is_efa(&self) -> bool {
+        self.link_layer == Some(LinkLayer::Efa)
+    }
+
     pub fn may_be_up(&self) -> bool {
         self.state.is_none() || self.is_active()
     }

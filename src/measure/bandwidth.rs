@@ -14,8 +14,8 @@ use super::pacer::Pacer;
 use super::progress::Progress;
 use super::send_window::SendWindow;
 use super::stop::{LoopContext, QUIET, stalled};
-use crate::plan::{Length, RowPlan};
-use crate::transport::{CompletionBatch, Queues};
+use crate::plan::{Batching, Length, RowPlan};
+use crate::transport::{CompletionBatch, MOST_COMPLETIONS, Queues};
 
 /// The width of the grid that intervals lie on, unless `--min-dip` is shorter.
 const GRID: Duration = Duration::from_millis(10);
@@ -57,8 +57,9 @@ impl From<Length> for Goal {
 struct Credit {
     /// Requests that it may post now.
     room: u32,
-    /// Requests that it has yet to post in all.
+    /// Requests that it has yet to post in all, and what it will have posted then.
     left: u64,
+    end: u64,
     /// The queue that gets the room which its completions free: itself, unless queues take turns.
     next_turn: usize,
 }
@@ -91,7 +92,10 @@ pub struct BandwidthLoop {
     timeout: u64,
     /// Under a rate limit, with the queue that posts next.
     pacer: Option<(Pacer, usize)>,
-    batch: u32,
+    batching: Batching,
+    /// The least that any queue had left when that was last counted, and what has been posted since without a count.
+    least_left: u64,
+    reposted: u64,
     /// How long its thread was not running while the window was open, and the share of that time in which it was.
     pub off_cpu: Duration,
     pub share_on_cpu: f64,
@@ -135,7 +139,7 @@ impl BandwidthLoop {
             let qps = u64::from(row.qps);
             let left =
                 if let Goal::Count(count) = goal { count / qps + u64::from(number < count % qps) } else { u64::MAX };
-            Credit { room: if own < turns { window.depth } else { 0 }, left, next_turn: (own + turns) % queues }
+            Credit { room: if own < turns { window.depth } else { 0 }, left, end: 0, next_turn: (own + turns) % queues }
         };
         let second = context.clock.ticks(Duration::from_secs(1)) as f64;
         let of_link = second * window.pace.seconds_per_message * threads as f64;
@@ -165,10 +169,16 @@ impl BandwidthLoop {
             least_to_cut: if is_far { 0 } else { 100 * partly_sent },
             timeout: context.clock.ticks(context.timeout).saturating_add((pace * partly_sent as f64) as u64),
             pacer,
-            batch,
+            batching: window.batching,
+            least_left: 0,
+            reposted: 0,
             off_cpu: Duration::ZERO,
             share_on_cpu: 0.0,
         }
+    }
+
+    pub fn trim(&mut self, margin: u64) {
+        self.progress.timeline.trim(margin);
     }
 
     pub fn timeline(&self) -> &Timeline {
@@ -178,11 +188,15 @@ impl BandwidthLoop {
     /// After an error, the timeline holds what was measured until then.
     pub fn run(&mut self, queues: &mut impl Queues, start: u64, context: LoopContext) -> Result<()> {
         let mut in_flight = 0;
+        for (own, credit) in self.credits.iter_mut().enumerate() {
+            credit.end = queues.posted(own).saturating_add(credit.left);
+        }
         if self.pacer.is_none() {
             for (own, credit) in self.credits.iter_mut().enumerate() {
                 in_flight += credit.refill(queues, own)?;
             }
         }
+        self.count_what_is_left(queues);
         let timer = OffCpuTimer::start();
         let outcome = self.keep_full(queues, in_flight, start, &timer, context);
         if self.phase == Phase::Cut {
@@ -228,11 +242,12 @@ impl BandwidthLoop {
         let is_paced = self.pacer.is_some();
         let most_polls = if context.sleeps || is_paced { 1 } else { MOST_POLLS_UNTIMED };
         while in_flight > 0 || (is_paced && self.credits.iter().any(|credit| credit.left > 0)) {
-            let stays_full = matches!(self.phase, Phase::Filling | Phase::Open) && !takes_turns && !is_paced;
+            let stays_full = !takes_turns && !is_paced && self.has_plenty_left(polls, queues);
             let reposted = if stays_full { queues.poll_and_repost(polls)? } else { None };
+            self.reposted += reposted.unwrap_or(0);
             let polled = match reposted {
                 Some(count) => count,
-                None => self.poll_and_refill(queues, polls, &mut in_flight)?,
+                None => self.poll_and_refill(queues, polls, &mut in_flight).inspect(|_| self.least_left = 0)?,
             };
             completed += polled;
             let now = context.clock.now().saturating_sub(start);
@@ -270,6 +285,23 @@ impl BandwidthLoop {
         Ok(())
     }
 
+    /// Whether no queue can reach the end of its count within this many polls.
+    #[inline]
+    fn has_plenty_left(&mut self, polls: u32, queues: &impl Queues) -> bool {
+        let most = u64::from(polls) * MOST_COMPLETIONS as u64 * u64::from(self.batching.signal_every);
+        if self.least_left <= self.reposted + most && self.reposted > 0 {
+            self.count_what_is_left(queues);
+        }
+        self.least_left > self.reposted + most
+    }
+
+    fn count_what_is_left(&mut self, queues: &impl Queues) {
+        for (own, credit) in self.credits.iter_mut().enumerate() {
+            credit.left = credit.end - queues.posted(own);
+        }
+        (self.least_left, self.reposted) = (self.credits.iter().map(|credit| credit.left).min().unwrap_or(0), 0);
+    }
+
     /// Deals what the rate allows to the queues in turn, a batch at a time.
     #[inline(never)]
     fn post_what_is_due(&mut self, queues: &mut impl Queues, now: u64) -> Result<u64> {
@@ -279,10 +311,10 @@ impl BandwidthLoop {
         let mut passed_over = 0;
         while passed_over < self.credits.len() {
             let credit = &mut self.credits[*next];
-            if credit.left.min(self.batch.into()) > due - posted {
+            if credit.left.min(self.batching.batch.into()) > due - posted {
                 break;
             }
-            let count = credit.post_up_to(credit.room.min(self.batch), queues, *next)?;
+            let count = credit.post_up_to(credit.room.min(self.batching.batch), queues, *next)?;
             passed_over = if count == 0 { passed_over + 1 } else { 0 };
             posted += count;
             *next = (*next + 1) % self.credits.len();
@@ -358,7 +390,7 @@ impl BandwidthLoop {
     /// Stops posting. The last request of each queue is a signalled one.
     #[cold]
     fn close(&mut self, queues: &mut impl Queues, timer: &OffCpuTimer) -> Result<u64> {
-        self.phase = Phase::Draining;
+        (self.phase, self.least_left, self.reposted) = (Phase::Draining, 0, 0);
         if matches!(self.goal, Goal::Cutoff(_)) && self.timeline().messages() >= self.least_to_cut {
             self.phase = Phase::Cut;
             self.progress.timeline.cut();

@@ -50,15 +50,24 @@ impl Timeline {
     /// Completions are spread over the time since the last ones: a poller that was late is no stall of the link.
     #[inline]
     pub fn advance(&mut self, time: u64, total: u64) {
+        if self.next_mark <= time {
+            self.mark_until(time, total);
+        }
+        (self.last_time, self.last_total) = (time, total);
+    }
+
+    fn mark_until(&mut self, time: u64, total: u64) {
+        let per_tick = (total - self.last_total) as f64 / (time - self.last_time) as f64;
         while self.next_mark <= time {
-            let share = (self.next_mark - self.last_time) as f64 / (time - self.last_time) as f64;
-            self.marks.push(self.last_total as f64 + share * (total - self.last_total) as f64);
+            let count = ((time - self.next_mark) / self.width + 1).min((MARKS - self.marks.len()) as u64);
+            let first = self.last_total as f64 + (self.next_mark - self.last_time) as f64 * per_tick;
+            let step = self.width as f64 * per_tick;
+            self.marks.extend((0..count as i32).map(|mark| first + f64::from(mark) * step));
             if self.marks.len() == MARKS {
                 self.widen();
             }
             self.next_mark = (self.marks.len() as u64 + 1) * self.width;
         }
-        (self.last_time, self.last_total) = (time, total);
     }
 
     #[cold]
@@ -85,6 +94,16 @@ impl Timeline {
     pub fn open(&mut self) {
         self.opening = (self.last_time, self.last_total);
         self.starved = 0;
+    }
+
+    /// Leaves this many ticks out of the window at each end, or as near to that as the grid allows.
+    pub fn trim(&mut self, margin: u64) {
+        let begin = (self.opened() + margin).next_multiple_of(self.width);
+        let end = self.last_time.saturating_sub(margin) / self.width * self.width;
+        if margin > 0 && begin < end {
+            self.opening = (begin, self.at(begin).round() as u64);
+            (self.last_time, self.last_total, self.is_cut) = (end, self.at(end).round() as u64, true);
+        }
     }
 
     /// Ends the window at the last point that was recorded. Nothing more may be.

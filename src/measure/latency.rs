@@ -30,10 +30,19 @@ pub struct Until {
     pub time: Option<Duration>,
     /// Nothing has told the leader that its peer is listening, so the first exchange is the handshake, and is not timed.
     pub first_is_handshake: bool,
+    /// The ticks in which samples count, if not all do.
+    pub counted: Option<(u64, u64)>,
+}
+
+impl Until {
+    fn counts(&self, now: u64) -> bool {
+        self.counted.is_none_or(|(from, to)| (from..to).contains(&now))
+    }
 }
 
 /// A time and not a count, so that the CPU's clock has risen however quick an exchange is.
-pub const WARM_UP: Until = Until { count: None, time: Some(Duration::from_millis(10)), first_is_handshake: false };
+pub const WARM_UP: Until =
+    Until { count: None, time: Some(Duration::from_millis(10)), first_is_handshake: false, counted: None };
 
 impl From<Length> for Until {
     fn from(length: Length) -> Self {
@@ -103,12 +112,12 @@ impl<'a, Q: Queues> LatencyLoop<'a, Q> {
             self.turn();
             left -= 1;
             if left == 0 || now >= deadline {
-                samples.record(sample);
+                until.counts(now).then(|| samples.record(sample));
                 return Ok(());
             }
             self.post(now)?;
             // The message is on its way meanwhile.
-            samples.record(sample);
+            until.counts(now).then(|| samples.record(sample));
             if left.is_multiple_of(SPINS.into()) {
                 self.context.stop.check()?;
             }
@@ -141,7 +150,7 @@ impl<'a, Q: Queues> LatencyLoop<'a, Q> {
             self.post(stamp)?;
             stamp = clock.now();
             self.turn();
-            if let Some(previous) = previous.replace(stamp) {
+            if let Some(previous) = previous.replace(stamp).filter(|_| until.counts(stamp)) {
                 samples.record(stamp.saturating_sub(previous));
             }
             self.context.stop.check()?;

@@ -177,10 +177,11 @@ impl Payload {
             pattern.check_slots(&*self.buffer, target, range, compared, stride)
         };
         let sent = messages.end.saturating_sub(messages.start);
+        let may_have_lost = arrived.map_or(!self.row.qp_type.is_reliable(), |arrived| arrived < sent);
         let arrived = arrived.map_or(sent, |arrived| arrived.min(sent));
         let mut slots = self.layout.touched(messages.clone()).flatten();
         let is_whole = |slot| matches!(compare(self.expected, slot..slot + 1), Ok(None));
-        let is_excused = arrived < sent && (arrived == 0 || slots.any(is_whole));
+        let is_excused = may_have_lost && (arrived == 0 || slots.any(is_whole));
         let expected = if is_excused { self.expected.or_missing() } else { self.expected };
         check.bytes += arrived.min(self.layout.slots) * self.size;
         for slots in self.layout.touched(messages) {

@@ -13,6 +13,8 @@ pub struct Samples {
     max: u64,
     sum: u64,
     sum_of_squares: u128,
+    /// Each sample in its order, where they are asked for.
+    each: Option<Vec<u64>>,
 }
 
 /// The way into [`Samples`] from a timed loop. Most samples repeat a recent one, and counting those costs far less than
@@ -30,6 +32,9 @@ impl<'a> Tally<'a> {
 
     #[inline(always)]
     pub fn record(&mut self, ticks: u64) {
+        if let Some(each) = &mut self.samples.each {
+            each.push(ticks);
+        }
         let (kept, times) = &mut self.recent[usize::from(ticks as u8)];
         if *kept != ticks && *times > 0 {
             self.samples.record_times(*kept, std::mem::take(times));
@@ -50,11 +55,20 @@ impl Drop for Tally<'_> {
 impl Default for Samples {
     fn default() -> Self {
         let histogram = Histogram::new_with_bounds(1, MOST_TICKS, 3).expect("the bounds are valid");
-        Self { histogram, min: u64::MAX, max: 0, sum: 0, sum_of_squares: 0 }
+        Self { histogram, min: u64::MAX, max: 0, sum: 0, sum_of_squares: 0, each: None }
     }
 }
 
 impl Samples {
+    /// Also keeps this many samples one by one, in memory that is written beforehand.
+    pub fn keep_each(&mut self, count: usize) {
+        self.each.insert(vec![1; count]).clear();
+    }
+
+    pub fn each(&self) -> &[u64] {
+        self.each.as_deref().unwrap_or_default()
+    }
+
     /// Forgets the samples. It writes the whole histogram, so that no page of it faults in a timed loop.
     pub fn clear(&mut self) {
         self.histogram.reset();

@@ -32,6 +32,8 @@ pub struct Workers<'a, Q> {
     pub row: RowPlan,
     cpus: &'a [usize],
     pub context: LoopContext<'a>,
+    /// What is left unmeasured at each end of a timed part.
+    pub margin: Duration,
     /// The ticks in which messages have been seen to arrive, since [`Workers::take_arrival_seconds`].
     arrivals: Option<Range<u64>>,
 }
@@ -78,7 +80,7 @@ impl Throughput {
 
 impl<'a, Q: Queues> Workers<'a, Q> {
     pub fn new(per_thread: Vec<Q>, row: RowPlan, cpus: &'a [usize], context: LoopContext<'a>) -> Self {
-        Self { per_thread, row, cpus, context, arrivals: None }
+        Self { per_thread, row, cpus, context, margin: Duration::ZERO, arrivals: None }
     }
 
     /// The requests that each of the row's queues has posted.
@@ -148,6 +150,7 @@ impl<'a, Q: Queues> Workers<'a, Q> {
                 }
                 Ok(())
             });
+        streams.iter_mut().for_each(|stream| stream.trim(context.clock.ticks(self.margin)));
         let throughput = self.throughput(&Vec::from_iter(streams.iter().map(BandwidthLoop::timeline)), window.pace);
         let off_cpu = streams.iter().map(|stream| stream.off_cpu).max().unwrap_or_default();
         let off_cpu_seconds = off_cpu.as_secs_f64().min(throughput.seconds);
@@ -163,11 +166,12 @@ impl<'a, Q: Queues> Workers<'a, Q> {
             totals.map(|totals| totals.iter().skip(thread).step_by(threads).fold(0, |sum, n| n.saturating_add(sum)))
         };
         let totals = (0..threads).map(of_thread).collect();
-        let windows = self.each(totals, ready, |total: Option<u64>, queues, start| {
+        let mut windows = self.each(totals, ready, |total: Option<u64>, queues, start| {
             bandwidth::receive(queues, &row, total, start, context)
         })?;
         let spans = windows.iter().filter_map(|(timeline, opening)| opening.map(|tick| tick..tick + timeline.end()));
         self.arrivals = spans.chain(self.arrivals.take()).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+        windows.iter_mut().for_each(|(timeline, _)| timeline.trim(context.clock.ticks(self.margin)));
         Ok(self.throughput(&Vec::from_iter(windows.iter().map(|(timeline, _)| timeline)), Pace::default()))
     }
 

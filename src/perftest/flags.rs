@@ -1,9 +1,17 @@
 //! perftest's flags, with getopt's habits: a long flag may be cut short, and the host may stand anywhere.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::ValueEnum;
+
+use crate::plan::QpType;
 use crate::plan::units::{parse_duration, parse_gbps, parse_pci, parse_size};
+
+/// The values of `--cuda_mem_type`.
+pub const CUDA_DEVICE: u8 = 0;
+pub const CUDA_MALLOC: u8 = 4;
 
 #[derive(clap::Parser, Clone)]
 #[command(
@@ -30,7 +38,7 @@ pub struct Flags {
     /// The TCP port
     #[arg(short, long, default_value = "18515")]
     pub port: u16,
-    /// Bytes in a message [default: 65536, and 2 for latency]
+    /// Bytes in a message [default: 65536, 2 for latency, and 8 for atomics]
     #[arg(short, long, value_parser = parse_size)]
     pub size: Option<u64>,
     /// Every size from 2 to 2^23
@@ -39,7 +47,7 @@ pub struct Flags {
     /// Messages on each queue pair [default: 1000, and 5000 for writes' bandwidth]
     #[arg(short = 'n', long)]
     pub iters: Option<u32>,
-    /// Run for this many seconds, all of them measured
+    /// Run for this many seconds
     #[arg(short = 'D', long, conflicts_with = "all")]
     pub duration: Option<u32>,
     /// Print a row every -D seconds, or every 5, until interrupted
@@ -54,9 +62,48 @@ pub struct Flags {
     /// Also print each direction
     #[arg(long = "report-both", requires = "bidirectional")]
     pub report_both: bool,
-    /// The connection's type; only RC is offered
-    #[arg(short, long, default_value = "RC")]
-    pub connection: String,
+    /// RC, UC, UD or SRD [default: RC, and SRD on EFA]
+    #[arg(short, long, value_parser = parse_connection)]
+    pub connection: Option<QpType>,
+    /// The atomic operation [default: FETCH_AND_ADD]
+    #[arg(short = 'A', long, ignore_case = true)]
+    pub atomic_type: Option<Atomic>,
+    /// Leave this many seconds at each end of -D unmeasured [default: 0]
+    #[arg(short = 'f', long, requires = "duration", conflicts_with = "run_infinitely")]
+    pub margin: Option<u32>,
+    /// Receives on each queue pair, and at least 32 [default: 4 times -t, and more on UC and UD]
+    #[arg(short, long = "rx-depth", value_parser = clap::value_parser!(u32).range(1..=32768))]
+    pub rx_depth: Option<u32>,
+    /// Reads or atomics under way on each queue pair [default: the NIC's limit]
+    #[arg(short, long, value_parser = clap::value_parser!(u16).range(1..))]
+    pub outs: Option<u16>,
+    /// The ACK timeout, as 4.096 µs times 2 to this power [default: long enough for what is queued]
+    #[arg(short = 'u', long = "qp-timeout", value_parser = clap::value_parser!(u8).range(..=31))]
+    pub qp_timeout: Option<u8>,
+    /// Sleep on a completion channel, in place of polling
+    #[arg(short, long)]
+    pub events: bool,
+    /// RoCE v2's flow labels, dealt to the queue pairs in turn
+    #[arg(long, value_delimiter = ',', value_parser = parse_label)]
+    pub flow_label: Vec<u32>,
+    /// The most that all queue pairs together send, in --rate_units
+    #[arg(long, value_parser = parse_gbps)]
+    pub rate_limit: Option<f64>,
+    /// g is Gb/s, M is MiB/s, and p is messages a second
+    #[arg(long, default_value = "g")]
+    pub rate_units: RateUnit,
+    /// The limit is always kept by software
+    #[arg(long, value_parser = parse_limit_type)]
+    pub rate_limit_type: Option<()>,
+    /// Prefer an IPv6 GID
+    #[arg(long)]
+    pub ipv6: bool,
+    /// Use IPv6 for rdma_cm; TCP takes either family
+    #[arg(long = "ipv6-addr")]
+    pub ipv6_addr: bool,
+    /// The address that a server listens on, or that a client calls from
+    #[arg(long, alias = "source_ip", value_name = "ADDRESS")]
+    pub bind_source_ip: Option<IpAddr>,
     /// 256, 512, 1024, 2048 or 4096 [default: the smaller active MTU]
     #[arg(short, long)]
     pub mtu: Option<u32>,
@@ -78,7 +125,7 @@ pub struct Flags {
     /// Warm up before each size
     #[arg(long)]
     pub perform_warm_up: bool,
-    /// Connect through rdma_cm, which needs rdma-gpu-bench on both ends
+    /// Connect through rdma_cm
     #[arg(short = 'R', long)]
     pub rdma_cm: bool,
     /// The type of service under -R
@@ -114,6 +161,9 @@ pub struct Flags {
     /// Register that dma-buf through ConnectX-8's direct path
     #[arg(long, requires = "use_cuda_dmabuf")]
     pub use_data_direct: bool,
+    /// 0 is device memory, and 4 the host's
+    #[arg(long, value_name = "TYPE")]
+    pub cuda_mem_type: Option<u8>,
     /// Use this ROCm device's memory, counted as HSA counts them
     #[arg(long, group = "memory", value_name = "INDEX")]
     pub use_rocm: Option<usize>,
@@ -129,6 +179,15 @@ pub struct Flags {
     /// Print Gb/sec in place of MiB/sec
     #[arg(long)]
     pub report_gbits: bool,
+    /// Also print each latency, sorted
+    #[arg(short = 'H', long = "report-histogram", alias = "report-histogrm")]
+    pub report_histogram: bool,
+    /// Also print each latency, in its order
+    #[arg(short = 'U', long = "report-unsorted")]
+    pub report_unsorted: bool,
+    /// Also print how busy all of this machine's CPUs were
+    #[arg(long)]
+    pub cpu_util: bool,
     /// Print this one figure of each row, and nothing else
     #[arg(long, value_enum)]
     pub output: Option<Bare>,
@@ -157,8 +216,49 @@ pub struct Flags {
 
 impl Flags {
     pub fn on_device(&self) -> bool {
-        self.use_cuda.or(self.use_rocm).or(self.use_mlu).is_some() || self.use_cuda_bus_id.is_some()
+        self.use_rocm.or(self.use_mlu).is_some() || (self.names_cuda() && self.cuda_mem_type != Some(CUDA_MALLOC))
     }
+
+    pub fn names_cuda(&self) -> bool {
+        self.use_cuda.is_some() || self.use_cuda_bus_id.is_some()
+    }
+
+    pub fn lists_samples(&self) -> bool {
+        self.report_histogram || self.report_unsorted
+    }
+}
+
+fn parse_connection(text: &str) -> Result<QpType, String> {
+    QpType::from_str(text, true).map_err(|_| format!("{text} is not supported; -c takes RC, UC, UD or SRD"))
+}
+
+fn parse_limit_type(text: &str) -> Result<(), String> {
+    if text == "SW" {
+        Ok(())
+    } else {
+        Err(format!("{text} is not supported; the limit is kept by software, as with SW"))
+    }
+}
+
+fn parse_label(text: &str) -> Result<u32, std::num::ParseIntError> {
+    text.strip_prefix("0x").map_or(text.parse(), |digits| u32::from_str_radix(digits, 16))
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[value(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum Atomic {
+    FetchAndAdd,
+    CmpAndSwap,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum RateUnit {
+    #[value(name = "g")]
+    Gigabits,
+    #[value(name = "M")]
+    Mebibytes,
+    #[value(name = "p")]
+    Messages,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]

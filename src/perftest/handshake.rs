@@ -1,17 +1,16 @@
 //! From two processes to two ends that agree: versions, page size, MTU and parameters.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use backends::Kind;
 use serde::{Deserialize, Serialize};
 
 use super::invocation::Invocation;
+use super::opening::Opening;
 use super::parameters;
-use super::printer::Printer;
-use super::wire::{VERSION, Wire, bytes, malformed};
+use super::wire::{Wire, bytes, malformed};
 use crate::failure::fail;
-use crate::interrupt;
+use crate::machine::cpus;
 use crate::machine::pairing::PairMap;
-use crate::net;
 use crate::plan::{Connect, Role};
 use crate::session::candidates::Candidates;
 use crate::session::endpoint::Endpoint;
@@ -19,18 +18,14 @@ use crate::session::preflight;
 use crate::text::warn;
 use crate::transport::Transport;
 use crate::transport::rdma::RdmaTransport;
-use crate::verbs::path;
+use crate::verbs::PortAttributes;
+use crate::verbs::path::{self, Path};
 
-/// After the version's NUL, where perftest does not look: this end is rdma-gpu-bench, and has this set of further steps.
-const NATIVE_MARK: [u8; 8] = *b"rgbench1";
-/// Versions are kept in hundredths.
-const OLDEST: u32 = 570;
 /// The first version with the block of parameters. It sends one whatever its peer's version.
 const WITH_PARAMETERS: u32 = 628;
 const LARGEST_PAGE: u32 = 1 << 20;
 
 pub struct Handshake {
-    pub wire: Wire,
     pub endpoint: Endpoint,
     pub transport: RdmaTransport,
     /// perftest moves small messages around inside the larger of the two ends' pages.
@@ -46,17 +41,30 @@ struct NativeHello {
     bidirectional: bool,
     on_device: bool,
     seed: u64,
+    #[serde(default)]
+    cpus: Vec<usize>,
+    boot_id: Option<String>,
 }
 
-pub fn handshake(invocation: &Invocation, pairs: &PairMap, printer: &Printer) -> Result<Handshake> {
+/// What this end could use, and its choice for a peer like itself. What cannot work is refused before a peer waits.
+pub fn prepare(invocation: &Invocation, pairs: &PairMap) -> Result<(Candidates, Path)> {
     let mut candidates = Candidates::new(&invocation.placement, invocation.options.clone(), pairs)?;
-    // What cannot work is refused before a peer is kept waiting.
-    let reads_served =
-        path::choose(&candidates.offer, &candidates.offer, &invocation.options)?.client.port.reads_served;
+    let has_ipv6 = |port: &PortAttributes| {
+        port.addresses.iter().any(|at| at.is_routable() && at.ip.is_some_and(|ip| ip.is_ipv6()))
+    };
+    for port in candidates.offer.ports.iter_mut().filter(|port| invocation.flags.ipv6 && has_ipv6(port)) {
+        port.addresses.retain(|address| address.ip.is_none_or(|ip| ip.is_ipv6()));
+    }
+    let path = path::choose(&candidates.offer, &candidates.offer, &invocation.options)?;
     if invocation.role == Role::Server && invocation.placement.kind() != Kind::Host {
         preflight::check_registration(&invocation.placement, invocation.options.clone(), pairs)?;
     }
-    let (wire, version, is_native) = open(invocation, printer)?;
+    Ok((candidates, path))
+}
+
+/// Also fits `invocation` to what the path can carry.
+pub fn handshake(invocation: &mut Invocation, mut candidates: Candidates, opening: &Opening) -> Result<Handshake> {
+    let Opening { ref wire, version, is_native, .. } = *opening;
     let numbers = |step, own: u32| wire.swap_bytes(step, own.to_be_bytes(), &mut || Ok(())).map(u32::from_be_bytes);
     let own_page = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE)?.unwrap_or(4096) as u32;
     let page = numbers("page size", own_page)?.max(own_page);
@@ -66,14 +74,17 @@ pub fn handshake(invocation: &Invocation, pairs: &PairMap, printer: &Printer) ->
     }
 
     // perftest tells its GID only once it is chosen, so each end chooses as if its peer were like itself.
-    candidates.offer.hint = Some(wire.local_ip()?);
+    candidates.offer.hint = opening.local_ip;
+    if let Some((near, _)) = &opening.through_cm {
+        candidates.offer.ports.retain(|port| port.label() == near.label());
+    }
     let mut path = path::choose(&candidates.offer, &candidates.offer, &invocation.options)?;
     path.server = path.client.clone();
-    if path.connect == Connect::Cm && !is_native {
-        fail!(
-            Unsupported,
-            "rdma_cm, which -R and iWARP use, needs rdma-gpu-bench on both ends, and the peer is perftest"
-        );
+    if path.connect == Connect::Cm && !is_native && opening.through_cm.is_none() {
+        match path.client.port.iwarp {
+            true => fail!(Unsupported, "iWARP needs rdma-gpu-bench on both ends, and the peer is perftest"),
+            false => fail!(Unsupported, "the two ends differ in -R; give both the same program and flags"),
+        }
     }
     if invocation.flags.run_infinitely
         && invocation.flags.bidirectional
@@ -93,64 +104,26 @@ pub fn handshake(invocation: &Invocation, pairs: &PairMap, printer: &Printer) ->
     if invocation.options.mtu.is_some_and(|asked| asked != path.mtu) {
         warn(format_args!("the peer holds the MTU to {}", path.mtu));
     }
-    if version >= WITH_PARAMETERS && (invocation.role == Role::Server || version == WITH_PARAMETERS) {
-        compare_parameters(invocation, &wire, version, reads_served)?;
-    }
 
     let mut endpoint = Endpoint::new(candidates, Some(&path), invocation.role, 1, &[])?;
     let mut transport = endpoint.open_rdma(path)?;
+    invocation.fit(&transport.guarantees())?;
+    if version >= WITH_PARAMETERS && (invocation.role == Role::Server || version == WITH_PARAMETERS) {
+        compare_parameters(invocation, wire, version, transport.near().port.reads_served)?;
+    }
+    let seed = is_native.then(|| greet_native_peer(invocation, wire, &mut endpoint, &mut transport)).transpose()?;
+    // perftest does not tell its CPU. It has most likely been confined like this end.
+    if !is_native
+        && opening.is_on_this_machine
+        && std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() == 1)
+    {
+        endpoint.shares_cpu = true;
+        warn(
+            "both ends are on this machine and this one has a single CPU; if they share it, the scheduler is what is timed",
+        );
+    }
     endpoint.warnings.iter().for_each(warn);
-    transport.guarantees().check_message(&invocation.row(invocation.largest()))?;
-    let seed = is_native.then(|| greet_native_peer(invocation, &wire, &mut transport)).transpose()?;
-    Ok(Handshake { wire, endpoint, transport, page: page.into(), seed })
-}
-
-/// The connection, the peer's version, and whether it is this product.
-fn open(invocation: &Invocation, printer: &Printer) -> Result<(Wire, u32, bool)> {
-    let port = invocation.flags.port;
-    let timeout = invocation.options.timeout;
-    let announce =
-        |version: &[u8]| [&version[..version.len().min(7)], &[0; 8][version.len().min(7)..], &NATIVE_MARK].concat();
-    let hear = |wire: &Wire| {
-        wire.read("version", |from| {
-            let message: [u8; 16] = bytes(from)?;
-            let text = message.split(|byte| *byte == 0).next().unwrap_or_default().to_vec();
-            let version = str::from_utf8(&text)
-                .ok()
-                .and_then(|text| text.parse::<f64>().ok())
-                .map(|version| (version * 100.0).round() as u32)
-                .filter(|version| *version >= OLDEST);
-            Ok((
-                version.ok_or_else(|| malformed("perftest 4.5 or later is needed"))?,
-                text,
-                message[8..] == NATIVE_MARK,
-            ))
-        })
-    };
-    if let Some(host) = &invocation.flags.host {
-        let socket = net::dial(host, port, timeout);
-        let socket =
-            if invocation.flags.rdma_cm { socket.context("-R needs rdma-gpu-bench on both ends") } else { socket };
-        let wire = Wire::new(socket?, Role::Client, timeout)?;
-        wire.write("version", &announce(VERSION.as_bytes()))?;
-        let (version, _, is_native) = hear(&wire)?;
-        return Ok((wire, version, is_native));
-    }
-    let listener = net::bind(None, port)?;
-    printer.banner()?;
-    loop {
-        interrupt::check()?;
-        let Some((socket, _)) = net::accept(&listener) else { continue };
-        let wire = Wire::new(socket, Role::Server, timeout)?;
-        // A readiness probe connects and closes, and is no client.
-        if wire.is_probe() {
-            continue;
-        }
-        // A client that is sent its own version back takes every step that it would take with itself.
-        let (version, text, is_native) = hear(&wire)?;
-        wire.write("version", &announce(&text))?;
-        return Ok((wire, version, is_native));
-    }
+    Ok(Handshake { endpoint, transport, page: page.into(), seed })
 }
 
 fn compare_parameters(invocation: &Invocation, wire: &Wire, version: u32, reads_served: u8) -> Result<()> {
@@ -167,12 +140,19 @@ fn compare_parameters(invocation: &Invocation, wire: &Wire, version: u32, reads_
     parameters::compare(invocation, &theirs, Some(version))
 }
 
-fn greet_native_peer(invocation: &Invocation, wire: &Wire, transport: &mut RdmaTransport) -> Result<u64> {
+fn greet_native_peer(
+    invocation: &Invocation,
+    wire: &Wire,
+    endpoint: &mut Endpoint,
+    transport: &mut RdmaTransport,
+) -> Result<u64> {
     let own = NativeHello {
         parameters: parameters::encode(invocation, 0, parameters::LENGTH),
         bidirectional: invocation.flags.bidirectional,
         on_device: invocation.placement.kind() != Kind::Host,
         seed: getrandom::u64()?,
+        cpus: endpoint.claim.cpus.clone(),
+        boot_id: cpus::boot_id(),
     };
     let peer = wire.exchange_ext("plan", &own, &mut || Ok(()))?;
     if peer.parameters.len() != parameters::LENGTH || peer.bidirectional != own.bidirectional {
@@ -180,5 +160,6 @@ fn greet_native_peer(invocation: &Invocation, wire: &Wire, transport: &mut RdmaT
     }
     parameters::compare(invocation, &peer.parameters, None)?;
     transport.peer_on_device = peer.on_device;
+    endpoint.note_shared_cpu(&peer.cpus, &peer.boot_id);
     Ok(own.seed ^ peer.seed)
 }

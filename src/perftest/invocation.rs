@@ -5,12 +5,15 @@ use std::time::Duration;
 use anyhow::Result;
 use backends::Kind;
 
-use super::flags::{Bare, Flags};
+use super::flags::{Atomic, Flags, RateUnit};
+use super::refusals::refuse_what_does_not_apply;
 use crate::failure::fail;
 use crate::plan::{
-    Accelerator, Connect, Length, Memory, NicChoice, Notify, Op, PathOptions, Placement, Register, Role, RowPlan, Test,
-    Tuning, Verify,
+    ATOMIC_BYTES, Abilities, Accelerator, Connect, Length, Memory, NicChoice, Notify, Op, PathOptions, Placement,
+    QpType, Register, Role, RowPlan, Test, Tuning, Verify,
 };
+use crate::text::warn;
+use crate::transport::Guarantees;
 
 const LARGEST_OF_ALL: u32 = 23;
 pub const DEFAULT_SECONDS: u32 = 5;
@@ -33,6 +36,7 @@ pub struct Conventions {
 }
 
 /// One run of a program, as its flags describe it.
+#[derive(Clone)]
 pub struct Invocation {
     pub program: Program,
     pub flags: Flags,
@@ -40,13 +44,18 @@ pub struct Invocation {
     pub placement: Placement,
     pub options: PathOptions,
     pub sizes: Vec<u64>,
+    /// The largest size as perftest has it, which under -a may be a limit that is no power of two.
+    pub announced_size: u64,
+    pub abilities: Abilities,
     /// On each queue pair, unless the run is timed.
     pub iters: Option<u32>,
 }
 
 impl Program {
     pub fn all() -> impl Iterator<Item = Self> {
-        [Op::Write, Op::Read, Op::Send].into_iter().flat_map(|op| [Test::Bw, Test::Lat].map(|test| Self { op, test }))
+        [Op::Write, Op::Read, Op::Send, Op::FetchAdd]
+            .into_iter()
+            .flat_map(|op| [Test::Bw, Test::Lat].map(|test| Self { op, test }))
     }
 
     pub fn conventions(self) -> Conventions {
@@ -58,12 +67,17 @@ impl Program {
                 pings_first: Role::Server,
                 barrier_ends_latency: false,
             },
-            Op::Read | Op::FetchAdd | Op::CompareSwap => Conventions {
+            Op::Read => Conventions {
                 title: "RDMA_Read",
                 verb: 4,
                 long_run: false,
                 pings_first: Role::Client,
                 barrier_ends_latency: true,
+            },
+            Op::FetchAdd | Op::CompareSwap => Conventions {
+                title: if self.op == Op::FetchAdd { "Atomic FETCH_AND_ADD" } else { "Atomic CMP_AND_SWAP" },
+                verb: 5,
+                ..Self { op: Op::Read, ..self }.conventions()
             },
             Op::Send => Conventions {
                 title: "Send",
@@ -76,7 +90,7 @@ impl Program {
     }
 
     pub fn name(self) -> String {
-        format!("ib_{}_{}", self.op, self.test)
+        format!("ib_{}_{}", if self.op.needs().is_atomic { "atomic" } else { self.op.into() }, self.test)
     }
 
     pub fn named(name: &str) -> Option<Self> {
@@ -87,9 +101,12 @@ impl Program {
 impl Invocation {
     pub fn new(program: Program, flags: Flags) -> Result<Self> {
         refuse_what_does_not_apply(program, &flags)?;
+        let op = if flags.atomic_type == Some(Atomic::CmpAndSwap) { Op::CompareSwap } else { program.op };
+        let program = Program { op, ..program };
         let bandwidth = program.test == Test::Bw;
-        let sizes = match flags.all {
+        let sizes: Vec<u64> = match flags.all {
             true => (1..=LARGEST_OF_ALL).map(|power| 1 << power).collect(),
+            false if op.needs().is_atomic => vec![ATOMIC_BYTES],
             false => vec![flags.size.unwrap_or(if bandwidth { 65536 } else { 2 })],
         };
         let usual_iters = if bandwidth && program.conventions().long_run { 5000 } else { 1000 };
@@ -97,15 +114,9 @@ impl Invocation {
             program,
             role: if flags.host.is_some() { Role::Client } else { Role::Server },
             placement: placement(&flags),
-            options: PathOptions {
-                connect: flags.rdma_cm.then_some(Connect::Cm),
-                mtu: flags.mtu,
-                traffic_class: flags.tos.or(flags.tclass),
-                service_level: flags.sl,
-                relaxed_ordering: !flags.disable_pcie_relaxed,
-                timeout: flags.timeout,
-                ..PathOptions::default()
-            },
+            options: path_options(&flags),
+            announced_size: sizes[sizes.len() - 1],
+            abilities: Abilities { qp_type: flags.connection.unwrap_or_default(), ..Abilities::default() },
             sizes,
             iters: (flags.duration.is_none() && !flags.run_infinitely).then_some(flags.iters.unwrap_or(usual_iters)),
             flags,
@@ -118,10 +129,46 @@ impl Invocation {
                 "ib_write_lat has the CPU watch its buffer, which is device memory; add --write_with_imm on both ends"
             );
         }
+        if invocation.row(1).notify == Some(Notify::Poll) && invocation.flags.events {
+            fail!(
+                Usage,
+                "ib_write_lat has the CPU watch its buffer, so -e has nothing to wake it; add --write_with_imm on both ends"
+            );
+        }
+        let flags = &invocation.flags;
+        if flags.rdma_cm && (flags.sl.is_some() || flags.pkey_index.is_some() || !flags.flow_label.is_empty()) {
+            warn(
+                "under -R, rdma_cm chooses the service level, the partition and the flow label, as it does for perftest",
+            );
+        }
+        if flags.names_cuda() && !flags.on_device() {
+            warn("with --cuda_mem_type=4 the buffer is host memory, and no GPU takes part");
+        }
         if invocation.flags.perform_warm_up && !invocation.warms_up() {
-            crate::text::warn("--perform_warm_up has no effect on a test whose peer counts its messages");
+            warn("--perform_warm_up has no effect on a test whose peer counts its messages");
         }
         Ok(invocation)
+    }
+
+    /// Takes in what the path can carry. A size that nobody gave is cut to its limit, as perftest cuts it.
+    pub fn fit(&mut self, guarantees: &Guarantees) -> Result<()> {
+        self.abilities = guarantees.abilities.clone();
+        let row = self.row(self.largest());
+        if let Some(most) = guarantees.largest(&row).filter(|most| row.size > *most && self.flags.size.is_none()) {
+            self.sizes.retain(|size| *size <= most);
+            self.sizes.extend(self.sizes.is_empty().then_some(most));
+            self.announced_size = most;
+        }
+        if row.notify == Some(Notify::Poll) && !guarantees.ordered {
+            let name = guarantees.name;
+            fail!(Unsupported, "over {name} a write's last byte need not land last; add --write_with_imm on both ends");
+        }
+        let row = self.row(self.largest());
+        row.check().and_then(|()| guarantees.check(&row))
+    }
+
+    pub fn margin(&self) -> Duration {
+        Duration::from_secs(self.flags.margin.unwrap_or(0).into())
     }
 
     /// perftest counts the messages that it receives, so only one-sided traffic can be warmed up.
@@ -145,6 +192,7 @@ impl Invocation {
         let depth =
             flags.tx_depth.unwrap_or(if bandwidth { 128 } else { 1 }).min(self.iters.unwrap_or(u32::MAX).max(batch));
         let usual_signal = match batch {
+            _ if self.abilities.signals_all || flags.rate_limit.is_some() && batch == 1 => 1,
             2.. => batch,
             _ if size > 8192 => 1,
             _ => 100,
@@ -170,56 +218,40 @@ impl Invocation {
                 signal_every: Some(signal_every),
                 inline,
                 span: None,
-                receive_depth: None,
+                receive_depth: flags.rx_depth,
             },
             min_dip: None,
-            rate: None,
-            qp_type: crate::plan::QpType::Rc,
+            rate: flags.rate_limit.map(|limit| match flags.rate_units {
+                RateUnit::Gigabits => limit * 1e9 / 8.0 / size as f64,
+                RateUnit::Mebibytes => limit * f64::from(1 << 20) / size as f64,
+                RateUnit::Messages => limit,
+            }),
+            qp_type: self.abilities.qp_type,
             seed: 0,
         }
     }
 }
 
-fn refuse_what_does_not_apply(Program { op, test }: Program, flags: &Flags) -> Result<()> {
-    let latency = test == Test::Lat;
-    let inlines = flags.inline_size.is_some_and(|bytes| bytes > 0);
-    let one_way = "concerns bandwidth tests only";
-    let refusals = [
-        (
-            !flags.connection.eq_ignore_ascii_case("RC"),
-            "-c",
-            "takes only RC here: UC, UD, XRC, DC and SRD are not supported",
-        ),
-        (latency && flags.bidirectional, "-b", one_way),
-        (latency && flags.qp != 1, "-q", one_way),
-        (latency && flags.post_list.is_some_and(|count| count != 1), "-l", one_way),
-        (latency && flags.cq_mod.is_some_and(|count| count != 1), "-Q", one_way),
-        (latency && flags.run_infinitely, "--run_infinitely", one_way),
-        (latency && flags.limit_bw.or(flags.limit_msgrate).is_some(), "-w or -y", one_way),
-        (
-            flags.output.is_some_and(|bare| (bare == Bare::Latency) != latency),
-            "--output",
-            "names a figure that this test does not have",
-        ),
-        (flags.write_with_imm && !op.needs().takes_notify, "--write_with_imm", "concerns write tests only"),
-        (inlines && !op.needs().may_inline, "-I", "cannot be met: a read is never inline"),
-        (inlines && flags.on_device(), "-I", "would have the CPU read device memory"),
-        (flags.all && flags.size.is_some(), "-s", "cannot be used with -a"),
-        (
-            flags.rdma_cm && (flags.mtu.is_some() || flags.sl.is_some() || flags.pkey_index.is_some()),
-            "-m, -S or --pkey_index",
-            "is rdma_cm's to choose under -R",
-        ),
-        (
-            flags.use_cuda_dmabuf && flags.use_cuda.is_none() && flags.use_cuda_bus_id.is_none(),
-            "--use_cuda_dmabuf",
-            "needs --use_cuda",
-        ),
-        (flags.ib_port.is_some_and(|port| port != 1) && flags.device.is_none(), "-i", "needs -d"),
-    ];
-    match refusals.iter().find(|(holds, ..)| *holds) {
-        Some((_, flag, reason)) => fail!(Usage, "{flag} {reason}"),
-        None => Ok(()),
+/// What rdma_cm chooses is left out under -R.
+fn path_options(flags: &Flags) -> PathOptions {
+    let is_direct = !flags.rdma_cm;
+    // The power 0 means for ever, which here is until the run's timeout.
+    let ack_timeout =
+        flags.qp_timeout.map(|power| if power == 0 { flags.timeout } else { Duration::from_nanos(4096 << power) });
+    let resends = flags.connection.is_none_or(|qp_type| qp_type == QpType::Rc);
+    let ack_timeout = ack_timeout.filter(|_| resends).map(|time| time.min(PathOptions::LONGEST_TIMEOUT));
+    PathOptions {
+        qp_type: flags.connection,
+        events: flags.events,
+        connect: flags.rdma_cm.then_some(Connect::Cm),
+        mtu: flags.mtu.filter(|_| is_direct && flags.connection != Some(QpType::Srd)),
+        traffic_class: flags.tos.or(flags.tclass),
+        service_level: flags.sl.filter(|_| is_direct),
+        flow_labels: flags.flow_label.iter().copied().filter(|_| is_direct).collect(),
+        relaxed_ordering: !flags.disable_pcie_relaxed,
+        ack_timeout,
+        timeout: flags.timeout.max(ack_timeout.unwrap_or_default()),
+        ..PathOptions::default()
     }
 }
 
@@ -228,10 +260,12 @@ fn placement(flags: &Flags) -> Placement {
     let by_index = by_index.into_iter().find_map(|(kind, index)| Some((kind, Accelerator::Index(index?))));
     let device = by_index.or(flags.use_cuda_bus_id.clone().map(|address| (Kind::Cuda, Accelerator::Pci(address))));
     Placement {
-        memory: device.map(|(kind, accelerator)| Memory { kind, accelerator: Some(accelerator) }),
+        memory: device
+            .filter(|_| flags.on_device())
+            .map(|(kind, accelerator)| Memory { kind, accelerator: Some(accelerator) }),
         nic: flags.device.clone().map(|name| NicChoice { name, port: flags.ib_port }),
         gid_index: flags.gid_index,
-        pkey_index: flags.pkey_index,
+        pkey_index: flags.pkey_index.filter(|_| !flags.rdma_cm),
         huge_pages: flags.use_hugepages,
         register: (flags.use_cuda_dmabuf || flags.use_rocm_dmabuf || flags.use_mlu_dmabuf).then_some(Register::Dmabuf),
         pcie_mapping: flags.use_cuda_pcie_mapping,

@@ -1,9 +1,9 @@
-//! The key message: one queue pair's address and memory, in hexadecimal. perftest uses it as its barrier too.
+//! The key message: one queue pair's address and memory, in hexadecimal on TCP. perftest uses it as its barrier too.
 
-use std::io::{self, Read};
+use std::io;
 use std::net::Ipv6Addr;
 
-use super::wire::malformed;
+use super::wire::{Source, bytes, malformed};
 use crate::verbs::{QueueId, RemoteAddr};
 
 /// With the closing NUL: without a GID, and with one.
@@ -32,8 +32,30 @@ impl Key {
         .into_bytes()
     }
 
+    /// As it goes over a queue pair: perftest's own struct, big-endian. It ends in two fields that are not needed.
+    pub fn encode_binary(&self) -> Vec<u8> {
+        let words = [self.lid.into(), self.reads.into(), self.queue.number, self.queue.psn, self.place.key, 0];
+        let gid = self.gid.unwrap_or(Ipv6Addr::UNSPECIFIED).octets();
+        [words.map(u32::to_be_bytes).as_flattened(), &self.place.address.to_be_bytes(), &gid, &[0; 8]].concat()
+    }
+
+    /// Before its queue pairs exist, perftest's fields hold nothing that makes sense, so none is refused.
+    pub fn read_binary(from: &mut dyn Source) -> io::Result<Self> {
+        let mut word = || bytes(from).map(u32::from_be_bytes);
+        let [lid, reads, number, psn, key, _] = [word()?, word()?, word()?, word()?, word()?, word()?];
+        let address = u64::from_be_bytes(bytes(from)?);
+        let gid = Some(Ipv6Addr::from(bytes::<16>(from)?)).filter(|gid| !gid.is_unspecified());
+        Ok(Self {
+            lid: lid as u16,
+            reads: reads as u16,
+            queue: QueueId { number, psn },
+            place: RemoteAddr { address, key },
+            gid,
+        })
+    }
+
     /// Takes either form, whichever this end sends.
-    pub fn read(from: &mut impl Read) -> io::Result<Self> {
+    pub fn read(from: &mut dyn Source) -> io::Result<Self> {
         let mut bytes = vec![0; SHORT];
         from.read_exact(&mut bytes)?;
         if bytes[SHORT - 1] != 0 && bytes.iter().all(|byte| byte.is_ascii_hexdigit() || *byte == b':') {
@@ -84,6 +106,8 @@ mod tests {
             let bytes = key.encode();
             prop_assert_eq!(bytes.len(), if key.gid.is_some() { LONG } else { SHORT });
             prop_assert_eq!(Key::read(&mut &bytes[..]).unwrap(), key);
+            let binary = key.encode_binary();
+            prop_assert_eq!((binary.len(), Key::read_binary(&mut &binary[..]).unwrap()), (56, key));
         }
 
         #[test]

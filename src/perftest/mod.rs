@@ -1,12 +1,16 @@
 //! Standing in for perftest: its flags, its text and its handshake, over the product's own plans and loops.
 
+mod control_queue;
+mod cpu_util;
 pub mod flags;
 mod handshake;
 mod invocation;
 mod json;
 pub(crate) mod keys;
+mod opening;
 mod parameters;
 mod printer;
+mod refusals;
 mod row;
 mod script;
 mod text;
@@ -20,8 +24,12 @@ use crate::failure::Status;
 use crate::machine::pairing::PairMap;
 
 pub fn run(program: Program, flags: flags::Flags, pairs: &PairMap) -> Result<Status> {
-    let invocation = invocation::Invocation::new(program, flags)?;
-    let mut printer = printer::Printer::new(&invocation)?;
-    script::run(&invocation, handshake::handshake(&invocation, pairs, &printer)?, &mut printer)?;
+    let mut invocation = invocation::Invocation::new(program, flags)?;
+    let mut printer = printer::Printer::new(invocation.clone())?;
+    let (candidates, path) = handshake::prepare(&invocation, pairs)?;
+    let opening = opening::open(&invocation, &candidates.probe, &path, &printer)?;
+    let outcome = handshake::handshake(&mut invocation, candidates, &opening)
+        .and_then(|handshake| script::run(&invocation, &opening, handshake, &mut printer));
+    outcome.map_err(|error| opening.wire.give_up(error))?;
     printer.finish()
 }

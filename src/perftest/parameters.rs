@@ -1,14 +1,13 @@
 //! The block of parameters that perftest 6.28 and later compare. Neither end adopts the other's.
 
-use std::io::{self, Read};
-use std::time::Duration;
+use std::io;
 
 use anyhow::Result;
 
 use super::invocation::{DEFAULT_SECONDS, Invocation};
+use super::wire::Source;
 use crate::failure::fail;
-use crate::net::Deadline;
-use crate::plan::Test;
+use crate::plan::{Op, QpType, Test};
 
 /// A build without mlx5dv leaves the last 8 bytes out.
 pub const LENGTH: usize = 320;
@@ -21,15 +20,21 @@ fn fields(invocation: &Invocation) -> [(&'static str, usize, usize, u64); 17] {
     let flags = &invocation.flags;
     let bandwidth = invocation.program.test == Test::Bw;
     let verb = invocation.program.conventions().verb + u64::from(flags.write_with_imm);
+    let connection = match invocation.abilities.qp_type {
+        QpType::Rc => 0,
+        QpType::Uc => 1,
+        QpType::Ud => 2,
+        QpType::Srd => 6,
+    };
     [
         ("-a and --run_infinitely", 0, 4, if flags.run_infinitely { 2 } else { flags.all.into() }),
-        ("-c", 4, 4, 0),
+        ("-c", 4, 4, connection),
         ("the operation", 8, 4, verb),
         ("the test", 12, 4, bandwidth.into()),
-        ("-A", 16, 4, 0),
+        ("-A", 16, 4, (invocation.program.op == Op::FetchAdd).into()),
         ("-D or -n", 20, 4, invocation.iters.is_none().into()),
         ("--report_gbits", 24, 4, (!flags.report_gbits).into()),
-        ("-s", 32, 8, invocation.largest()),
+        ("-s", 32, 8, invocation.announced_size),
         ("-n", 40, 8, invocation.iters.unwrap_or(0).into()),
         ("--aes_xts", 48, 4, 0),
         ("-q", 52, 4, flags.qp.into()),
@@ -52,10 +57,10 @@ pub fn encode(invocation: &Invocation, reads_served: u8, length: usize) -> Vec<u
 }
 
 /// A client's block, of either length. It was written at once, so the rest is there or is not coming.
-pub fn read_either(from: &mut Deadline) -> io::Result<Vec<u8>> {
+pub fn read_either(from: &mut dyn Source) -> io::Result<Vec<u8>> {
     let mut block = vec![0; SHORT_LENGTH];
     from.read_exact(&mut block)?;
-    from.deadline = std::time::Instant::now() + Duration::from_millis(200);
+    from.hurry();
     let mut rest = [0; LENGTH - SHORT_LENGTH];
     block.extend(from.read_exact(&mut rest).map_or(&[][..], |()| &rest));
     Ok(block)

@@ -4,6 +4,13 @@ use crate::measure::row::Distribution;
 use crate::measure::workers::Throughput;
 
 #[derive(Clone, Debug)]
+pub struct Row {
+    pub measured: Measured,
+    /// Under `--cpu_util`.
+    pub cpu_percent: Option<f64>,
+}
+
+#[derive(Clone, Debug)]
 pub enum Measured {
     /// `peer` is the other direction of `-b`.
     Bandwidth { own: Rates, peer: Option<Rates> },

@@ -1,24 +1,28 @@
 //! The order of perftest's steps around the traffic, which differs from one program to the next.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
 
 use super::handshake::Handshake;
 use super::invocation::Invocation;
 use super::keys::Key;
+use super::opening::Opening;
 use super::printer::Printer;
 use super::row::{Measured, Rates};
 use super::text;
 use super::traffic::Traffic;
-use super::wire::{Meanwhile, Wire};
+use super::wire::{Meanwhile, Source, Wire};
 use crate::failure::fail;
 use crate::measure::payload::Payload;
-use crate::plan::{Connect, Role, RowPlan, Test};
+use crate::plan::{Connect, Layout, Role, RowPlan, Test};
 use crate::protocol::wire;
+use crate::text::warn;
 use crate::transport::Transport;
 use crate::transport::rdma::{RdmaQueues, RdmaTransport, RemoteArea, RemoteBuffers, RemoteQueuePairs};
-use crate::verbs::{Connection, MrKeys, QpAttrs, RemoteAddr};
+use crate::verbs::{
+    CmAttempt, CmListener, CmPort, CmServer, Connection, MrKeys, Negotiated, Patience, QpAttrs, RemoteAddr,
+};
 
 struct Script<'a> {
     invocation: &'a Invocation,
@@ -30,34 +34,42 @@ struct Script<'a> {
 
 pub fn run(
     invocation: &Invocation,
-    Handshake { wire, endpoint, transport, page, seed }: Handshake,
+    opening: &Opening,
+    Handshake { endpoint, transport, page, seed }: Handshake,
     printer: &mut Printer,
 ) -> Result<()> {
-    // The queues are made once, with room for the largest size.
-    let room = RowPlan {
-        size: invocation.largest().max(page),
-        seed: seed.unwrap_or(0),
-        ..invocation.row(invocation.largest())
-    };
-    transport.guarantees().check(&invocation.row(invocation.largest()))?;
-    let mut payload = Payload::new(&endpoint.allocator, &room, invocation.role)?;
+    let wire = &opening.wire;
+    // The queues are made once, with room for the largest size, and for a page that perftest's messages walk through.
+    let largest = RowPlan { seed: seed.unwrap_or(0), ..invocation.row(invocation.largest()) };
+    let room = Layout::new(&RowPlan { size: largest.size.max(page), ..largest }, invocation.role);
+    // Receives are posted ahead of a change of size, and up to release 0.2 this product checks one slot alone.
+    let walks = largest.test == Test::Bw
+        && (invocation.sizes.len() == 1 || largest.op.needs().addresses_peer)
+        && (wire.is_channel() || !opening.is_native);
+    let layout = if walks { room.walking(largest.size) } else { room };
+    let mut payload = Payload::laid_out(&endpoint.allocator, &largest, invocation.role, layout)?;
     payload.arm_for(&invocation.sizes);
-    let mut connection = transport.create_queue_pairs(&room, &payload.buffer)?;
-    let two_sided = room.receives(Role::Server);
-    let script =
-        Script { invocation, wire: &wire, keys: keys(invocation, &transport, &connection, &payload), two_sided };
-    let (theirs, attrs) = script.connect(&transport, &mut connection)?;
-    let settings = text::settings(invocation, &endpoint, &transport, &attrs, &connection, seed.is_some());
-    printer.header(settings, &text::allocation(&endpoint, &payload), [&script.keys, &theirs])?;
+    let mut connection = transport.create_queue_pairs(&largest, &payload.buffer)?;
+    let two_sided = largest.receives(Role::Server);
+    let script = Script { invocation, wire, keys: keys(invocation, &transport, &connection, &payload), two_sided };
+    let (theirs, attrs) = match &opening.through_cm {
+        Some((near, server)) => script.connect_as_perftest(&transport, &mut connection, near, *server)?,
+        None => script.connect(&transport, &mut connection)?,
+    };
+    if let Some(asked) = invocation.flags.mtu.filter(|asked| invocation.flags.rdma_cm && *asked != attrs.mtu) {
+        warn(format_args!("under -R the MTU is the path's {}, and not the {asked} of -m", attrs.mtu));
+    }
+    let settings = text::settings(invocation, &endpoint, &transport, &attrs, &connection, wire, seed.is_some());
+    printer.header(invocation, settings, &text::allocation(&endpoint, &payload), [&script.keys, &theirs])?;
 
     let areas = theirs.iter().map(|key| RemoteArea { keys: MrKeys::whole(key.place), start: 0 }).collect();
     let target = seed.map(|_| script.swap_targets(&connection, &payload)).transpose()?.flatten();
-    let queues = RdmaQueues::new(connection, &room, payload.layout, &RemoteBuffers { areas, target })?;
+    let queues = RdmaQueues::new(connection, &largest, layout, &RemoteBuffers { areas, target })?;
     script.after_connecting()?;
-    script.measure(
-        &mut Traffic::new(invocation, &wire, &endpoint, transport.guarantees(), queues, payload, seed.is_some()),
-        printer,
-    )?;
+    let mut traffic =
+        Traffic::new(invocation, wire, &endpoint, transport.guarantees(), queues, payload, seed.is_some());
+    traffic.walks_in = walks.then_some(room);
+    script.measure(&mut traffic, printer)?;
     wire.linger();
     Ok(())
 }
@@ -65,9 +77,13 @@ pub fn run(
 fn keys(invocation: &Invocation, transport: &RdmaTransport, connection: &Connection, payload: &Payload) -> Vec<Key> {
     let side = transport.near();
     let op = invocation.program.op;
+    let most = u16::from(side.port.reads_served);
+    if invocation.flags.outs.is_some_and(|outs| outs > most) {
+        warn(format_args!("{} has at most {most} reads under way, which is less than -o", side.port.nic));
+    }
     let key = |(queue, id)| Key {
         lid: side.port.lid,
-        reads: if op.needs().responder_resource { side.port.reads_served.into() } else { 1 },
+        reads: if op.needs().responder_resource { invocation.flags.outs.unwrap_or(most).min(most) } else { 1 },
         queue: id,
         place: connection.payload.remote.locate(payload.layout.exposed_area(op, queue)),
         gid: transport.path.global.then_some(side.address.gid),
@@ -75,9 +91,26 @@ fn keys(invocation: &Invocation, transport: &RdmaTransport, connection: &Connect
     connection.ids().into_iter().enumerate().map(key).collect()
 }
 
+fn as_negotiated(attrs: QpAttrs, negotiated: Negotiated) -> QpAttrs {
+    QpAttrs {
+        mtu: negotiated.mtu.unwrap_or(attrs.mtu),
+        reads_initiated: negotiated.reads_initiated.unwrap_or(attrs.reads_initiated),
+        global: attrs.global.map(|(index, gid)| (negotiated.gid_index.unwrap_or(index), gid)),
+        ..attrs
+    }
+}
+
 impl Script<'_> {
+    fn encode(&self, key: &Key) -> Vec<u8> {
+        if self.wire.is_queue() { key.encode_binary() } else { key.encode() }
+    }
+
+    fn read_key(&self, from: &mut dyn Source) -> std::io::Result<Key> {
+        if self.wire.is_queue() { Key::read_binary(from) } else { Key::read(from) }
+    }
+
     fn swap_key(&self, key: &Key, meanwhile: Meanwhile) -> Result<Key> {
-        self.wire.swap("key message", &key.encode(), meanwhile, |from| Key::read(from))
+        self.wire.swap("key message", &self.encode(key), meanwhile, |from| self.read_key(from))
     }
 
     fn swap_all_keys(&self) -> Result<Vec<Key>> {
@@ -88,20 +121,57 @@ impl Script<'_> {
         self.swap_key(&self.keys[0], meanwhile).map(drop)
     }
 
-    fn connect(&self, transport: &RdmaTransport, connection: &mut Connection) -> Result<(Vec<Key>, QpAttrs)> {
+    fn learn_keys(&self) -> Result<Vec<Key>> {
         if self.invocation.program.test == Test::Lat && self.invocation.program.op.needs().addresses_peer {
             self.barrier(&mut || Ok(()))?;
         }
-        let theirs = self.swap_all_keys()?;
+        self.swap_all_keys()
+    }
+
+    /// With a peer that serves this many reads at once.
+    fn attrs(&self, transport: &RdmaTransport, served_by_peer: u16) -> QpAttrs {
+        let most = self.invocation.flags.outs.unwrap_or(u16::MAX).min(transport.near().port.reads_initiated.into());
+        QpAttrs {
+            reads_initiated: served_by_peer.min(most) as u8,
+            reads_served: self.keys[0].reads as u8,
+            ..transport.attrs_for(&self.invocation.row(self.invocation.largest()))
+        }
+    }
+
+    /// Under -R perftest connects its queue pairs between two barriers, to the port of its control connection.
+    fn connect_as_perftest(
+        &self,
+        transport: &RdmaTransport,
+        connection: &mut Connection,
+        near: &CmPort,
+        address: SocketAddr,
+    ) -> Result<(Vec<Key>, QpAttrs)> {
+        let attrs = self.attrs(transport, self.keys[0].reads);
+        let patience = Patience { timeout: self.invocation.options.timeout, check: &crate::interrupt::check };
+        let attempt = CmAttempt { near: near.clone(), attrs: &attrs, patience };
+        let is_server = self.invocation.role == Role::Server;
+        let listener = is_server.then(|| CmListener::bind(address, attrs.traffic_class)).transpose()?;
+        self.barrier(&mut || Ok(()))?;
+        let negotiated = match listener {
+            Some(listener) => connection.accept(&attempt, listener, None)?,
+            None => connection.dial(&attempt, CmServer { address, cookie: None, may_be_late: true })?,
+        };
+        self.barrier(&mut || Ok(()))?;
+        Ok((self.learn_keys()?, as_negotiated(attrs, negotiated)))
+    }
+
+    fn connect(&self, transport: &RdmaTransport, connection: &mut Connection) -> Result<(Vec<Key>, QpAttrs)> {
+        let theirs = self.learn_keys()?;
         let far = &theirs[0];
         let near = transport.near();
         let attrs = QpAttrs {
             remote_lid: far.lid,
             global: transport.attrs.global.zip(far.gid).map(|((index, _), gid)| (index, gid)),
-            reads_initiated: far.reads.min(near.port.reads_initiated.into()) as u8,
-            reads_served: self.keys[0].reads as u8,
-            ..transport.attrs_for(&self.invocation.row(self.invocation.largest()))
+            ..self.attrs(transport, far.reads)
         };
+        if attrs.global.is_none() && near.port.efa.is_some() {
+            fail!(NoPath, "the peer sent no GID, which EFA needs; give perftest -x 0");
+        }
         if attrs.global.is_none() && (far.lid == 0 || near.port.lid == 0) {
             fail!(NoPath, "one end is on InfiniBand and the other on Ethernet; choose devices of one kind with -d");
         }
@@ -115,7 +185,7 @@ impl Script<'_> {
                 self.wire.exchange_ext("rdma_cm address", &own, &mut || Ok(()))?;
             Ok(RemoteQueuePairs { queues, ip, rendezvous: rendezvous.map(Into::into) })
         })?;
-        Ok((theirs, QpAttrs { mtu: negotiated.mtu.unwrap_or(attrs.mtu), ..attrs }))
+        Ok((theirs, as_negotiated(attrs, negotiated)))
     }
 
     /// Between two of this product: a byte of the peer's target to flush it by.
@@ -160,7 +230,10 @@ impl Script<'_> {
             if barrier_after && !barrier_first {
                 self.barrier(&mut || traffic.keep_up())?;
             }
-            measured.iter().try_for_each(|row| printer.row(row))?;
+            if let Some(row) = &measured {
+                printer.samples(std::mem::take(&mut traffic.microseconds))?;
+                printer.row(row)?;
+            }
             last = measured;
         }
         if bandwidth && !in_step {
@@ -193,8 +266,8 @@ impl Script<'_> {
     fn start(&self, traffic: &mut Traffic, in_step: bool) -> Result<Option<Measured>> {
         if in_step && self.invocation.role == Role::Server {
             let wire = self.wire;
-            let key = self.keys[0].encode();
-            wire.read("key message", |from| Key::read(from))?;
+            let key = self.encode(&self.keys[0]);
+            wire.read("key message", |from| self.read_key(from))?;
             return traffic.run(&|| wire.write("key message", &key));
         }
         in_step.then(|| self.barrier(&mut || Ok(()))).transpose()?;

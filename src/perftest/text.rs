@@ -8,13 +8,14 @@ use serde_json::Value;
 
 use super::invocation::Invocation;
 use super::keys::Key;
-use super::row::{Measured, Rates, latency_columns};
+use super::row::{Measured, Rates, Row, latency_columns};
+use super::wire::Wire;
 use crate::measure::payload::Payload;
-use crate::plan::{Connect, Test};
+use crate::plan::{Connect, QpType, Test};
 use crate::session::endpoint::Endpoint;
 use crate::text::printable;
 use crate::transport::rdma::RdmaTransport;
-use crate::verbs::{Connection, LinkLayer, QpAttrs};
+use crate::verbs::{Connection, LinkLayer, Posting, QpAttrs};
 
 const RULE: &str = "---------------------------------------------------------------------------------------\n";
 /// The settings that share a line with the one before.
@@ -30,6 +31,7 @@ pub fn settings(
     transport: &RdmaTransport,
     attrs: &QpAttrs,
     connection: &Connection,
+    wire: &Wire,
     checked: bool,
 ) -> Vec<Setting> {
     let row = invocation.row(invocation.largest());
@@ -46,10 +48,14 @@ pub fn settings(
         ("Device", "Device", end.nic.clone().map(Value::from)),
         ("Number of qps", "Number_of_qps", Some(row.qps.into())),
         ("Transport type", "Transport_type", Some(if path.client.port.iwarp { "IW" } else { "IB" }.into())),
-        ("Connection type", "Connection_type", Some("RC".into())),
+        ("Connection type", "Connection_type", Some(row.qp_type.name().into())),
         ("Using SRQ", "Using_SRQ", switch(false)),
-        ("PCIe relax order", "PCIe_relax_order", switch(connection.payload.relaxed_ordering)),
-        ("ibv_wr* API", "ibv_wr_API", switch(false)),
+        (
+            "PCIe relax order",
+            "PCIe_relax_order",
+            switch(connection.payload.relaxed_ordering && path.client.port.efa.is_none()),
+        ),
+        ("ibv_wr* API", "ibv_wr_API", switch(connection.config.posting == Posting::Built)),
         ("TX depth", "TX_depth", when(row.initiates(invocation.role), row.depth())),
         ("RX depth", "RX_depth", when(row.receives(invocation.role), connection.receive_depth)),
         ("Post List", "Post_List", when(batching.batch > 1, batching.batch)),
@@ -66,11 +72,15 @@ pub fn settings(
         ),
         ("GID index", "GID_index", attrs.global.map(|(index, _)| index.into())),
         ("Max inline data", "Max_inline_data", when(needs.may_inline, connection.inline)),
-        ("Outstand reads", "Outstand_reads", when(needs.responder_resource, attrs.reads_initiated.into())),
+        (
+            "Outstand reads",
+            "Outstand_reads",
+            when(needs.responder_resource && row.qp_type == QpType::Rc, attrs.reads_initiated.into()),
+        ),
         ("rdma_cm QPs", "rdma_cm_QPs", switch(path.connect == Connect::Cm)),
         ("", "cuda_device", card.map(|card| card.index.into())),
         ("Use ROCm memory", "Use_ROCm_memory", invocation.flags.use_rocm.and(switch(true))),
-        ("Data ex. method", "Data_ex_method", Some("Ethernet".into())),
+        ("Data ex. method", "Data_ex_method", Some(if wire.is_queue() { "rdma_cm" } else { "Ethernet" }.into())),
         ("TOS", "TOS", invocation.flags.tos.map(Value::from)),
         ("Payload check", "Payload_check", switch(checked)),
         ("Emulated by", "Emulated_by", end.emulated.clone().map(Value::from)),
@@ -124,13 +134,23 @@ fn address(side: &str, key: &Key, invocation: &Invocation) -> String {
 
 fn columns(invocation: &Invocation) -> String {
     let unit = if invocation.flags.report_gbits { "Gb/sec" } else { "MiB/sec" };
-    match (invocation.program.test, invocation.iters) {
+    let line = match (invocation.program.test, invocation.iters) {
         (Test::Bw, _) => format!(" #bytes     #iterations    BW peak[{unit}]    BW average[{unit}]   MsgRate[Mpps]\n"),
         (_, None) => " #bytes        #iterations       t_avg[usec]    tps average\n".into(),
         _ => " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    t_stdev[usec]   \
               99% percentile[usec]   99.9% percentile[usec] \n"
             .into(),
-    }
+    };
+    if invocation.flags.cpu_util { line.replace('\n', "    CPU_Util[%]\n") } else { line }
+}
+
+pub fn columns_again(invocation: &Invocation) -> String {
+    format!("{RULE}{}", columns(invocation))
+}
+
+pub fn samples(microseconds: &[f64]) -> String {
+    let lines = microseconds.iter().zip(1..).map(|(sample, number)| format!("{number}, {sample:.3}\n"));
+    ["#, usec\n".into()].into_iter().chain(lines).collect()
 }
 
 fn rates(Rates { size, iterations, peak, average, mpps }: Rates) -> String {
@@ -140,7 +160,12 @@ fn rates(Rates { size, iterations, peak, average, mpps }: Rates) -> String {
     )
 }
 
-pub fn row(row: &Measured) -> String {
+pub fn row(row: &Measured, cpu_percent: Option<f64>) -> String {
+    let line = figures(row);
+    cpu_percent.map_or(line.clone(), |percent| line.replace('\n', &format!("\t    {percent:<3.2}\n")))
+}
+
+fn figures(row: &Measured) -> String {
     match row {
         Measured::Bandwidth { own, peer } => rates(own.plus(*peer)),
         Measured::Latency { size, iterations, microseconds, per_second: Some(per_second) } => {
@@ -155,11 +180,11 @@ pub fn row(row: &Measured) -> String {
     }
 }
 
-pub fn footer(invocation: &Invocation, rows: &[Measured]) -> String {
+pub fn footer(invocation: &Invocation, rows: &[Row]) -> String {
     let direction = |title: &str, pick: fn(&Rates, &Option<Rates>) -> Option<Rates>| {
-        let picked = rows
-            .iter()
-            .filter_map(|row| if let Measured::Bandwidth { own, peer } = row { pick(own, peer) } else { None });
+        let picked = rows.iter().filter_map(|row| {
+            if let Measured::Bandwidth { own, peer } = &row.measured { pick(own, peer) } else { None }
+        });
         format!("\n {title} results: \n{RULE}{}{}{RULE}", columns(invocation), picked.map(rates).collect::<String>())
     };
     match invocation.flags.report_both {

@@ -12,13 +12,15 @@ use crate::measure::bandwidth::Goal;
 use crate::measure::clock::Clock;
 use crate::measure::latency::{self, LatencyRole, Until};
 use crate::measure::payload::Payload;
+use crate::measure::row::Loss;
 use crate::measure::samples::Samples;
 use crate::measure::send_window::{Pace, SendWindow};
-use crate::measure::stop::LoopContext;
-use crate::measure::verify;
+use crate::measure::stop::{LoopContext, QUIET};
+use crate::measure::verify::{self, Counts};
 use crate::measure::workers::{Ready, Throughput, Workers};
-use crate::plan::{Length, Test};
+use crate::plan::{Layout, Length, Test};
 use crate::session::endpoint::Endpoint;
+use crate::text::warn;
 use crate::transport::Guarantees;
 use crate::transport::rdma::RdmaQueues;
 
@@ -37,8 +39,11 @@ pub struct Traffic<'a> {
     payload: Payload,
     /// The peer is this product, so the payload is checked.
     checks: bool,
-    /// The messages that each queue pair has brought to this end.
-    landed: verify::Counts,
+    counts: Counts,
+    /// The areas in which the small messages of each size walk through cache lines, if they do.
+    pub walks_in: Option<Layout>,
+    /// Each sample of the last size, where they are listed.
+    pub microseconds: Vec<f64>,
     pace: Pace,
     /// This end has finished a direction whose opposite may still be running.
     peer_may_run: bool,
@@ -56,13 +61,13 @@ impl<'a> Traffic<'a> {
     ) -> Self {
         let context = LoopContext {
             clock: Clock::get(),
-            stop: &wire.stop,
+            stop: wire.stop(),
             timeout: invocation.options.timeout,
-            shares_cpu: false,
-            sleeps: false,
+            shares_cpu: endpoint.shares_cpu,
+            sleeps: invocation.options.events,
         };
         let workers = Workers::new(queues, invocation.row(invocation.largest()), &endpoint.claim.cpus, context);
-        let landed = verify::Counts::none(&workers.row);
+        let counts = Counts::none(&workers.row);
         Self {
             invocation,
             wire,
@@ -71,7 +76,9 @@ impl<'a> Traffic<'a> {
             workers,
             payload,
             checks,
-            landed,
+            counts,
+            walks_in: None,
+            microseconds: Vec::new(),
             pace: Pace::default(),
             peer_may_run: false,
         }
@@ -81,6 +88,10 @@ impl<'a> Traffic<'a> {
     pub fn begin(&mut self, size: u64) -> Result<()> {
         let row = self.invocation.row(size);
         let role = self.invocation.role;
+        if let Some(areas) = self.walks_in {
+            self.payload.layout = areas.walking(size);
+            self.workers.queues_mut().iter_mut().for_each(|queues| queues.walk(self.payload.layout));
+        }
         self.workers.resize(row);
         self.pace = Pace::default();
         if self.invocation.warms_up() && row.initiates(role) {
@@ -99,8 +110,8 @@ impl<'a> Traffic<'a> {
         }
         self.payload.restart(size, if row.is_ping_pong() { self.workers.posted()[0] } else { 0 });
         if self.checks {
-            self.landed = self.swap_counts()?;
-            self.payload.fill(self.landed.landed(&row))?;
+            self.counts = self.swap_counts()?;
+            self.payload.fill(self.counts.landed(&row))?;
             self.wire.exchange_ext("readiness", &(), &mut || Ok(()))?;
         }
         Ok(())
@@ -115,8 +126,8 @@ impl<'a> Traffic<'a> {
             release()?;
         }
         let measured = match row.test {
-            Test::Bw if row.initiates(role) => Some(self.stream()?),
-            Test::Bw if row.receives(role) => Some(self.receive(release)?),
+            Test::Bw if row.initiates(role) => Some(self.within_margins(Self::stream)?),
+            Test::Bw if row.receives(role) => Some(self.within_margins(|traffic| traffic.receive(release))?),
             Test::Lat if row.initiates(role) => Some(self.time_latency()?),
             _ if self.invocation.flags.run_infinitely => {
                 self.wire.await_message(None, || true)?;
@@ -130,6 +141,11 @@ impl<'a> Traffic<'a> {
         Ok(measured)
     }
 
+    fn within_margins(&mut self, part: impl FnOnce(&mut Self) -> Result<Measured>) -> Result<Measured> {
+        self.workers.margin = self.invocation.margin();
+        part(self).inspect(|_| self.workers.margin = Duration::ZERO)
+    }
+
     fn rates(&self, window: &Throughput, iterations: u64) -> Rates {
         let rates = Rates::of(window, self.workers.row.size, iterations, self.invocation.flags.report_gbits);
         Rates { peak: if self.invocation.flags.no_peak { 0.0 } else { rates.peak }, ..rates }
@@ -138,7 +154,7 @@ impl<'a> Traffic<'a> {
     /// What each queue pair will have brought once this size is over, unless it is timed.
     fn totals(&self) -> Option<Vec<u64>> {
         let sizes = self.invocation.sizes.iter().take_while(|size| **size <= self.workers.row.size).count() as u64;
-        self.invocation.iters.map(|iters| vec![sizes * u64::from(iters); self.landed.own.len()])
+        self.invocation.iters.map(|iters| vec![sizes * u64::from(iters); self.counts.own.len()])
     }
 
     fn stream(&mut self) -> Result<Measured> {
@@ -160,7 +176,8 @@ impl<'a> Traffic<'a> {
         })?;
         self.peer_may_run = row.bidir;
         // A timed two-sided test swaps no reports, so the other direction is what arrived inside this window.
-        let arrived = Throughput { messages: self.workers.received() - before, intervals: None, ..window };
+        let seconds = window.seconds + 2.0 * self.invocation.margin().as_secs_f64();
+        let arrived = Throughput { messages: self.workers.received() - before, seconds, intervals: None, ..window };
         let peer = (row.receives(self.invocation.role) && self.invocation.iters.is_none())
             .then(|| self.rates(&arrived, arrived.messages));
         Ok(Measured::Bandwidth { own: self.rates(&window, window.messages), peer })
@@ -175,7 +192,18 @@ impl<'a> Traffic<'a> {
             None => Timer::Alarm(duration + self.invocation.options.timeout),
         };
         let before = self.workers.received();
-        let window = self.wire.during(timer, || self.workers.receive(totals.as_deref(), release))?;
+        let window = match totals.as_deref().filter(|_| self.workers.row.counts_loss()) {
+            // The count may never be reached, so the client's next step ends the wait.
+            Some(totals) => {
+                let timer = Timer::Alarm(self.timeout());
+                let first = self.wire.during(timer, || self.workers.receive(None, release))?;
+                let rest = self.workers.receive(Some(totals), &|| Ok(()))?;
+                let sent = u64::from(self.invocation.iters.unwrap_or(0)) * totals.len() as u64;
+                (!self.checks).then(|| warn_of_loss(Loss::between(sent, self.workers.received() - before)));
+                if first.messages >= rest.messages { first } else { rest }
+            }
+            None => self.wire.during(timer, || self.workers.receive(totals.as_deref(), release))?,
+        };
         if window.messages == 0 {
             fail!(Unsupported, "too few messages arrived to time them here; raise -n, and see the client's output");
         }
@@ -201,14 +229,21 @@ impl<'a> Traffic<'a> {
             }
             length => (length.into(), Timer::None),
         };
-        let until = Until { first_is_handshake: role == LatencyRole::Lead, ..until };
+        let (clock, margin) = (self.workers.context.clock, self.invocation.margin());
+        let measured = self.invocation.duration().saturating_sub(2 * margin);
+        let from = clock.now() + clock.ticks(margin);
+        let counted = (!margin.is_zero()).then(|| (from, from + clock.ticks(measured)));
+        let until = Until { first_is_handshake: role == LatencyRole::Lead, counted, ..until };
+        if let Some(iters) = self.invocation.iters.filter(|_| self.invocation.flags.lists_samples()) {
+            samples.keep_each(iters as usize);
+        }
         samples.clear();
         let outcome =
             self.wire.during(timer, || self.workers.time_latency(role, until, &self.payload, &mut samples, &|| Ok(())));
         let microseconds = self.workers.latency(&samples);
         // An unanswered message is excused only at the very end, when the samples cover nearly the whole run.
-        let covered = microseconds.as_ref().map_or(0.0, |us| 2e-6 * us.mean * samples.count() as f64)
-            / self.invocation.duration().as_secs_f64();
+        let covered =
+            microseconds.as_ref().map_or(0.0, |us| 2e-6 * us.mean * samples.count() as f64) / measured.as_secs_f64();
         let is_ragged = |error: &anyhow::Error| {
             let unanswered = matches!(Failure::of(error).code, Code::PeerLost | Code::Completion);
             unanswered
@@ -220,6 +255,7 @@ impl<'a> Traffic<'a> {
         outcome.or_else(|error| if is_ragged(&error) { Ok(()) } else { Err(error) })?;
         let Some(microseconds) = microseconds else { fail!(Usage, "one exchange gives this end no sample; raise -n") };
         let trips = if row.is_ping_pong() { 2.0 } else { 1.0 };
+        self.microseconds = samples.each().iter().map(|ticks| clock.seconds(*ticks) * 1e6 / trips).collect();
         let per_second = self.invocation.iters.is_none().then(|| 1e6 / (trips * microseconds.mean));
         Ok(Measured::Latency {
             size: row.size,
@@ -271,8 +307,8 @@ impl<'a> Traffic<'a> {
         port.number("counters/port_rcv_packets").or_else(|| port.number("hw_counters/rcvd_pkts"))
     }
 
-    /// How many messages each queue pair has brought to this end's target, once neither end has any in flight.
-    fn swap_counts(&mut self) -> Result<verify::Counts> {
+    /// Once neither end has any message in flight.
+    fn swap_counts(&mut self) -> Result<Counts> {
         let wire = self.wire;
         wire.exchange_ext("end of traffic", &(), &mut || self.keep_up().and_then(|()| self.await_client()))?;
         let theirs = wire.exchange_ext("count", &self.workers.posted(), &mut || Ok(()))?;
@@ -280,13 +316,21 @@ impl<'a> Traffic<'a> {
     }
 
     fn check(&mut self) -> Result<()> {
-        let landed = self.swap_counts()?;
+        let counts = self.swap_counts()?;
+        if let Some((received, earlier)) = counts.received.as_ref().zip(self.counts.received.as_ref()) {
+            let since = |to: &[u64], from: &[u64]| to.iter().sum::<u64>() - from.iter().sum::<u64>();
+            let own = Loss::between(since(&counts.peers, &self.counts.peers), since(received, earlier));
+            warn_of_loss(own.plus(self.wire.exchange_ext("loss", &own, &mut || Ok(()))?));
+        } else if !self.workers.row.qp_type.is_reliable() {
+            // Nothing tells when the last write has landed.
+            std::thread::sleep(QUIET);
+        }
         let role = self.invocation.role;
         match verify::check(
             &mut self.workers,
             &self.payload,
             &self.guarantees,
-            [&self.landed, &landed],
+            [&self.counts, &counts],
             role,
             self.wire,
         )?
@@ -295,5 +339,13 @@ impl<'a> Traffic<'a> {
             Some(mismatch) => fail!(Mismatch, "{mismatch}"),
             None => Ok(()),
         }
+    }
+}
+
+fn warn_of_loss(Loss { sent, lost }: Loss) {
+    if lost > 0 {
+        warn(format_args!(
+            "{lost} of {sent} messages were lost; a sender's figure counts them, and a receiver's does not"
+        ));
     }
 }

@@ -1,10 +1,11 @@
-//! perftest's TCP connection. It has no framing: at each step the client writes, and the server reads and answers.
+//! perftest's control connection. It has no framing: at each step the client writes, and the server reads and answers.
 //! perftest reads a message with one call, so each is written with one.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::control_queue::ControlQueue;
 use crate::failure::{catch_panic, fail, failure};
 use crate::interrupt;
 use crate::measure::payload::PayloadCheck;
@@ -21,7 +23,9 @@ use crate::measure::verify::CheckPeer;
 use crate::net::Deadline;
 use crate::plan::Role;
 use crate::plan::units::show_duration;
+use crate::protocol::channel::Channel;
 use crate::protocol::frame;
+use crate::protocol::message::{Diagnostics, Message, take};
 
 /// That of perftest 4.5, which every later one accepts.
 pub const VERSION: &str = "6.06";
@@ -29,10 +33,32 @@ pub const VERSION: &str = "6.06";
 const CLOSING_GRACE: Duration = Duration::from_millis(500);
 
 pub struct Wire {
-    socket: TcpStream,
+    link: Link,
     pub role: Role,
     timeout: Duration,
-    pub stop: StopSignal,
+    stop: StopSignal,
+}
+
+pub enum Link {
+    Socket(TcpStream),
+    Queue(Box<Mutex<ControlQueue>>),
+    /// Between two of this product the steps go through the channel of `client` and `server`, with its heartbeats and
+    /// its farewell.
+    Channel(Channel),
+}
+
+/// The bytes of a step.
+pub trait Source: Read {
+    /// What has not come in a moment is not coming.
+    fn hurry(&mut self) {}
+}
+
+impl Source for &[u8] {}
+
+impl Source for Deadline<'_> {
+    fn hurry(&mut self) {
+        self.deadline = Instant::now() + Duration::from_millis(200);
+    }
 }
 
 /// What a timed part is told when its time is up.
@@ -47,14 +73,36 @@ pub enum Timer {
 pub type Meanwhile<'a> = &'a mut dyn FnMut() -> Result<()>;
 
 impl Wire {
-    pub fn new(socket: TcpStream, role: Role, timeout: Duration) -> Result<Self> {
-        socket.set_nodelay(true)?;
-        socket.set_write_timeout(Some(timeout))?;
-        Ok(Self { socket, role, timeout, stop: StopSignal::default() })
+    pub fn new(link: Link, role: Role, timeout: Duration) -> Result<Self> {
+        if let Link::Socket(socket) = &link {
+            socket.set_nodelay(true)?;
+            socket.set_write_timeout(Some(timeout))?;
+        }
+        Ok(Self { link, role, timeout, stop: StopSignal::default() })
     }
 
-    pub fn local_ip(&self) -> Result<std::net::IpAddr> {
-        Ok(self.socket.local_addr()?.ip().to_canonical())
+    /// Goes on over the same socket as a channel. `buffer_bytes` is the most that an end fills or checks in one step.
+    pub fn into_channel(self, buffer_bytes: u64) -> Result<Self> {
+        let Link::Socket(socket) = self.link else { return Ok(self) };
+        Ok(Self { link: Link::Channel(Channel::new(socket, self.role, self.timeout, buffer_bytes)?), ..self })
+    }
+
+    pub fn is_queue(&self) -> bool {
+        matches!(self.link, Link::Queue(_))
+    }
+
+    pub fn is_channel(&self) -> bool {
+        matches!(self.link, Link::Channel(_))
+    }
+
+    pub fn stop(&self) -> &StopSignal {
+        if let Link::Channel(channel) = &self.link { channel.stop() } else { &self.stop }
+    }
+
+    /// Tells the peer of the error if it can be told, and gives the cause that the two ends find together.
+    pub fn give_up(&self, error: anyhow::Error) -> anyhow::Error {
+        let Link::Channel(channel) = &self.link else { return error };
+        channel.farewell(&error, Diagnostics::default()).0.into()
     }
 
     fn broken(&self, error: &io::Error, step: &str) -> anyhow::Error {
@@ -71,12 +119,25 @@ impl Wire {
     }
 
     pub fn write(&self, step: &str, message: &[u8]) -> Result<()> {
-        (&self.socket).write_all(message).map_err(|error| self.broken(&error, step))
+        let written = match &self.link {
+            Link::Socket(socket) => (&*socket).write_all(message),
+            Link::Queue(queue) => lock(queue).send(message, self.timeout),
+            Link::Channel(channel) => return channel.send(Message::Step(hex::encode(message))),
+        };
+        written.map_err(|error| self.broken(&error, step))
     }
 
-    pub fn read<T>(&self, step: &str, parse: impl FnOnce(&mut Deadline) -> io::Result<T>) -> Result<T> {
-        let mut from = Deadline::after(self.timeout, &self.socket);
-        parse(&mut from).map_err(|error| self.broken(&error, step))
+    pub fn read<T>(&self, step: &str, parse: impl FnOnce(&mut dyn Source) -> io::Result<T>) -> Result<T> {
+        let whole = match &self.link {
+            Link::Socket(socket) => {
+                return parse(&mut Deadline::after(self.timeout, socket)).map_err(|error| self.broken(&error, step));
+            }
+            Link::Queue(queue) => lock(queue).receive(self.timeout).map_err(|error| self.broken(&error, step))?,
+            Link::Channel(channel) => {
+                take!(channel.receive()?, Message::Step(bytes) => hex::decode(bytes).unwrap_or_default())
+            }
+        };
+        parse(&mut &whole[..]).map_err(|error| self.broken(&malformed(&error.to_string()), step))
     }
 
     /// One step, at either end.
@@ -85,7 +146,7 @@ impl Wire {
         step: &str,
         message: &[u8],
         meanwhile: Meanwhile,
-        parse: impl FnOnce(&mut Deadline) -> io::Result<T>,
+        parse: impl FnOnce(&mut dyn Source) -> io::Result<T>,
     ) -> Result<T> {
         if self.role == Role::Client {
             self.write(step, message)?;
@@ -116,20 +177,38 @@ impl Wire {
 
     /// `Some(true)` when a message waits, and `Some(false)` when the peer has closed.
     fn look(&self, milliseconds: u8) -> Option<bool> {
-        let readable = poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], milliseconds) == Ok(1);
-        readable.then(|| self.socket.peek(&mut [0]).is_ok_and(|count| count > 0))
-    }
-
-    /// The peer closed without a word.
-    pub fn is_probe(&self) -> bool {
-        let began = Instant::now();
-        let looks = std::iter::repeat_with(|| self.look(50))
-            .take_while(|_| began.elapsed() < self.timeout / 2 && !interrupt::raised());
-        looks.flatten().next() == Some(false)
+        let time = Duration::from_millis(milliseconds.into());
+        match &self.link {
+            Link::Socket(socket) => {
+                let readable = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], milliseconds) == Ok(1);
+                readable.then(|| socket.peek(&mut [0]).is_ok_and(|count| count > 0))
+            }
+            // The queue is not held meanwhile, since a timed part may have to send.
+            Link::Queue(queue) => {
+                thread::park_timeout(time);
+                match lock(queue).await_message(Duration::ZERO) {
+                    Err(error) if error.kind() == ErrorKind::TimedOut => None,
+                    outcome => Some(outcome.is_ok()),
+                }
+            }
+            // It tells the stop signal itself.
+            Link::Channel(_) => {
+                thread::park_timeout(time);
+                None
+            }
+        }
     }
 
     /// Waits for the peer's next message while it measures. Each time `timeout` has passed, `progresses` must say yes.
+    /// A channel's heartbeats make that needless.
     pub fn await_message(&self, timeout: Option<Duration>, mut progresses: impl FnMut() -> bool) -> Result<()> {
+        while self.is_channel() && !self.stop().has_pending() {
+            self.stop().check()?;
+            thread::sleep(Duration::from_millis(1));
+        }
+        if self.is_channel() {
+            return Ok(());
+        }
         let mut since = Instant::now();
         while self.look(50).is_none() {
             interrupt::check()?;
@@ -150,6 +229,9 @@ impl Wire {
 
     /// Runs a timed part while a thread tells the stop signal of a message, of the peer's leaving, and of the timer.
     pub fn during<T>(&self, timer: Timer, part: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.is_channel() && !matches!(timer, Timer::Wake(_)) {
+            return part();
+        }
         let over = AtomicBool::new(false);
         let began = Instant::now();
         let monitor = || {
@@ -157,12 +239,12 @@ impl Wire {
             while !over.load(Ordering::Acquire) {
                 let seen = if closed.is_none() { self.look(20) } else { None };
                 if seen == Some(true) || matches!(timer, Timer::Wake(time) if began.elapsed() >= time) {
-                    self.stop.add_pending();
+                    self.stop().add_pending();
                     // It is read, and no longer waits, once the part is over.
                     while !over.load(Ordering::Acquire) {
                         self.pause_or_alarm(timer, began, None);
                     }
-                    return self.stop.take_pending();
+                    return self.stop().take_pending();
                 }
                 closed = closed.or(seen.map(|_| Instant::now()));
                 if closed.is_some() || matches!(timer, Timer::Alarm(_)) {
@@ -185,7 +267,7 @@ impl Wire {
         if closed.is_some_and(|at| at.elapsed() > CLOSING_GRACE)
             || matches!(timer, Timer::Alarm(time) if began.elapsed() >= time)
         {
-            self.stop.raise_alarm();
+            self.stop().raise_alarm();
         }
         thread::park_timeout(Duration::from_millis(20));
     }
@@ -193,9 +275,20 @@ impl Wire {
     /// Waits for the peer to close, since its last request may still need this end's queue pair.
     /// perftest before 23.10 writes `done` first.
     pub fn linger(&self) {
-        let _ = self.socket.shutdown(Shutdown::Write);
-        let _ = self.read("farewell", |from| io::copy(&mut from.take(4096), &mut io::sink()));
+        match &self.link {
+            Link::Socket(socket) => {
+                let _ = socket.shutdown(Shutdown::Write);
+                let _ = self.read("farewell", |from| io::copy(&mut from.take(4096), &mut io::sink()));
+            }
+            // perftest closes this one last, and only once this end has closed the others.
+            Link::Queue(queue) => _ = lock(queue).await_message(CLOSING_GRACE),
+            Link::Channel(_) => _ = self.exchange_ext("farewell", &(), &mut || Ok(())),
+        }
     }
+}
+
+fn lock(queue: &Mutex<ControlQueue>) -> MutexGuard<'_, ControlQueue> {
+    queue.lock().expect("no holder panics")
 }
 
 impl CheckPeer for Wire {
@@ -209,7 +302,7 @@ impl CheckPeer for Wire {
     }
 }
 
-pub fn bytes<const N: usize>(from: &mut Deadline) -> io::Result<[u8; N]> {
+pub fn bytes<const N: usize>(from: &mut dyn Source) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     from.read_exact(&mut bytes).map(|()| bytes)
 }
@@ -226,7 +319,7 @@ mod tests {
     fn a_panic_in_a_timed_part_is_an_error_and_no_hang() {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let wire = Wire::new(socket, Role::Client, Duration::from_secs(1)).unwrap();
+        let wire = Wire::new(Link::Socket(socket), Role::Client, Duration::from_secs(1)).unwrap();
         let error = wire.during::<()>(Timer::None, || panic!("a planted bug")).unwrap_err();
         assert!(error.to_string().contains("a planted bug"));
     }

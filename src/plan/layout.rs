@@ -47,6 +47,12 @@ impl Layout {
         (slots > 1).then(|| slots * stride * u64::from(qps))
     }
 
+    /// The same areas, with the slots of [`Layout::walking_span`] where messages of `size` have any.
+    pub fn walking(self, size: u64) -> Self {
+        let stride = size.next_multiple_of(CACHE_LINE);
+        Self::walking_span(size, 1).map_or(self, |span| Self { stride, slots: span / stride, ..self })
+    }
+
     /// Where a queue pair's area starts in a half.
     pub fn area(&self, queue: usize) -> u64 {
         queue as u64 * self.area

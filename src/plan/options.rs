@@ -71,6 +71,8 @@ impl Default for PathOptions {
 impl PathOptions {
     pub const MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
 
+    pub const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
+
     /// It has 20 bits.
     pub const HIGHEST_FLOW_LABEL: u32 = 0xf_ffff;
 
@@ -86,7 +88,7 @@ impl PathOptions {
         if self.flow_labels.iter().any(|label| *label > Self::HIGHEST_FLOW_LABEL) {
             fail!(Usage, "--flow-label is out of range; give 0 to {}", Self::HIGHEST_FLOW_LABEL);
         }
-        if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&self.timeout) {
+        if !(Duration::from_millis(100)..=Self::LONGEST_TIMEOUT).contains(&self.timeout) {
             fail!(Usage, "--timeout is out of range; give 100ms to 1h");
         }
         if self.ack_timeout.is_some_and(|wait| wait > self.timeout) {

@@ -170,12 +170,7 @@ pub fn admit<S>(
 
 /// Turns callers away until one proves the token. `None` if it is time to give up first.
 pub fn admit_first(listener: &TcpListener, token: &Token, give_up: impl Fn() -> bool) -> Option<TcpStream> {
-    while !give_up() {
-        if let Some((socket, _)) = crate::net::accept(listener)
-            && let Ok(Some(_)) = admit(&socket, Some(token), || Ok(()))
-        {
-            return Some(socket);
-        }
-    }
-    None
+    let token = token.clone();
+    let greet = move |socket: &TcpStream, _| admit(socket, Some(&token), || Ok(())).ok()?;
+    crate::strangers::first_to_pass(listener, greet, give_up).map(|(socket, _)| socket)
 }

@@ -46,6 +46,9 @@ pub enum Message {
     Flushed,
     Checked(PayloadCheck),
 
+    /// Between two stand-ins for perftest: the bytes of one of its steps, in hexadecimal.
+    Step(String),
+
     /// The last message of a run that ends early. With no failure, it answers the peer's.
     Farewell(Farewell),
 }

@@ -40,13 +40,14 @@ impl Report for Inventory {
             [vec!["nic".into()], port_cells(nic, port), blank(3), address_cells(nic, port), vec![left_out]].concat()
         });
         let accelerators = self.accelerators.iter().map(|card| {
-            let pair = self.pairs.iter().find(|pair| Some(&pair.gpu) == card.pci.as_ref());
+            let pairs = || self.pairs.iter().filter(|pair| Some(&pair.gpu) == card.pci.as_ref());
+            let pair = pairs().next();
             let head =
                 vec![card.kind.clone().into(), card.name.clone().into(), card.index.map(|index| index as u64).into()];
             let place = vec![card.pci.clone().into(), card.numa_node.map(u64::from).into()];
             let tail = vec![
                 card.memory_bytes.into(),
-                pair.map(|pair| pair.nic.clone()).into(),
+                pair.map(|_| Vec::from_iter(pairs().map(|pair| pair.nic.as_str())).join(" ")).into(),
                 pair.map(|pair| pair.distance.words()).into(),
             ];
             [head, place, blank(5), tail, blank(5)].concat()

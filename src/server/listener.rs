@@ -2,14 +2,11 @@
 //!
 //! Vendors' runtimes abort on faults, and an exit frees everything.
 
-use std::collections::VecDeque;
-
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::thread;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -20,10 +17,9 @@ use crate::failure::fail;
 use crate::protocol::frame;
 use crate::protocol::greeting::{self, Token};
 use crate::protocol::message::Message;
+use crate::strangers::Strangers;
 use crate::{interrupt, net, spawn};
 
-/// When one more caller is yet to prove itself, the one that has waited longest is dropped.
-const MAX_STRANGERS: usize = 128;
 /// Strangers cannot fill the log faster than this.
 const COMPLAINT_PERIOD: Duration = Duration::from_millis(100);
 
@@ -32,12 +28,12 @@ struct Listener {
     once: bool,
     lock_file: OwnedFd,
     command: Box<dyn Fn(Slot) -> Command + Send + Sync>,
+    strangers: Strangers,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    strangers: VecDeque<Weak<TcpStream>>,
     slots: Vec<usize>,
     last_complaint: Option<Instant>,
     /// How the one client of `--once` ended.
@@ -59,6 +55,7 @@ pub fn serve(
         once,
         lock_file: locks::create()?,
         command: Box::new(command),
+        strangers: Strangers::default(),
         state: Mutex::default(),
     });
     loop {
@@ -67,20 +64,9 @@ pub fn serve(
             return Ok(status);
         }
         let Some((socket, address)) = net::accept(listener) else { continue };
-        let socket = Arc::new(socket);
-        let mut state = shared.state();
-        state.strangers.retain(|stranger| stranger.strong_count() > 0);
-        if state.strangers.len() == MAX_STRANGERS
-            && let Some(oldest) = state.strangers.pop_front().and_then(|oldest| oldest.upgrade())
-        {
-            let _ = oldest.shutdown(Shutdown::Both);
-        }
-        state.strangers.push_back(Arc::downgrade(&socket));
-        drop(state);
         let greeter = shared.clone();
-        if let Err(error) = thread::Builder::new().stack_size(256 << 10).spawn(move || greeter.receive(socket, address))
-        {
-            shared.complain(address, &spawn::no_thread(error));
+        if let Err(error) = shared.strangers.receive(socket, move |socket| greeter.receive(socket, address)) {
+            shared.complain(address, &error);
         }
     }
 }
@@ -134,7 +120,7 @@ impl Listener {
             fail!(Busy, "the server is full: it serves {} at once; try later", room.max(1));
         };
         state.slots.push(slot);
-        state.strangers.retain(|stranger| stranger.as_ptr() != Arc::as_ptr(socket));
+        self.strangers.admit(socket);
         Ok(HeldSlot(self, slot))
     }
 }

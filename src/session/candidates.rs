@@ -11,7 +11,7 @@ use crate::machine::pairing::PairMap;
 use crate::machine::port::Port;
 use crate::machine::probe::{Open, Probe};
 use crate::plan::{PathOptions, Placement, TransportKind};
-use crate::verbs::path::Offer;
+use crate::verbs::path::{self, Offer};
 use crate::verbs::{GidType, PortAttributes, PortState};
 
 pub struct Candidates {
@@ -46,6 +46,7 @@ impl Candidates {
         };
         if uses_nics {
             candidates.offer.ports = candidates.usable(candidates.ports()?)?;
+            path::check_offer(&candidates.offer, &candidates.options)?;
         }
         Ok(candidates)
     }

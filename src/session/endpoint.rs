@@ -16,7 +16,6 @@ use crate::machine::probe::Probe;
 use crate::measure::result::End;
 use crate::memory::{Allocator, Registrar, routes};
 use crate::plan::{PathOptions, Placement, Register, Role, Route};
-use crate::protocol::message::Settled;
 use crate::transport::rdma::RdmaTransport;
 use crate::verbs::path::Path;
 use crate::verbs::{Device, ProtectionDomain};
@@ -157,8 +156,8 @@ impl Endpoint {
         Ceiling::of_pcie(machine, &nic, gpu)
     }
 
-    pub(super) fn note_shared_cpu(&mut self, peer: &Settled) {
-        let shared = self.claim.cpus.iter().find(|cpu| peer.end.cpus.contains(cpu) && peer.boot_id == cpus::boot_id());
+    pub fn note_shared_cpu(&mut self, peer_cpus: &[usize], peer_boot_id: &Option<String>) {
+        let shared = self.claim.cpus.iter().find(|cpu| peer_cpus.contains(cpu) && *peer_boot_id == cpus::boot_id());
         self.shares_cpu = shared.is_some();
         self.warnings.extend(shared.filter(|_| self.role == Role::Client).map(|cpu| {
             format!("both ends run on CPU {cpu}, which slows sends, --bidir and ping-pongs; give each end its own")

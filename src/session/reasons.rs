@@ -5,7 +5,7 @@ use crate::machine::pairing::Distance;
 use crate::measure::result::{End, RunResult};
 use crate::measure::row::{Figures, Row};
 use crate::plan::units::{show_number, show_size};
-use crate::plan::{Length, RowPlan, Verify};
+use crate::plan::{Length, QpType, RowPlan, Verify};
 use crate::protocol::message::Diagnostics;
 
 /// Smaller messages are bound by the message rate, not by the path.
@@ -89,6 +89,7 @@ fn outlasts_ack_timeout(row: &Row) -> Option<bool> {
 
 fn observed(row: &Row, diagnostics: &Diagnostics) -> Vec<String> {
     let resent = match outlasts_ack_timeout(row) {
+        _ if row.settings.qp_type == Some(QpType::Srd) => "SRD sent packets again: its paths are congested or impaired",
         Some(true) => {
             "packets were lost, or queued for longer than the ACK timeout; raise --ack-timeout before checking cables"
         }
@@ -103,7 +104,9 @@ fn observed(row: &Row, diagnostics: &Diagnostics) -> Vec<String> {
         (Class::Congestion, "the fabric is congested; check other traffic, ECN and --tclass"),
     ];
     let of_class = |(class, meaning): (Class, &str)| {
-        with_counters(meaning, diagnostics, |rise| rise.class == class && !is_wait_for_credits(rise))
+        with_counters(meaning, diagnostics, |rise| {
+            rise.class == class && !is_wait_for_credits(rise) && !rise.is_routine()
+        })
     };
     let events =
         (!diagnostics.events.is_empty()).then(|| format!("the NIC reported: {}", diagnostics.events.join(", ")));
@@ -151,7 +154,14 @@ fn chosen(row: &Row, result: &RunResult) -> Vec<String> {
         (settings.bidir && one_port, "both directions share one NIC's PCIe link"),
         (in_flight.saturating_mul(row.size) < 1 << 20, "under 1 MiB was in flight; raise --depth"),
         (bandwidth.seconds < 0.005, "the row lasted under 5 ms; raise --iters or --duration"),
-        (settings.qps == Some(1) && !one_port, "one queue pair takes one path through the fabric; try --qps 4"),
+        (
+            row.loss.is_some_and(|loss| 10 * loss.lost > loss.sent),
+            "messages were lost; if no counter shows why, the receiver fell behind",
+        ),
+        (
+            settings.qps == Some(1) && !one_port && settings.qp_type != Some(QpType::Srd),
+            "one queue pair takes one path through the fabric; try --qps 4",
+        ),
         (settings.relaxed_ordering == Some(false), "relaxed ordering is off, which costs much on some CPUs"),
     ];
     uneven
@@ -169,7 +179,7 @@ mod tests {
     use crate::plan::{Limits, Op, TransportKind};
 
     fn saw(name: &str, class: Class, faults: &[&str]) -> Diagnostics {
-        let counters = Counters { rose: vec![Rise { name: name.into(), class, by: 7 }], unknown: Vec::new() };
+        let counters = Counters { rose: vec![Rise { name: name.into(), class, by: 7, of: None }], unknown: Vec::new() };
         Diagnostics {
             counters: Some(counters),
             events: Vec::new(),

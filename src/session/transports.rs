@@ -105,7 +105,7 @@ impl OpenEnd {
 
     /// Takes in the peer's introduction.
     pub fn meet(&mut self, peer: &Settled) -> Result<()> {
-        self.endpoint.note_shared_cpu(peer);
+        self.endpoint.note_shared_cpu(&peer.end.cpus, &peer.boot_id);
         if let AnyTransport::Rdma(transport) = &mut self.transport {
             self.endpoint.warnings.extend(transport.join_partition(peer.partition, &peer.pkeys)?);
             self.endpoint.end.pkey_index =

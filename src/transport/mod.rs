@@ -14,7 +14,7 @@ use backends::Buffer;
 use crate::plan::{Post, RowPlan};
 use crate::verbs::Negotiated;
 pub use guarantees::Guarantees;
-pub use queues::{Completion, CompletionBatch, Queues, Tagged};
+pub use queues::{Completion, CompletionBatch, MOST_COMPLETIONS, Queues, Tagged};
 
 /// One end's way of moving messages. Each row connects queues of its own, so a size is measured alike alone and in a sweep.
 pub trait Transport {

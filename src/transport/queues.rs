@@ -18,7 +18,10 @@ pub struct Tagged {
     pub tag: u32,
 }
 
-pub type CompletionBatch = [Completion; 32];
+/// In one poll.
+pub const MOST_COMPLETIONS: usize = 32;
+
+pub type CompletionBatch = [Completion; MOST_COMPLETIONS];
 
 /// One thread's queues. A queue's messages go through its slots in turn, for as long as it lives.
 pub trait Queues: Send {

@@ -7,7 +7,7 @@ use rdma_sys::{ibv_context, ibv_qp, ibv_qp_init_attr_ex};
 
 use super::{created, library, succeeded};
 
-pub(super) const AMAZON: u32 = 0x1d0f;
+pub const AMAZON: u32 = 0x1d0f;
 
 const CAPS_READ: u32 = 1;
 const CAPS_RNR_RETRY: u32 = 2;

@@ -22,11 +22,11 @@ mod work_request;
 use std::io;
 use std::ptr::NonNull;
 
-pub use cm::{CmAttempt, Negotiated, Rendezvous};
+pub use cm::{CmAttempt, CmListener, CmPort, CmServer, Negotiated, Patience, Rendezvous, needs_ip};
 pub use completion_queue::Poller;
 pub use connection::{Connection, Inline, Posting, QpConfig};
 pub use device::{Device, Forbidden};
-pub use efa::EfaCaps;
+pub use efa::{AMAZON, EfaCaps};
 pub use memory_region::{Access, MemoryRegion, MrKeys, RemoteAddr};
 pub use mlx5::DIRECT_INLINE;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};

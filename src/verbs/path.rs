@@ -60,7 +60,7 @@ fn connect_of(port: &PortAttributes, options: &PathOptions) -> Connect {
 }
 
 /// Refuses flags that none of an end's ports can meet.
-fn check_offer(offer: &Offer, options: &PathOptions) -> Result<()> {
+pub fn check_offer(offer: &Offer, options: &PathOptions) -> Result<()> {
     let Some(first) = offer.ports.first() else { return Ok(()) };
     if let Some(wanted) = options.qp_type.filter(|wanted| !offer.ports.iter().any(|port| port.has(*wanted))) {
         let (label, usual) = (first.label(), first.usual_qp_type().name());

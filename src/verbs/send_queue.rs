@@ -2,7 +2,7 @@
 
 use std::cell::UnsafeCell;
 use std::sync::Arc;
-use std::{io, mem, ptr};
+use std::{io, iter, mem, ptr};
 
 use rdma_sys::ibv_wr_opcode::*;
 use rdma_sys::*;
@@ -115,21 +115,31 @@ impl Ring {
 }
 
 impl Poster {
-    /// Posts `count` requests of `ring`, from `first` to the end of its batch.
+    /// Posts the requests of `ring` that each of `firsts` starts, `count` at a time.
     ///
     /// # Safety
-    /// They are inside the ring, and have been translated if they are posted directly.
+    /// Each such run ends with its batch, and has been translated if it is posted directly.
     #[inline(always)]
-    unsafe fn post(&mut self, ring: &Ring, first: usize, count: usize, destination: Option<&ud_t>) -> io::Result<()> {
-        // SAFETY: the chain is well formed. Every local address lies in a buffer that the connection keeps alive, and
+    unsafe fn post(
+        &mut self,
+        ring: &Ring,
+        mut firsts: impl Iterator<Item = usize>,
+        count: usize,
+        destination: Option<&ud_t>,
+    ) -> io::Result<()> {
+        let requests = ring.chains.requests.as_ptr();
+        // SAFETY: each chain is well formed. Every local address lies in a buffer that the connection keeps alive, and
         // that buffer is host memory if the request is inline. The peer's NIC checks the remote ones.
         unsafe {
-            let chain = UnsafeCell::raw_get(ring.chains.requests.as_ptr().add(first));
-            match self {
-                Poster::Chained { qp, call } => posted(call(*qp, chain, mem::MaybeUninit::uninit().as_mut_ptr())),
-                Poster::Built(qp) => posted(build_and_post(*qp, chain, destination)),
-                Poster::Direct(sends) => {
-                    sends.post(ring.entries.get_unchecked(first..first + count));
+            let chain = |first| UnsafeCell::raw_get(requests.add(first));
+            match *self {
+                Poster::Chained { qp, call } => {
+                    let mut refused = mem::MaybeUninit::uninit();
+                    firsts.try_for_each(|first| posted(call(qp, chain(first), refused.as_mut_ptr())))
+                }
+                Poster::Built(qp) => firsts.try_for_each(|first| posted(build_and_post(qp, chain(first), destination))),
+                Poster::Direct(ref mut sends) => {
+                    sends.post(firsts.map(|first| ring.entries.get_unchecked(first..first + count)));
                     Ok(())
                 }
             }
@@ -183,10 +193,8 @@ impl SendQueue {
         let poster = match connection.config.posting {
             Posting::Chained => {
                 // SAFETY: the queue pair and its context are alive.
-                Poster::Chained {
-                    qp,
-                    call: unsafe { (*(*qp).context).ops.post_send }.expect("every provider can post"),
-                }
+                let call = unsafe { (*(*qp).context).ops.post_send };
+                Poster::Chained { qp, call: call.expect("every provider can post") }
             }
             // SAFETY: the queue pair is alive.
             Posting::Built => Poster::Built(created(unsafe { library::ibv_qp_to_qp_ex(qp) })?.as_ptr()),
@@ -266,11 +274,12 @@ impl SendQueue {
         let Self { poster, ring, destination, .. } = self;
         let (batch, end) = (ring.shape.batch, ring.chains.requests.len());
         let mut next = self.next;
-        for _ in 0..batches {
-            // SAFETY: the ring holds whole batches, and `next` starts one.
-            unsafe { poster.post(ring, next, batch, destination.as_ref()) }?;
-            next = if next + batch == end { 0 } else { next + batch };
-        }
+        let firsts = (0..batches).map(|_| {
+            let after = if next + batch == end { 0 } else { next + batch };
+            mem::replace(&mut next, after)
+        });
+        // SAFETY: the ring holds whole batches, and `next` starts one.
+        unsafe { poster.post(ring, firsts, batch, destination.as_ref()) }?;
         self.next = next;
         Ok(())
     }
@@ -291,7 +300,7 @@ impl SendQueue {
         let batch = self.ring.shape.batch;
         assert!(first < batch);
         // SAFETY: those requests are inside the ring.
-        unsafe { self.poster.post(&self.ring, first, batch - first, self.destination.as_ref()) }
+        unsafe { self.poster.post(&self.ring, iter::once(first), batch - first, self.destination.as_ref()) }
     }
 
     /// Posts one signalled read of a byte at `remote` into the connection's scratch memory.
@@ -308,6 +317,6 @@ impl SendQueue {
             ring.translate(sends, 0, 1);
         }
         // SAFETY: the ring has that one request.
-        unsafe { self.poster.post(&ring, 0, 1, self.destination.as_ref()) }
+        unsafe { self.poster.post(&ring, iter::once(0), 1, self.destination.as_ref()) }
     }
 }

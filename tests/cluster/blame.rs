@@ -376,7 +376,8 @@ fn damaged_packets_are_blamed_on_the_end_that_they_have_in_common() {
         move |cluster: &mut Simulation| {
             cluster.settings.soak_seconds = Some(60.0);
             cluster.accident = Box::new(move |from, to, _, _, reading| {
-                let counter = Counter { at: Side::To, name: "port_rcv_errors".into(), class: Class::Link, by: 9 };
+                let counter =
+                    Counter { at: Side::To, name: "port_rcv_errors".into(), class: Class::Link, by: 9, of: None };
                 reading.counters.extend((from != to && is_hit(from.0, to.0)).then_some(counter));
             });
         }

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod blame;
+mod efa_hosts;
 mod fat_trees;
 mod faults;
 mod fleets;

@@ -147,7 +147,7 @@ fn bad_fabrics() {
 fn accidents() {
     type Spoil = fn(&mut Reading);
     fn count(reading: &mut Reading, name: &str, class: Class) {
-        reading.counters.push(Counter { at: Side::To, name: name.into(), class, by: 9 });
+        reading.counters.push(Counter { at: Side::To, name: name.into(), class, by: 9, of: None });
     }
     let accidents: [(&str, Spoil); 9] = [
         ("damage", |reading| *reading = Reading::failed(Code::Mismatch, "a byte differs")),

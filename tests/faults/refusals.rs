@@ -33,7 +33,7 @@ fn wrong_usage_is_named_and_exits_2() {
         ("--test bw --max-latency 1us", "--max-latency covers no row"),
         ("--min-gbps NaN", "is no rate"),
         ("--test lat --bidir", "--bidir covers no row"),
-        ("--op read --inline 8", "a read is never inline"),
+        ("--op read --inline 8", "only a write or a send is ever inline"),
         ("--transport tcp --mtu 1024", "--mtu has no meaning"),
         ("--connect cm --sl 1", "--sl is rdma_cm's to choose"),
         ("--register dmabuf", "concerns device memory"),

@@ -41,3 +41,35 @@ fn the_stand_in_works_with_debians_perftest_at_either_end() {
     records.output("cm-server", 0);
     assert!(records.output("cm-client", 0).contains("rdma_cm QPs     : ON"));
 }
+
+#[test]
+fn rdma_cm_works_with_debians_perftest_at_either_end() {
+    let cases = [
+        "ib_write_bw -q 2 -T 41",
+        "ib_read_bw -m 4096",
+        "ib_send_bw -b",
+        "ib_write_lat",
+        "ib_send_lat",
+        "ib_atomic_lat",
+    ];
+    let mut script = String::from("ip neigh flush all\n");
+    for (at, case) in cases.iter().enumerate() {
+        let size = if case.contains("atomic") { "" } else { "-s 3000" };
+        let [stock, ours] = ["", "rdma-gpu-bench perftest"].map(|prefix| format!("{prefix} {case} -R -F {size} -n 20"));
+        for (way, port, server, client) in [("calls", 19300 + at, &stock, &ours), ("serves", 19400 + at, &ours, &stock)]
+        {
+            script += &format!(
+                "record {at}-{way}-server {server} -d rxe1 -p {port} & await_cm_port {port}
+                record {at}-{way}-client {client} -d rxe0 -p {port} --source_ip 198.18.0.1 198.18.0.2; wait\n"
+            );
+        }
+    }
+    let records = guest::run(&script);
+    for (at, case) in cases.iter().enumerate() {
+        for way in ["calls", "serves"] {
+            records.output(&format!("{at}-{way}-server"), 0);
+            let client = records.output(&format!("{at}-{way}-client"), 0);
+            assert!(rows(&client).len() == 1 && client.contains("rdma_cm"), "{case}: {client}");
+        }
+    }
+}

@@ -18,6 +18,14 @@ await_port() {
   done
 }
 
+# await_cm_port PORT: the same for a port of rdma_cm.
+await_cm_port() {
+  until [[ $(rdma resource show cm_id) == *LISTEN*:$1\ * ]]; do
+    kill -0 $! || return
+    sleep 0.1
+  done
+}
+
 # serve [FLAG]...: starts a server on rxe1, which writes to server.log.
 serve() {
   rdma-gpu-bench server --listen 127.0.0.1 --nic rxe1 "$@" 2>server.log &

@@ -105,3 +105,25 @@ fn the_default_run_fits_a_slow_wire() {
     let sent = |row: &Value| number(row, "/size") * row["messages"].as_f64().unwrap_or_else(|| number(row, "/samples"));
     assert!(rows.len() == 14 && rows.iter().map(sent).sum::<f64>() * 8.0 / 20e6 < 25.0, "{default}");
 }
+
+#[test]
+fn unreliable_types_atomics_and_events_cross_the_wire() {
+    let records = guest::run(
+        "serve
+        across atomics --op fetch-add,compare-swap --iters 100
+        across events --op write,read,send --size 5000 --iters 12 --events
+        across uc --qp-type uc --op write,send --size 5000 --iters 12
+        across ud --qp-type ud --size 1000 --iters 12
+        tc qdisc add dev wire1 root netem loss 10%
+        across lossy-uc --qp-type uc --test bw --size 1000 --iters 200 --depth 8
+        across lossy-ud --qp-type ud --size 1000 --iters 200 --depth 8",
+    );
+    for (name, count) in [("atomics", 4), ("events", 6), ("uc", 4), ("ud", 2)] {
+        let result = records.result(name, 0);
+        assert_eq!(verified_rows(&result).len(), count);
+        assert!(number(&result, "/results/0/cpu_percent") > 0.0, "{result}");
+    }
+    for row in ["lossy-uc", "lossy-ud"].iter().flat_map(|name| verified_rows(&records.result(name, 0)).to_vec()) {
+        assert!(row["loss"]["sent"] == 200 && (1.0..100.0).contains(&number(&row, "/loss/lost")), "{row}");
+    }
+}

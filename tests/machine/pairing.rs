@@ -108,3 +108,31 @@ fn sixteen_gpus_among_thirty_two_nics_each_get_their_own() {
     assert!(nics.len() == 16 && nics.iter().all(|nic| nic.ends_with(" switch")), "{nics:?}");
     assert_eq!(tree.findings(), [""; 0]);
 }
+
+/// `count` NICs and `gpus` GPUs behind each of two switches.
+fn behind_two_switches(count: usize, gpus: usize, are_efas: bool) -> Vec<String> {
+    let tree = Tree::new();
+    for switch in 0..2 {
+        let route =
+            |port: usize| format!("{switch}0:01.0/{switch}1:00.0/{switch}2:0{port}.0/{switch}{:x}:00.0", port + 3);
+        (0..gpus).for_each(|gpu| drop(tree.function(&route(gpu), 0, NVIDIA)));
+        for nic in 0..count {
+            let (name, route) = (format!("nic{}", switch * count + nic), route(gpus + nic));
+            tree.nic(&route, 0, &name, 100);
+            if are_efas {
+                tree.port(&name, "link_layer", "Unknown");
+                tree.set(route.rsplit('/').next().unwrap(), "vendor", "0x1d0f");
+                tree.set(route.rsplit('/').next().unwrap(), "device", "0xefa1");
+            }
+        }
+    }
+    tree.pairs("").iter().map(|pair| pair.replace(":00.0", "").replace(" switch", "")).collect()
+}
+
+#[test]
+fn a_gpu_gets_its_share_of_the_efas_beside_it_and_only_one_of_other_nics() {
+    let on_p5 = ["03 nic0", "03 nic1", "03 nic2", "03 nic3", "13 nic4", "13 nic5", "13 nic6", "13 nic7"];
+    assert_eq!(behind_two_switches(4, 1, true), on_p5);
+    assert_eq!(behind_two_switches(4, 2, true)[..4], ["03 nic0", "03 nic2", "04 nic1", "04 nic3"]);
+    assert_eq!(behind_two_switches(4, 1, false), ["03 nic0", "13 nic4"]);
+}

@@ -98,10 +98,8 @@ fn a_client_sends_the_block_only_to_the_version_that_insists() {
 #[test]
 fn a_peer_that_differs_or_is_malformed_is_named() {
     type Script = fn(&mut Peer);
-    let cases: [(Script, &str); 7] = [
-        (|peer| peer.socket.write_all(b"GET / HTTP/1.1\r\n").unwrap(), "malformed version"),
+    let cases: [(Script, &str); 5] = [
         (|peer| peer.socket.write_all(b"5.60\0\0\0\0\0\0\0\0\0\0\0\0").unwrap(), "perftest 4.5 or later"),
-        (|_| {}, "sent no version within 500ms"),
         (|peer| drop(peer.open("6.06")), "sent no key message within 500ms"),
         (|peer| drop((peer.open("6.06"), peer.socket.write_all(&[b'z'; 59]))), "malformed key message"),
         (|peer| drop((peer.open("6.29"), peer.swap(&parameters(320, 4)))), "differ in -q (1 here, 4 there)"),
@@ -123,14 +121,34 @@ fn a_peer_that_is_killed_or_frozen_in_a_run_ends_it() {
         ["ib_write_bw -n 100000000", "ib_send_bw -n 100000000", "ib_write_lat -n 100000000", "ib_send_lat -D 100"]
     {
         let command = format!("{program} --timeout 1s");
-        let frozen = (!program.contains("write_bw") && !program.contains("-D")).then_some(Signal::SIGSTOP);
-        for signal in [Signal::SIGKILL].into_iter().chain(frozen) {
+        for (signal, cause) in [(Signal::SIGKILL, "it was killed"), (Signal::SIGSTOP, "it is frozen")] {
             let (server, port) = server(&lab, "host=2", &command);
             let mut client = start(&lab, "", &format!("{command} -p {port} 127.0.0.1"));
             client.wait_for("#bytes");
             std::thread::sleep(std::time::Duration::from_millis(100));
             client.signal(signal);
-            server.finish().exits(3).says("error: ");
+            let ended = server.finish().exits(3);
+            // A server that waits for messages may find them missing first.
+            if signal == Signal::SIGKILL || program.contains("write_bw") {
+                ended.says(cause);
+            }
         }
     }
+}
+
+#[test]
+fn strangers_on_the_port_do_not_keep_the_client_out() {
+    let lab = Lab::new();
+    let (mut server, port) = server(&lab, "host=2", "ib_write_bw -n 20");
+    let _silent = Peer::calling(port);
+    Peer::calling(port).socket.write_all(b"GET / HTTP/1.1\r\n").unwrap();
+    server.wait_for("ignored 127.0.0.1, which is not perftest");
+    start(&lab, "", &format!("ib_write_bw -n 20 -p {port} 127.0.0.1")).finish().exits(0);
+    server.finish().exits(0);
+}
+
+#[test]
+fn a_dead_path_is_told_at_both_ends() {
+    let (server, client) = crate::pair(&Lab::new(), "roce=1 cable=0", "ib_write_bw", "ib_write_bw");
+    [server, client].into_iter().for_each(|end| drop(end.exits(3).says("transport retries exceeded")));
 }

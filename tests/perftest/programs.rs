@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Lab, json_file, run};
+use crate::support::{Lab, json_file, number, run};
 use crate::{both, pair, rows, server, start};
 
 #[test]
@@ -30,7 +30,11 @@ fn every_program_checks_its_payload_between_two_of_its_kind() {
 #[test]
 fn both_directions_count_where_perftest_swaps_no_report() {
     let lab = Lab::new();
-    let table = rows(&both(&lab, "", "ib_send_bw -D 1 -b --report-both").1);
+    let table = rows(&both(&lab, "", "ib_send_bw -D 1 -b --report-both --out_json").1);
+    let saved = json_file(lab.path("perftest_out.json"));
+    let [sum, local, remote] =
+        ["BW_average", "local/bw_average", "remote/bw_average"].map(|part| number(&saved, &format!("/results/{part}")));
+    assert!(remote > 0.0 && (local + remote - sum).abs() < 1e-6, "{saved}");
     assert!(
         table.len() == 3 && table[2][3] > 0.0 && (table[1][3] + table[2][3] - table[0][3]).abs() < 0.02,
         "{table:?}"
@@ -62,14 +66,20 @@ fn getopts_habits_hold() {
 fn what_is_not_supported_is_refused_by_name() {
     let lab = Lab::new().under("model-cuda");
     let cases = [
-        ("ib_write_bw --odp", 2, "--odp"),
-        ("ib_write_bw -e", 2, "-e"),
-        ("ib_send_bw -c UD", 2, "-c takes only RC"),
+        ("ib_write_bw --odp", 2, "--odp is not supported"),
+        ("ib_write_bw -z", 2, "-z is not supported"),
+        ("ib_write_bw --recv_post_list=4", 2, "--recv_post_list is not supported"),
+        ("ib_send_bw -c DC", 2, "DC is not supported"),
+        ("ib_read_bw -c UC", 2, "-c names a type that does not have"),
+        ("ib_write_bw --use_cuda=0 --cuda_mem_type=1", 2, "on-demand paging, which is not supported"),
+        ("ib_write_lat -e", 2, "add --write_with_imm"),
+        ("ib_atomic_bw -a", 2, "has 8 bytes"),
+        ("ib_write_bw -D 4 -f 2", 2, "under half of -D"),
         ("ib_write_bw -s 1X", 2, "is no size"),
         ("ib_write_bw -T 96", 2, "--rdma_cm"),
         ("ib_write_lat -b", 2, "-b concerns bandwidth"),
         ("ib_write_lat --use_cuda=0", 2, "add --write_with_imm"),
-        ("ib_atomic_bw", 2, "name one of ib_write_bw"),
+        ("raw_ethernet_bw", 2, "name one of ib_write_bw"),
         ("ib_write_bw --use_cuda=0 --use_cuda_dmabuf --use_data_direct", 3, "Data Direct needs"),
         // The stand-in driver refuses the flag, as some cards do, which shows that it is passed on.
         ("ib_write_bw --use_cuda=0 --use_cuda_dmabuf --use_cuda_pcie_mapping", 3, "cuMemGetHandleForAddressRange"),
@@ -141,4 +151,63 @@ fn links_stand_in_by_their_names_and_spare_a_real_perftest() {
     std::fs::write(lab.path("ib_read_bw"), "real").unwrap();
     lab.run_without_nic("perftest --link .").exits(2).says("ib_read_bw exists");
     assert!(!lab.path("ib_write_bw").exists());
+}
+
+#[test]
+fn each_type_of_queue_pair_and_atomic_is_checked_through_the_real_providers() {
+    let lab = Lab::new();
+    for (nic, command, heading, count) in [
+        ("provider=mlx5", "ib_atomic_bw -q 2 -n 200 -o 4", "Outstand reads  : 4", 1),
+        (
+            "provider=mlx5",
+            "ib_atomic_bw -b -n 200 -A CMP_AND_SWAP --perform_warm_up",
+            "Atomic CMP_AND_SWAP Bidirectional BW",
+            1,
+        ),
+        ("provider=mlx5", "ib_atomic_lat -n 50 -e", "Atomic FETCH_AND_ADD Latency", 1),
+        ("provider=mlx5", "ib_write_bw -c UC -s 64 -n 200", "Connection type : UC", 1),
+        ("provider=mlx5", "ib_send_bw -c UD -a -n 100 -r 256", "Connection type : UD", 12),
+        ("provider=mlx5 roce=1", "ib_send_lat -c ud -n 50 -e --flow_label 0x10", "Connection type : UD", 1),
+        ("provider=efa", "ib_send_bw -n 100", " 8928 ", 1),
+        ("provider=efa", "ib_read_bw -c SRD -x 0 -s 64 -n 300", "Connection type : SRD", 1),
+    ] {
+        assert_eq!(
+            rows(&both(&lab, nic, command).1.says("Payload check   : ON").says(heading)).len(),
+            count,
+            "{command}"
+        );
+    }
+    let (server, client) = both(&lab, "provider=mlx5 lose=10", "ib_send_bw -c UD -n 200 -r 256");
+    let server = server.says("RX depth        : 256");
+    assert_eq!(rows(&server)[0][1], 180.0);
+    [server, client].into_iter().for_each(|end| drop(end.says("20 of 200 messages were lost")));
+}
+
+#[test]
+fn samples_are_listed_in_their_order_and_sorted() {
+    let client = both(&Lab::new(), "stall=20000 stall_at=5", "ib_read_lat -n 30 -U -H").1;
+    let listed = client.stdout.lines().filter_map(|line| line.split_once(", ")?.1.parse::<f64>().ok());
+    let listed = Vec::from_iter(listed);
+    let (unsorted, sorted) = listed.split_at(30);
+    assert!(unsorted[4] >= 20_000.0 && sorted.len() == 30 && sorted.is_sorted() && sorted.contains(&unsorted[4]));
+}
+
+#[test]
+fn a_rate_limit_holds_in_each_unit() {
+    let lab = Lab::new();
+    for limit in ["1", "119.21 --rate_units M", "1907.35 --rate_units p"] {
+        let gbps =
+            rows(&both(&lab, "", &format!("ib_write_bw -n 200 -q 2 --report_gbits --rate_limit {limit}")).1)[0][3];
+        assert!(gbps > 0.3 && gbps <= 1.01, "{limit}: {gbps}");
+    }
+}
+
+#[test]
+fn the_control_connection_keeps_to_its_address() {
+    let lab = Lab::new();
+    let (server, port) = server(&lab, "host=2", "ib_write_bw -n 9 --bind_source_ip 127.0.0.2 -u 18 --ipv6 --ipv6-addr");
+    let call = |rest: &str| start(&lab, "", &format!("ib_write_bw -n 9 -p {port} {rest}")).finish();
+    call("127.0.0.1").exits(3).says("cannot connect");
+    call("127.0.0.2 --bind_source_ip 127.0.0.3").exits(0);
+    server.finish().exits(0);
 }

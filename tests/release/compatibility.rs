@@ -84,17 +84,27 @@ fn the_client_follows_a_recorded_server() {
 #[test]
 fn what_a_released_server_lacks_is_refused_by_name() {
     let lab = Lab::new();
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let arguments = format!("client 127.0.0.1 --port {} --ack-timeout 1s", listener.local_addr().unwrap().port());
-    let client = Running::start(&mut lab.command("", &arguments));
-    let mut socket = listener.accept().unwrap().0;
-    let recording = std::fs::read_to_string(in_project("tests/fixtures/control.jsonl")).unwrap();
-    let lines = recording.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    socket.write_all(MAGIC).unwrap();
-    for greeting in lines.filter(|line| line["from"] == "server").take(2) {
-        socket.write_all(&frame(&greeting["message"])).unwrap();
+    for (nic, flags, lacking) in [
+        ("", "--ack-timeout 1s", "--ack-timeout"),
+        ("", "--op fetch-add", "atomic operations"),
+        ("", "--qp-type uc", "--qp-type uc"),
+        ("", "--qp-type ud", "--qp-type ud"),
+        ("", "--events", "--events"),
+        ("provider=mlx5", "--post direct", "--post direct"),
+        ("provider=efa", "", "SRD, which EFA needs"),
+    ] {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let arguments = format!("client 127.0.0.1 --port {} {flags}", listener.local_addr().unwrap().port());
+        let client = Running::start(&mut lab.command(nic, &arguments));
+        let mut socket = listener.accept().unwrap().0;
+        let recording = std::fs::read_to_string(in_project("tests/fixtures/control.jsonl")).unwrap();
+        let lines = recording.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        socket.write_all(MAGIC).unwrap();
+        for greeting in lines.filter(|line| line["from"] == "server").take(2) {
+            socket.write_all(&frame(&greeting["message"])).unwrap();
+        }
+        client.finish().exits(3).says(&format!("the server is version 0.1.0, which has no {lacking}"));
     }
-    client.finish().exits(3).says("the server is version 0.1.0, which has no --ack-timeout");
 
     let server = lab.server("", "");
     let result = lab.run("", &server.client("--ack-timeout 1s --size 8 --iters 9 --format json")).exits(0).json();

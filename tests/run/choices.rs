@@ -78,8 +78,8 @@ fn what_a_provider_grants_in_place_of_the_request_is_used_and_reported() {
         verified_rows(&result).iter().map(|row| row["settings"].clone()).collect::<Vec<_>>()
     };
     let inline = |nic: &str| settings(nic, nic).iter().map(|row| number(row, "/inline")).collect::<Vec<_>>();
-    assert_eq!(inline(""), [28.0, 28.0, 220.0, 236.0]);
-    assert_eq!(inline("max_inline=32 trims_inline=1 max_message=0"), [28.0, 28.0, 32.0, 32.0]);
+    assert_eq!(inline(""), [0.0, 0.0, 220.0, 236.0]);
+    assert_eq!(inline("max_inline=32 trims_inline=1 max_message=0"), [0.0, 0.0, 32.0, 32.0]);
     for (server, client, is_relaxed) in [("", "", true), ("relaxed=0", "", false), ("", "relaxed=0", false)] {
         assert_eq!(settings(server, client)[0]["relaxed_ordering"], is_relaxed);
     }
@@ -103,7 +103,7 @@ fn what_was_asked_for_is_in_force() {
     let flags = "--test bw --qps 6 --threads 2 --depth 50 --batch 5 --signal-every 10 --inline 64 --span 6K \
                  --no-relaxed-ordering --mtu 1024 --sl 3 --tclass 106 --pkey-index 0 --min-dip 50ms";
     let result = between("", "", "", flags);
-    let expected = json!({"qps": 6, "threads": 2, "depth": 50, "batch": 5, "signal_every": 10, "inline": 64, "span": 6144,
+    let expected = json!({"qp_type": "rc", "post": "verbs", "events": false, "qps": 6, "threads": 2, "depth": 50, "batch": 5, "signal_every": 10, "inline": 64, "span": 6144,
         "reads_in_flight": null, "bidir": false, "relaxed_ordering": false, "ack_timeout_us": 268_435.456, "verify": "end",
         "retry_count": 6, "traffic_class": 106, "service_level": 3, "pkey": 0xffff, "min_dip_seconds": 0.05});
     assert_eq!((&result["results"][0]["settings"], &result["mtu"]), (&expected, &json!(1024)));

@@ -10,7 +10,14 @@ fn rows(nic: &str, flags: &str) -> Vec<Value> {
 
 #[test]
 fn every_operation_and_test_is_verified_on_each_transport() {
-    for (nic, transport, written) in [("", "verbs", "poll"), ("roce=1", "verbs", "poll"), ("", "tcp", "receive")] {
+    for (nic, transport, written) in [
+        ("", "verbs", "poll"),
+        ("roce=1", "verbs", "poll"),
+        ("", "tcp", "receive"),
+        ("provider=mlx5", "verbs", "poll"),
+        ("provider=mlx5 roce=1", "verbs --post direct", "poll"),
+        ("provider=mlx5", "verbs --events", "immediate"),
+    ] {
         let rows = rows(nic, &format!("--transport {transport} --op write,read,send --size 1,1000,1M --iters 37"));
         assert_eq!(rows.len(), 18);
         for row in &rows[..9] {
@@ -21,7 +28,10 @@ fn every_operation_and_test_is_verified_on_each_transport() {
             let (bits, seconds) = (37.0 * 8.0 * number(row, "/size"), number(row, "/seconds"));
             assert!((number(row, "/gbps") * 1e9 * seconds / bits - 1.0).abs() < 1e-9, "{row}");
             assert!((number(row, "/mpps") * 1e6 * seconds / 37.0 - 1.0).abs() < 1e-9, "{row}");
-            assert_eq!(number(row, "/checked_bytes"), 4.0 * number(row, "/size"));
+            // Small messages walk through the cache lines of a page.
+            let slots = if transport == "tcp" { [4.0; 3] } else { [37.0, 16.0, 4.0] };
+            let at = [1.0, 1000.0].iter().position(|size| *size == number(row, "/size")).unwrap_or(2);
+            assert_eq!(number(row, "/checked_bytes"), slots[at] * number(row, "/size"));
         }
         for (rows, method) in rows[9..].chunks(3).zip([written, "round-trip", "receive"]) {
             let expected = (&json!(method), &json!(37), &Value::Null);
@@ -33,6 +43,21 @@ fn every_operation_and_test_is_verified_on_each_transport() {
 
 #[test]
 fn threads_queues_spans_and_cadences_keep_the_count_and_the_payload() {
+    every_shape("", "");
+}
+
+#[test]
+fn they_do_so_through_libmlx5() {
+    every_shape("provider=mlx5", "");
+}
+
+#[test]
+fn they_do_so_when_posted_directly() {
+    every_shape("provider=mlx5", "--post direct");
+}
+
+fn every_shape(nic: &str, flags: &str) {
+    let rows = |shape: &str| rows(nic, &format!("{shape} {flags}"));
     let shapes = [
         "--qps 5 --threads 2",
         "--qps 3 --span 1M",
@@ -44,14 +69,15 @@ fn threads_queues_spans_and_cadences_keep_the_count_and_the_payload() {
         "--bidir --transport tcp --threads 2 --span 40K",
         "--verify every --span 20K",
     ];
-    for shape in shapes {
-        for row in rows("", &format!("--test bw --op write,read,send --size 100 --iters 1003 {shape}")) {
+    let fits = |shape: &&str| flags.is_empty() || !(shape.contains("tcp") || shape.contains("inline"));
+    for shape in shapes.into_iter().filter(fits) {
+        for row in rows(&format!("--test bw --op write,read,send --size 100 --iters 1003 {shape}")) {
             assert_eq!(row["messages"], 1003, "{shape}");
         }
-        rows("", &format!("--test bw --op write,read,send --size 100 --duration 10ms {shape}"));
+        rows(&format!("--test bw --op write,read,send --size 8,100 --duration 10ms {shape}"));
     }
     for shape in ["--qps 3 --span 2K", "--depth 1", "--notify immediate --qps 2", "--verify every --qps 2 --span 1K"] {
-        for row in rows("", &format!("--test lat --op write,read,send --size 100 --iters 1003 {shape}")) {
+        for row in rows(&format!("--test lat --op write,read,send --size 100 --iters 1003 {shape}")) {
             assert!(row["samples"] == 1003 && row["latency_us"]["p99_9"].is_number(), "{shape}: {row}");
         }
     }

@@ -1,7 +1,9 @@
-//! `server`, `client` and `loopback` when all goes well, on the model NIC.
+//! `server`, `client` and `loopback` when all goes well, on the model NIC and on the real providers.
 
 mod choices;
+mod efa;
 mod figures;
+mod mlx5;
 mod output;
 mod serving;
 #[path = "../support/mod.rs"]

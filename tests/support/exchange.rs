@@ -21,6 +21,9 @@ const VOLATILE: [&[&str]; 4] = [
 /// Measured too, and null unless the machine stalled for a while.
 const INTERVALS: &str = "interval";
 
+const OF_THE_SPAN: [&str; 4] =
+    ["/row/tuning/span", "/checked/bytes", "/measured/checked_bytes", "/measured/settings/span"];
+
 pub struct Recording {
     /// The model NIC's settings at both ends.
     pub nic: String,
@@ -38,7 +41,9 @@ impl Recording {
         let mut lines: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
         let head = lines.remove(0);
         let field = |name: &str| head[name].as_str().map(String::from);
-        let masked = Vec::new();
+        // Over verbs the release kept a small message in one cache line, unless it was given a span.
+        let walks = field("flags").is_some_and(|flags| !flags.contains("--span") && !flags.contains("tcp"));
+        let masked = OF_THE_SPAN.iter().filter(|_| walks).map(ToString::to_string).collect();
         Self { nic: field("nic").unwrap(), under: field("under"), flags: field("flags").unwrap(), lines, masked }
     }
 
@@ -107,6 +112,8 @@ fn compare(old: &Value, new: &Value, path: &str) {
         (Value::Array(_), Value::Array(_)) if path.ends_with("/capabilities") => {}
         // The release sent writes of up to 236 bytes inline, which is past what fits mlx5's BlueFlame buffer.
         _ if path.ends_with("/measured/settings/inline") && *old == 236 && *new == 220 => {}
+        // It sent 28 inline for bandwidth, which suits only mlx5.
+        _ if path.ends_with("/measured/settings/inline") && *old == 28 && *new == 0 => {}
         _ if is_volatile => assert_eq!(std::mem::discriminant(old), std::mem::discriminant(new), "{path}"),
         _ => assert_eq!(old, new, "{path}"),
     }

@@ -47,16 +47,26 @@ impl Lab {
         self
     }
 
+    /// With conda-forge's rdma-core in place of the system's. Only ignored tests with `newer_rdma_core` in their names use it.
+    pub fn on_newer_rdma_core(self) -> Self {
+        let prefix = std::env::var("RDMA_GPU_BENCH_TEST_RDMA_CORE").expect("scripts/test sets it");
+        self.with("LD_LIBRARY_PATH", &format!("{prefix}/lib"))
+    }
+
     /// Commands run in this folder, and `sys` is their sysfs.
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
 
     /// `program` on model NICs with these settings, or with no NIC. `arguments` are split as a shell would.
+    /// Settings that name a `provider` are those of tests/lab/uverbs-model, whose first complaint ends the program.
     pub fn program(&self, nic: Option<&str>, program: &str, arguments: &str) -> Command {
         let mut command = Command::new("env");
         command.args(&self.wrappers);
-        if let Some(settings) = nic {
+        if let Some(settings) = nic.filter(|settings| settings.contains("provider=")) {
+            command.arg(in_project("tests/lab/uverbs-model/model-uverbs")).arg(format!("abort=1 {settings}"));
+            command.env("MODEL_UVERBS_DIR", self.path("uverbs"));
+        } else if let Some(settings) = nic {
             command.arg(in_project("tests/lab/model-nic")).arg(settings);
         }
         command.arg(program).args(shlex::split(arguments).unwrap()).current_dir(self.folder.path());

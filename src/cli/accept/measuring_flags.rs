@@ -35,7 +35,7 @@ pub struct MeasuringFlags {
     /// Of a message in the bandwidth test [default: 1M]
     #[arg(long, value_parser = parse_size)]
     size: Option<u64>,
-    /// The operation of the bandwidth test [default: write]
+    /// The operation of the bandwidth test [default: write, or where there is none read or send]
     #[arg(long)]
     op: Option<Op>,
     /// Both directions of a pair at once; the slower one counts
@@ -141,6 +141,9 @@ impl MeasuringFlags {
             hugepages: self.hugepages || usual.hugepages,
             gid_index: self.gid_index.or(usual.gid_index),
             pkey_index: self.pkey_index.or(usual.pkey_index),
+            qp_type: path.qp_type.or(usual.qp_type),
+            post: path.post.or(usual.post),
+            events: path.events || usual.events,
             connect: path.connect.or(usual.connect),
             mtu: path.mtu.or(usual.mtu),
             flow_label: path.flow_label.clone().map_or(usual.flow_label, |labels| labels.0),

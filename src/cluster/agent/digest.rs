@@ -3,7 +3,7 @@
 use crate::cluster::evidence::{Code, Counter, Reading, Side, UnreadCounter};
 use crate::machine::counters::{Class, Counters, class_of};
 use crate::measure::result::RunResult;
-use crate::measure::row::{Bandwidth, Figures};
+use crate::measure::row::{Bandwidth, Figures, Method};
 
 pub fn reading(result: &RunResult) -> Reading {
     let mut reading = Reading { error: result.error.clone().map(Box::new), ..Reading::default() };
@@ -18,7 +18,10 @@ pub fn reading(result: &RunResult) -> Reading {
                 let worst = figures.worst_interval_gbps.into_iter().chain(figures.reverse_worst_interval_gbps);
                 reading.worst_interval_gbps = worst.reduce(f64::min);
             }
-            Figures::Lat(figures) => reading.latency_us = Some(figures.latency_us.p50),
+            Figures::Lat(figures) => {
+                let trips = if figures.method == Method::RoundTrip { 1.0 } else { 2.0 };
+                reading.latency_us = Some(trips * figures.latency_us.p50);
+            }
             Figures::Reg(_) => {}
         }
     }
@@ -32,6 +35,7 @@ pub fn reading(result: &RunResult) -> Reading {
             name: rise.name,
             class: rise.class,
             by: rise.by,
+            of: rise.of,
         }));
     }
     reading

@@ -78,6 +78,7 @@ fn ports(
         has_flow_labels: port.bond.is_none()
             && port.address.is_some()
             && nic.gid_table(port).iter().flatten().any(|gid| gid.kind == GidType::RoceV2),
+        lacks_writes: port.verbs.as_ref().and_then(|verbs| verbs.efa).is_some_and(|efa| !efa.writes),
         counts_fec: readings
             .get(nic, port)
             .and_then(|layer| layer.fec.as_ref().ok())

@@ -77,6 +77,7 @@ pub fn run(
     passed: &HashSet<NicId>,
 ) -> Result<()> {
     testbed.survey(journal)?;
+    journal.settle_op();
     check_choice_of_rails(journal)?;
     let settings = journal.evidence().settings.clone();
     let fleet = Fleet::of(journal.evidence());

@@ -1,9 +1,9 @@
 //! What a rail's measurements are held against.
 
-use super::measurement::{Flaw, GradedMeasurement, Outcome, Symptom, losses, outcome_of_error};
+use super::measurement::{Flaw, GradedMeasurement, Outcome, Symptom, losses, outcome_of_error, resent_share};
 use super::thresholds::{
     BEST_OF_A_RAIL, CLEARLY_BETTER, CLEARLY_LATER, LIKE_ITS_RAIL, LIKE_ITS_SLOW_RAIL, LONG_PATHS_SHARE,
-    LONGEST_DETOUR_US, NEAR_THE_BEST, is_most,
+    LONGEST_DETOUR_US, NEAR_THE_BEST, RESENDS_OVER_THE_USUAL, is_most,
 };
 use crate::cluster::evidence::Reading;
 use crate::cluster::limits::ClusterLimits;
@@ -25,6 +25,8 @@ pub struct Baseline {
     ceiling_us: Option<f64>,
     /// Most of the rail loses packets, so that loss singles out no NIC.
     pub loss_is_usual: bool,
+    /// The share of its packets that SRD usually sends again on this rail.
+    resent_share: f64,
     /// The rail's flows collide while all run, so its median is that of flows alone.
     pub is_of_retests: bool,
 }
@@ -57,9 +59,10 @@ impl Baseline {
         let limit = expected.map_or(f64::INFINITY, |gbps| limits.least_of(gbps));
         let median = usual_gbps(nics).filter(|gbps| *gbps >= limit).or_else(|| unspoiled_gbps(nics));
         let measured = || nics.iter().filter(|readings| !readings.is_empty());
-        let lossy = measured().filter(|readings| readings.iter().all(|reading| losses(reading).next().is_some()));
+        let lossy = measured().filter(|readings| readings.iter().all(|reading| has_plain_losses(reading)));
+        let resent_share = self::median(nics.iter().flatten().map(|reading| resent_share(reading))).unwrap_or(0.0);
         let loss_is_usual = is_most(lossy.count(), measured().count());
-        Self { loss_is_usual, ..Self::new(expected, median, unspoiled_latency(nics, limits), limits) }
+        Self { loss_is_usual, resent_share, ..Self::new(expected, median, unspoiled_latency(nics, limits), limits) }
     }
 
     fn new(
@@ -88,6 +91,7 @@ impl Baseline {
             limit_us,
             ceiling_us,
             loss_is_usual: false,
+            resent_share: 0.0,
             is_of_retests: false,
         }
     }
@@ -95,6 +99,12 @@ impl Baseline {
     /// With latency held against `far_us` in place of the median.
     pub fn for_long_paths(self, far_us: f64, limits: &ClusterLimits) -> Self {
         Self { ceiling_us: Self::new(None, None, Some(far_us), limits).ceiling_us, ..self }
+    }
+
+    /// With room for a path that is this many microseconds longer, as far as the user's own limit allows.
+    pub fn with_detour(self, detour_us: f64) -> Self {
+        let longer = |ceiling: f64| (ceiling + detour_us).min(self.limit_us.unwrap_or(f64::INFINITY).max(ceiling));
+        Self { ceiling_us: self.ceiling_us.map(longer), ..self }
     }
 
     /// With the bandwidth that flows reach alone in place of the median.
@@ -110,10 +120,7 @@ impl Baseline {
             median_gbps: self.median_gbps.map(|gbps| gbps * share),
             limit_gbps: self.limit_gbps * share,
             floor_gbps: self.floor_gbps * share,
-            ceiling_us: self
-                .ceiling_us
-                .map(|ceiling| (ceiling + LONGEST_DETOUR_US).min(self.limit_us.unwrap_or(f64::INFINITY).max(ceiling))),
-            ..self
+            ..self.with_detour(LONGEST_DETOUR_US)
         }
     }
 
@@ -139,7 +146,9 @@ impl Baseline {
         let worst = reading.worst_interval_gbps.filter(|worst| graded.is_of_soak() && !is_steadily_slow(*worst));
         let dips = worst.is_some_and(|gbps| gbps < self.limit_gbps.min(self.floor_gbps));
         let late = reading.latency_us.zip(self.ceiling_us).is_some_and(|(latency, ceiling)| latency > ceiling);
-        let lossy = !self.loss_is_usual && losses(reading).next().is_some();
+        let resends =
+            losses(reading).next().is_some() && resent_share(reading) > RESENDS_OVER_THE_USUAL * self.resent_share;
+        let lossy = !self.loss_is_usual && (has_plain_losses(reading) || resends);
         let flaws = [
             slow.filter(|_| !dips),
             dips.then_some(Flaw::fail(Symptom::Dip)),
@@ -169,6 +178,11 @@ impl Baseline {
         let late = latency_us.zip(self.limit_us).filter(|(latency, limit)| latency > limit);
         slow.or(late.map(|(latency_us, limit_us)| Miss::Late { latency_us, limit_us }))
     }
+}
+
+/// Those that no sound path has.
+fn has_plain_losses(reading: &Reading) -> bool {
+    losses(reading).any(|counter| counter.of.is_none())
 }
 
 /// Taken NIC by NIC, because one bad host in three spoils two pairs in three.

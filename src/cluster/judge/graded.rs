@@ -11,9 +11,10 @@ use super::measurement::{Flaw, GradedMeasurement, Outcome, Symptom, outcome_of_e
 use super::placed::Placed;
 use super::thin_links::ThinLinks;
 use super::thresholds::{
-    CLEARLY_BETTER, CORRECTED_ERRORS_A_SECOND, FEWEST_FOR_A_SHARE, LONG_PATHS_SHARE, LONGEST_DETOUR_US, reaches_share,
+    CLEARLY_BETTER, CORRECTED_ERRORS_A_SECOND, FEWEST_FOR_A_SHARE, LONG_PATHS_SHARE, LONGEST_DETOUR_US,
+    LONGEST_EFA_DETOUR_US, reaches_share,
 };
-use crate::cluster::evidence::{Class, Counter, Evidence, Kind, Measurement, Reading, Side, Stage};
+use crate::cluster::evidence::{Class, Counter, Evidence, Kind, LinkLayer, Measurement, Reading, Side, Stage};
 use crate::cluster::fleet::{Fleet, Rail};
 use crate::cluster::limits::ClusterLimits;
 use crate::cluster::schedule::{self, Flow};
@@ -158,6 +159,9 @@ impl<'a> Graded<'a> {
             let baseline = self
                 .gbps_without_collisions(index, &baseline)
                 .map_or(baseline, |gbps| baseline.of_retests(gbps, self.limits));
+            if rail.link_layer == Some(LinkLayer::Efa) {
+                return baseline.with_detour(LONGEST_EFA_DETOUR_US);
+            }
             let far = baseline.median_us.and_then(|median| self.far_latency(rail, median));
             far.map_or(baseline, |far| baseline.for_long_paths(far, self.limits))
         };

@@ -6,6 +6,7 @@ use crate::cluster::evidence::{Class, Code, Counter, Measurement, Reading, Side,
 use crate::cluster::schedule::Flow;
 use crate::cluster::verdict::Grade;
 use crate::fabric::graph::Path;
+use crate::machine::counters::is_routine;
 use crate::statistics::distinct;
 
 pub struct GradedMeasurement<'a> {
@@ -220,7 +221,14 @@ pub fn outcome_of_error(reading: &Reading) -> Option<Outcome> {
 
 /// The counters that tell of lost packets, wherever on the path they were lost.
 pub fn losses(reading: &Reading) -> impl Iterator<Item = &Counter> {
-    reading.counters.iter().filter(|counter| matches!(counter.class, Class::Error | Class::Retransmit))
+    let is_loss = |counter: &&Counter| !counter.of.is_some_and(|sent| is_routine(counter.by, sent));
+    reading.counters.iter().filter(|counter| matches!(counter.class, Class::Error | Class::Retransmit)).filter(is_loss)
+}
+
+/// The share of its packets that SRD sent again, at the end that sent more. 0 on any other transport.
+pub fn resent_share(reading: &Reading) -> f64 {
+    let shares = reading.counters.iter().filter_map(|counter| Some((counter.of?, counter.by)));
+    shares.max().map_or(0.0, |(sent, resent)| resent as f64 / sent.max(1) as f64)
 }
 
 /// The flawed measurement in the middle, from the mildest to the gravest.

@@ -11,6 +11,8 @@ pub(super) mod baseline;
 mod company;
 mod coverage;
 mod differences;
+#[cfg(test)]
+mod efa_tests;
 mod expected;
 pub(super) mod fault;
 mod findings;

@@ -12,6 +12,7 @@ use super::thresholds::FEWEST_FOR_A_SHARE;
 use crate::checks::Check;
 use crate::cluster::evidence::Host;
 use crate::machine::left_out::LeftOut;
+use crate::plan::Op;
 
 pub enum Note<'a> {
     /// `passed` of them ran again alone, and were clean.
@@ -56,6 +57,8 @@ pub enum Note<'a> {
         nics: BTreeSet<&'a str>,
         hosts: Vec<usize>,
     },
+    /// These hosts cannot write, so all were measured by reads.
+    Reads(Vec<usize>),
     /// Sound PCIe links carry less than these rails' ports.
     HeldByPcie(Vec<usize>),
 }
@@ -81,7 +84,9 @@ pub fn of_coverage<'a>(graded: &Graded<'a>) -> Vec<Note<'a>> {
     let untested = (!hosts.is_empty()).then(|| Note::UntestedGpus { gpus: gpus.iter().sum(), hosts });
     let is_held = |rail: &usize| graded.expected[*rail].pcie_gbps.is_some() && graded.limits.expect_gbps.is_none();
     let held = Some(graded.rails().filter(is_held).collect::<Vec<_>>()).filter(|rails| !rails.is_empty());
-    [unread_counters(graded), untested, held.map(Note::HeldByPcie)]
+    let reads = graded.evidence.settings.op() == Op::Read;
+    let reads = Some(graded.evidence.hosts_without_writes()).filter(|hosts| reads && !hosts.is_empty());
+    [unread_counters(graded), untested, held.map(Note::HeldByPcie), reads.map(Note::Reads)]
         .into_iter()
         .flatten()
         .chain(left_out(graded))

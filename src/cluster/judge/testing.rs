@@ -55,7 +55,7 @@ pub fn at(gbps: f64) -> Reading {
 
 /// A reading at full rate in which a counter of the receiver rose.
 pub fn counting(name: &str, class: Class, by: u64) -> Reading {
-    Reading { counters: vec![Counter { at: Side::To, name: name.into(), class, by }], ..at(392.0) }
+    Reading { counters: vec![Counter { at: Side::To, name: name.into(), class, by, of: None }], ..at(392.0) }
 }
 
 /// In milliseconds.

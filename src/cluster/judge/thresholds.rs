@@ -23,6 +23,11 @@ pub const LONG_PATHS_SHARE: f64 = 0.1;
 /// A further tier adds four switches and their cables to a read's round trip, which is a few microseconds. No path of
 /// one site is longer than the shortest by more than this many.
 pub const LONGEST_DETOUR_US: f64 = 20.0;
+/// AWS does not say how far apart two instances are. Its NCCL plugin allows for 35 to 75 µs, where a short path takes
+/// 10 to 20 one way. So a sound round trip may be this many longer than the usual one.
+pub const LONGEST_EFA_DETOUR_US: f64 = 110.0;
+/// SRD resends as a matter of course. A flow stands out with this many times the share that is usual on its rail.
+pub const RESENDS_OVER_THE_USUAL: f64 = 10.0;
 /// On a small rail a tenth is one or two measurements, which chance can give.
 pub const FEWEST_FOR_A_SHARE: usize = 4;
 /// A NIC that is slow under load stands out only while less than this share of the other flows are slow too.

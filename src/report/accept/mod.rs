@@ -226,7 +226,7 @@ fn method(result: &Acceptance) -> Vec<String> {
     let settings = &result.evidence.settings;
     let limits = &result.limits;
     let test = |test: &crate::plan::Test| match test {
-        crate::plan::Test::Lat => "read latency".into(),
+        crate::plan::Test::Lat => format!("{} latency", settings.latency_op()),
         _ => format!("{} {}s", show_size(settings.size), settings.op()),
     };
     let tests: Vec<String> = settings.tests.iter().map(test).collect();

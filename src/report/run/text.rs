@@ -1,5 +1,6 @@
 //! A run for a terminal, in pieces that can be printed as it goes.
 
+use crate::machine::counters::Rise;
 use crate::measure::clock::ClockSource;
 use crate::measure::result::{End, RunResult};
 use crate::measure::row::{Figures, Loss, Method, Row, RowSettings};
@@ -237,7 +238,8 @@ pub fn incidents(result: &RunResult) -> Vec<(&'static str, String)> {
             (!items.is_empty()).then(|| (label, format!("{what}: {}", items.join(", "))))
         };
         let counters = end.counters.clone().unwrap_or_default();
-        let rose = counters.rose.iter().map(|rise| format!("{} +{}", rise.name, rise.by)).collect();
+        let of = |rise: &Rise| rise.of.map_or(String::new(), |sent| format!(" of {sent} sent"));
+        let rose = counters.rose.iter().map(|rise| format!("{} +{}{}", rise.name, rise.by, of(rise))).collect();
         [
             list("counters that rose", rose),
             list("counters that are unknown", counters.unknown),

@@ -21,7 +21,7 @@ pub fn config(row: &RowPlan, role: Role, options: &PathOptions, device: &Device,
     let posting = match options.posts_directly() && !is_idle {
         true => check_direct(device, row).map(|()| Posting::Direct)?,
         false if device.efa.is_some() => Posting::Built,
-        false if std::env::var_os("BUILT").is_some() => Posting::Built,
+        // On mlx5 the `ibv_wr_*` calls take fewer instructions, and more time.
         false => Posting::Chained,
     };
     let has_inline = row.op.needs().may_inline && row.initiates(role) && is_host;

@@ -7,7 +7,7 @@ mod partition;
 mod queues;
 mod requests;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -19,8 +19,8 @@ use crate::memory::Registrar;
 use crate::plan::{Connect, Layout, Notify, PathOptions, Post, QpType, Role, RowPlan};
 use crate::verbs::path::{Path, PathEnd};
 use crate::verbs::{
-    Access, CmAttempt, Connection, Device, GRH_BYTES, LinkLayer, MrKeys, Negotiated, QpAttrs, QueueId, RETRY_COUNT,
-    Rendezvous,
+    Access, CmAttempt, CmPort, CmServer, Connection, Device, GRH_BYTES, LinkLayer, MrKeys, Negotiated, Patience,
+    QpAttrs, QueueId, RETRY_COUNT, Rendezvous, needs_ip,
 };
 use partition::{PkeyTable, partition_of};
 pub use queues::{RdmaQueues, RemoteBuffers};
@@ -223,16 +223,21 @@ impl RdmaTransport {
         check: &dyn Fn() -> Result<()>,
         exchange: impl FnOnce(Option<Rendezvous>) -> Result<RemoteQueuePairs>,
     ) -> Result<Negotiated> {
-        let attempt = CmAttempt { near: self.near(), attrs, timeout: self.options.timeout, check };
+        let PathEnd { port, address } = self.near();
+        let near = CmPort { nic: port.nic.clone(), number: port.number, ip: address.ip };
+        let attempt = CmAttempt { near, attrs, patience: Patience { timeout: self.options.timeout, check } };
         match (self.path.connect, self.role) {
             (Connect::Direct, _) => connection.connect(attrs, &exchange(None)?.queues).map(|()| Negotiated::default()),
             (Connect::Cm, Role::Server) => {
-                let rendezvous = connection.listen(&attempt)?;
-                exchange(Some(rendezvous))?;
-                connection.accept(&attempt, rendezvous)
+                let (listener, cookie) = (attempt.listen()?, getrandom::u64()?);
+                exchange(Some(Rendezvous { port: listener.port, cookie }))?;
+                connection.accept(&attempt, listener, Some(cookie))
             }
             (Connect::Cm, Role::Client) => match exchange(None)? {
-                RemoteQueuePairs { ip, rendezvous: Some(rendezvous), .. } => connection.dial(&attempt, ip, rendezvous),
+                RemoteQueuePairs { ip, rendezvous: Some(Rendezvous { port, cookie }), .. } => {
+                    let address = SocketAddr::new(needs_ip(ip)?, port);
+                    connection.dial(&attempt, CmServer { address, cookie: Some(cookie), may_be_late: false })
+                }
                 _ => fail!(Protocol, "the server does not listen for rdma_cm"),
             },
         }

@@ -1,6 +1,6 @@
 //! A send queue. Every request fits one block of 64 bytes.
 
-use std::{io, ptr};
+use std::{io, mem, ptr};
 
 use rdma_sys::ibv_wr_opcode::*;
 use rdma_sys::*;
@@ -105,32 +105,38 @@ impl Sends {
         built
     }
 
+    /// Rings the doorbell once for each batch.
+    ///
     /// # Safety
-    /// There is at least one request, and [`DIRECT_INLINE`] bytes can be read at each inline address.
+    /// No batch is empty, and [`DIRECT_INLINE`] bytes can be read at each inline address.
     #[inline(always)]
-    pub unsafe fn post(&mut self, requests: &[Prebuilt]) {
-        let mut head = self.head;
-        let mut last = self.blocks;
-        // SAFETY: the mask keeps a block inside the ring, and inline data ends inside its block. The record and the
-        // register are mapped for as long as the queue pair lives.
-        unsafe {
-            for Prebuilt { block, inline: (source, word) } in requests {
-                last = self.blocks.add((head & self.mask).into());
-                last.write(*block);
-                (*last).0[0] = block.0[0] | (u32::from(head) << 8).to_be();
-                if *source != 0 {
-                    let into = last.cast::<u32>().add(*word).cast::<u8>();
-                    into.copy_from_nonoverlapping(ptr::with_exposed_provenance(*source), DIRECT_INLINE as usize);
+    pub unsafe fn post<'a>(&mut self, batches: impl Iterator<Item = &'a [Prebuilt]>) {
+        let Self { blocks, mask, record, doorbell, mut half, half_size, mut head, .. } = *self;
+        for requests in batches {
+            let mut first_words = [0; 2];
+            // SAFETY: the mask keeps a block inside the ring, and inline data ends inside its block. The record and the
+            // register are mapped for as long as the queue pair lives.
+            unsafe {
+                for Prebuilt { block, inline: (source, word) } in requests {
+                    let into = blocks.add((head & mask).into());
+                    first_words = [block.0[0] | (u32::from(head) << 8).to_be(), block.0[1]];
+                    into.write(*block);
+                    (*into).0[0] = first_words[0];
+                    if *source != 0 {
+                        let data = into.cast::<u32>().add(*word).cast::<u8>();
+                        data.copy_from_nonoverlapping(ptr::with_exposed_provenance(*source), DIRECT_INLINE as usize);
+                    }
+                    head = head.wrapping_add(1);
                 }
-                head = head.wrapping_add(1);
+                barrier::to_device();
+                record.write_volatile(u32::from(head).to_be());
+                barrier::flush_writes();
+                // One store of 8 bytes is whole, so queue pairs that share the register need no lock. BlueFlame's would.
+                doorbell.add(half).cast::<u64>().write_volatile(mem::transmute::<[u32; 2], u64>(first_words));
+                barrier::flush_writes();
             }
-            barrier::to_device();
-            self.record.write_volatile(u32::from(head).to_be());
-            barrier::flush_writes();
-            // One store of 8 bytes is whole, so queue pairs that share the register need no lock. BlueFlame's would.
-            self.doorbell.add(self.half).cast::<u64>().write_volatile(last.cast::<u64>().read());
-            barrier::flush_writes();
+            half ^= half_size;
         }
-        (self.head, self.half) = (head, self.half ^ self.half_size);
+        (self.head, self.half) = (head, half);
     }
 }

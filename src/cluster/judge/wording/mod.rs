@@ -10,9 +10,10 @@ use super::graded::Graded;
 use super::measurement::{Symptom, losses};
 use super::notes::Note;
 use crate::checks::Check;
+use crate::cluster::evidence::LinkLayer;
 use crate::cluster::evidence::{Failure, Kind, PortState, Side, Stage};
 use crate::cluster::hosts::compress;
-use crate::cluster::verdict::{Grade, Part, Remark};
+use crate::cluster::verdict::{Cause, Grade, Part, Remark};
 use crate::memory::advice;
 use crate::plan::Op;
 use crate::plan::units::show_number;
@@ -185,7 +186,27 @@ pub fn action(graded: &Graded, fault: &Fault) -> String {
     let is_of_device_memory = fault.part == Part::GpuPath && !matches!(fault.detail, Detail::Carried { .. });
     match fault.is_damage() && is_of_device_memory {
         true => advice::after_damage(graded.memory()).into(),
-        false => usual_action(fault).into(),
+        false => action_on_efa(graded, fault).unwrap_or(usual_action(fault)).into(),
+    }
+}
+
+/// A tenant of AWS can reach no cable, switch or slot.
+fn action_on_efa(graded: &Graded, fault: &Fault) -> Option<&'static str> {
+    let is_on_efa = graded.fleet.rails.iter().all(|rail| rail.link_layer == Some(LinkLayer::Efa));
+    let has_own_action =
+        matches!(fault.detail, Detail::FailedCheck(_) | Detail::OverruledCheck(_) | Detail::Carried { .. });
+    match (&fault.detail, fault.part) {
+        _ if !is_on_efa || has_own_action || fault.grade == Grade::Untested => None,
+        (Detail::NicMissing(_), _) => {
+            Some("Launch the instance with all its EFA interfaces; it has only those that it was given.")
+        }
+        (Detail::FewerAccelerators { .. } | Detail::HiddenGpus(_), _) | (_, Part::GpuPath) => None,
+        _ if fault.cause() == Cause::Dead => Some(
+            "Check that the security group allows all traffic to and from itself, and that the instances share an \
+             availability zone; then replace the instance.",
+        ),
+        (_, Part::Fabric) => Some("Check that the instances share a cluster placement group; then report them to AWS."),
+        _ => Some("Stop and start the instance, or replace it, so that it gets other hardware; and report it to AWS."),
     }
 }
 
@@ -341,6 +362,14 @@ pub fn remark(graded: &Graded, note: &Note) -> Remark {
             let mut nics = Vec::from_iter(nics.iter().copied());
             nics.sort_by_key(|nic| natural_key(nic));
             remark(format!("left out {}: {}", compress(nics), reason.words()), hosts)
+        }
+        Note::Reads(hosts) => {
+            let text = format!(
+                "bandwidth is that of reads: the EFAs of {} have no RDMA writes, which take rdma-core 46, driver 2.4 and \
+                 the cards of p5 on",
+                count(hosts.len(), "host")
+            );
+            remark(text, hosts)
         }
         Note::HeldByPcie(rails) => {
             let names = compress(rails.iter().map(|rail| graded.fleet.rails[*rail].name.as_str()));

@@ -1,0 +1,31 @@
+//! `accept` on AWS's EFA, through the real libefa.
+
+use serde_json::Value;
+
+use crate::model::{Model, assert_found, findings};
+use crate::support::run;
+
+/// The model's speed is that of the CPUs, so only what is dead may fail.
+const LENIENT: &str = "--duration 30ms --size 64K --fail-percent 0 --warn-percent 0 --latency-factor 1000";
+
+fn accept(model: &Model, flags: &str, status: i32) -> Value {
+    run(&mut model.command(&format!("--hosts n[1-4] {LENIENT} {flags}"))).exits(status).json()
+}
+
+#[test]
+fn a_library_that_cannot_write_is_measured_by_reads_and_a_blocked_host_is_named() {
+    let model = Model::new(0);
+    model.plant("all", "provider=efa nics=2 abort=1");
+    let result = accept(&model, "--mem mlu --journal run.jsonl", 0);
+    assert_found(&result, &[], 8);
+    assert!(result["settings"]["op"] == "read" && result["notes"].to_string().contains("have no RDMA writes"));
+    assert_eq!(model.lab.run_without_nic("report run.jsonl --format json").exits(0).json()["settings"]["op"], "read");
+
+    model.plant("n2", "blocked=1");
+    let result = accept(&model, "--test bw", 1);
+    assert!(findings(&result).iter().all(|finding| finding.starts_with("fail n2 ")), "{:#}", result["findings"]);
+    assert!(result["findings"][0]["action"].as_str().unwrap().contains("security group"));
+    // Two EFAs of 400 Gb/s are more than a host's memory is trusted with.
+    let at_once = result["measurements"].as_array().unwrap().iter().map(|measured| measured["at_once"].as_u64());
+    assert_eq!(at_once.max(), Some(Some(4)));
+}

@@ -1,4 +1,4 @@
-//! Medians and sets.
+//! Medians, sets and fair shares.
 
 use std::collections::BTreeMap;
 
@@ -28,4 +28,34 @@ pub fn commonest<T: Ord>(values: impl IntoIterator<Item = T>) -> Option<T> {
         *counts.entry(value).or_insert(0) += 1;
     }
     counts.into_iter().max_by_key(|(_, count)| *count).map(|(value, _)| value)
+}
+
+/// The max-min fair rate of each flow, which crosses the links that it lists. One that lists none has no bound.
+pub fn fair_shares(flows: &[Vec<usize>], capacities: &[f64]) -> Vec<f64> {
+    let mut rates = vec![f64::INFINITY; flows.len()];
+    let mut left = capacities.to_vec();
+    loop {
+        let mut open = vec![0_u32; left.len()];
+        let rising = || (0..flows.len()).filter(|flow| rates[*flow].is_infinite());
+        rising().flat_map(|flow| &flows[flow]).for_each(|link| open[*link] += 1);
+        let shares =
+            (0..left.len()).filter(|link| open[*link] > 0).map(|link| (link, left[link] / f64::from(open[link])));
+        let Some((full, share)) = shares.filter(|(_, share)| share.is_finite()).min_by(|a, b| a.1.total_cmp(&b.1))
+        else {
+            return rates;
+        };
+        for flow in Vec::from_iter(rising().filter(|flow| flows[*flow].contains(&full))) {
+            rates[flow] = share;
+            flows[flow].iter().for_each(|link| left[*link] -= share);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn what_a_narrow_flow_leaves_goes_to_the_others_on_its_link() {
+        let flows = [vec![0, 1], vec![0], vec![0], vec![2]];
+        assert_eq!(super::fair_shares(&flows, &[100.0, 10.0, 400.0]), [10.0, 45.0, 45.0, 400.0]);
+    }
 }

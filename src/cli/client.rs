@@ -8,13 +8,15 @@ use super::watcher::watch;
 use crate::failure::Status;
 use crate::measure::result::RunResult;
 use crate::protocol::greeting::Token;
-use crate::session::client;
+use crate::session::{client, several};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   rdma-gpu-bench client node2                                   write bandwidth and latency by size
   rdma-gpu-bench client node2 --mem rocm --op write,read        GPU to GPU
   rdma-gpu-bench client node2 --mem cuda:3 --peer-mem host --size 1M --bidir
+  rdma-gpu-bench client node2 --mem cuda --nic all --size 1M    every NIC at once, each with its GPU
+  rdma-gpu-bench client node2 --rate 300 --probe                latency under a load
   rdma-gpu-bench client node2 --min-gbps 360 --max-latency 5us --out link.json --out link.html
 
 Exit status: 0 passed, 1 a limit or the payload check failed, 2 wrong usage, 3 could not measure, 130 interrupted.")]
@@ -34,10 +36,12 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags) -> Result<Status> {
-    let plan = flags.run.plan()?;
+    let plans = flags.run.plans()?;
     let token = Token::from_environment()?;
     let output = flags.output.open::<RunResult>()?;
     let pairs = flags.machine.pairs();
     let connect = |plan: &_| client::connect(&flags.host, flags.port, token.as_ref(), plan);
-    watch(&plan, &output, |observer| client::run(&plan, &pairs, connect, observer))
+    watch(&plans[0], &output, |observer| {
+        several::run(&plans, |plan, observer| client::run(plan, &pairs, connect, observer), observer)
+    })
 }

@@ -6,7 +6,7 @@ use super::run_flags::RunFlags;
 use super::watcher::watch;
 use crate::failure::Status;
 use crate::measure::result::RunResult;
-use crate::session::loopback;
+use crate::session::{loopback, several};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -23,8 +23,10 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags) -> Result<Status> {
-    let plan = flags.run.plan()?;
+    let plans = flags.run.plans()?;
     let output = flags.output.open::<RunResult>()?;
     let pairs = flags.machine.pairs();
-    watch(&plan, &output, |observer| loopback::run(&plan, &pairs, observer))
+    watch(&plans[0], &output, |observer| {
+        several::run(&plans, |plan, observer| loopback::run(plan, &pairs, observer), observer)
+    })
 }

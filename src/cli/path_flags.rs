@@ -2,24 +2,24 @@
 
 use std::time::Duration;
 
-use crate::plan::units::{FlowLabels, parse_duration, parse_flow_labels, parse_size};
-use crate::plan::{Connect, Post, QpType};
+use crate::plan::units::{Counts, FlowLabels, parse_counts, parse_duration, parse_flow_labels, parse_size};
+use crate::plan::{Connect, Post, QpType, Setting};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Queues")]
 pub struct TuningFlags {
-    /// Queue pairs in all [default: 4 for bandwidth, 1 for latency]
-    #[arg(long, value_name = "COUNT")]
-    pub qps: Option<u32>,
+    /// Queue pairs in all; in a run, this and the next three also take lists, as in 1,4 or 1..16 [default: 4 for bandwidth, 1 for latency]
+    #[arg(long, value_name = "COUNT", value_parser = parse_counts)]
+    pub qps: Option<Counts>,
     /// Threads for bandwidth [default: 1]
-    #[arg(long, value_name = "COUNT")]
-    pub threads: Option<u32>,
+    #[arg(long, value_name = "COUNT", value_parser = parse_counts)]
+    pub threads: Option<Counts>,
     /// Requests in flight on each queue pair [default: up to 128, and more on a long link]
-    #[arg(long, value_name = "COUNT")]
-    pub depth: Option<u32>,
+    #[arg(long, value_name = "COUNT", value_parser = parse_counts)]
+    pub depth: Option<Counts>,
     /// Requests in one post call [default: by size]
-    #[arg(long, value_name = "COUNT")]
-    pub batch: Option<u32>,
+    #[arg(long, value_name = "COUNT", value_parser = parse_counts)]
+    pub batch: Option<Counts>,
     /// Requests to one completion [default: by size]
     #[arg(long, value_name = "COUNT")]
     pub signal_every: Option<u32>,
@@ -29,6 +29,27 @@ pub struct TuningFlags {
     /// The working set that messages rotate through [default: a page for each queue pair, or one message]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub span: Option<u64>,
+}
+
+impl TuningFlags {
+    fn given(&self) -> impl Iterator<Item = (Setting, &Vec<u32>)> {
+        let all = [
+            (Setting::Threads, &self.threads),
+            (Setting::Qps, &self.qps),
+            (Setting::Depth, &self.depth),
+            (Setting::Batch, &self.batch),
+        ];
+        all.into_iter().filter_map(|(setting, counts)| Some((setting, &counts.as_ref()?.0)))
+    }
+
+    /// Its value, unless it was left out or given a list.
+    pub fn single(&self, wanted: Setting) -> Option<u32> {
+        self.given().find(|(setting, values)| *setting == wanted && values.len() == 1).map(|(_, values)| values[0])
+    }
+
+    pub fn lists(&self) -> Vec<(Setting, Vec<u32>)> {
+        self.given().filter(|(_, values)| values.len() > 1).map(|(setting, values)| (setting, values.clone())).collect()
+    }
 }
 
 #[derive(clap::Args)]

@@ -92,7 +92,7 @@ impl Flags {
         let max_latency_us = self.limits.max_latency_us();
         let given = [(self.min_gbps.or(self.min_interval_gbps), Test::Bw), (max_latency_us, Test::Lat)];
         for (_, test) in given.iter().filter(|(limit, _)| limit.is_some()) {
-            if !run.results.iter().any(|row| row.test() == *test) {
+            if !run.results.iter().any(|row| row.test() == *test || (row.test(), *test) == (Test::Transfer, Test::Bw)) {
                 fail!(Usage, "a limit covers no row, because the run has no {test} test");
             }
         }

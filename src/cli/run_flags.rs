@@ -9,9 +9,14 @@ use super::path_flags::{PathFlags, TuningFlags};
 use crate::machine::cpus::parse_list;
 use crate::plan::units::{Sizes, parse_duration, parse_gbps, parse_sizes};
 use crate::plan::{
-    Length, Limits, Memory, NicChoice, Notify, Op, PathOptions, Placement, Plan, Register, Sweep, Test, TransportKind,
-    Tuning, Verify,
+    Class, Length, Limits, Memory, NicChoice, Notify, Op, PathOptions, Placement, Plan, Register, Setting, Sweep, Test,
+    TransportKind, Tuning, Verify,
 };
+use crate::session::several::{self, Nics};
+
+const USUAL_DURATION: Duration = Duration::from_millis(250);
+/// Behind a full queue a read takes milliseconds, and p99 needs a hundred of them.
+const PROBE_DURATION: Duration = Duration::from_secs(2);
 
 /// An alias, so that clap takes it for one value.
 type Cpus = Vec<usize>;
@@ -42,15 +47,31 @@ struct What {
     /// One operation, or a comma list [default: write, or where there is none read or send]
     #[arg(long, value_delimiter = ',')]
     op: Vec<Op>,
-    /// Bandwidth, latency, and the cost of registering
-    #[arg(long, value_delimiter = ',', default_value = "bw,lat")]
+    /// Bandwidth, latency, the cost of registering, and the time of a transfer of scattered blocks
+    /// [default: bw,lat; bw with several NICs, --rate or --probe]
+    #[arg(long, value_delimiter = ',')]
     test: Vec<Test>,
     /// One size, a list, LOW..HIGH doubling, or all; K, M and G are binary [default: 8,64,512,4K,64K,1M,8M]
     #[arg(long, value_parser = parse_sizes)]
     size: Option<Sizes>,
-    /// How long each row is measured
-    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "250ms")]
-    duration: Duration,
+    /// The blocks of one transfer, each of --size and at a random place of --span [default: 1024]
+    #[arg(long, value_name = "COUNT")]
+    blocks: Option<u32>,
+    /// Send no faster than this, in each direction
+    #[arg(long, value_name = "GBPS", value_parser = parse_gbps)]
+    rate: Option<f64>,
+    /// Also time small reads on a queue pair of their own, when idle and under the load
+    #[arg(long)]
+    probe: bool,
+    /// The probe's traffic class [default: --tclass]
+    #[arg(long, value_name = "BYTE", requires = "probe")]
+    probe_tclass: Option<u8>,
+    /// The probe's service level [default: --sl]
+    #[arg(long, value_name = "LEVEL", requires = "probe")]
+    probe_sl: Option<u8>,
+    /// How long each row is measured [default: 250ms, and 2s with --probe]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    duration: Option<Duration>,
     /// An exact count of messages for each row, in place of a duration
     #[arg(long, value_name = "COUNT", conflicts_with = "duration")]
     iters: Option<u64>,
@@ -74,12 +95,12 @@ struct Ends {
     /// The server's memory [default: its own --mem, else this end's kind]
     #[arg(long, value_name = "KIND")]
     peer_mem: Option<Memory>,
-    /// The NIC [default: an active port, the one nearest the GPU]
-    #[arg(long, value_name = "NAME[:PORT]")]
-    nic: Option<NicChoice>,
-    /// The server's NIC [default: its own --nic, else chosen there]
-    #[arg(long, value_name = "NAME[:PORT]")]
-    peer_nic: Option<NicChoice>,
+    /// The NIC; or a list, or `all`, to run them at once [default: an active port, the one nearest the GPU]
+    #[arg(long, value_name = "NAME[:PORT]", value_delimiter = ',')]
+    nic: Vec<NicChoice>,
+    /// The server's NIC for each [default: its own --nic, else chosen there]
+    #[arg(long, value_name = "NAME[:PORT]", value_delimiter = ',')]
+    peer_nic: Vec<NicChoice>,
     /// The device's pool: coarse, fine or extended on ROCm; peerable on MLU
     #[arg(long)]
     pool: Option<String>,
@@ -138,9 +159,21 @@ struct RowLimitFlags {
 }
 
 impl RunFlags {
-    pub fn plan(self) -> Result<Plan> {
-        let Self { what, ends, limits, tuning, notify, fabric, timeout } = self;
-        let TuningFlags { qps, threads, depth, batch, signal_every, inline, span } = tuning;
+    /// One for each NIC.
+    pub fn plans(self) -> Result<Vec<Plan>> {
+        let Self { what, mut ends, limits, tuning, notify, fabric, timeout } = self;
+        let TuningFlags { signal_every, inline, span, .. } = tuning;
+        let [threads, qps, depth, batch] =
+            [Setting::Threads, Setting::Qps, Setting::Depth, Setting::Batch].map(|it| tuning.single(it));
+        let nics = Nics { local: std::mem::take(&mut ends.nic), peer: std::mem::take(&mut ends.peer_nic) };
+        let is_of_load = nics.may_be_several() || what.probe || what.rate.is_some();
+        let tests = match what.test.is_empty() {
+            true if what.blocks.is_some() => vec![Test::Transfer],
+            true if is_of_load => vec![Test::Bw],
+            true => vec![Test::Bw, Test::Lat],
+            false => what.test,
+        };
+        let duration = what.duration.unwrap_or(if what.probe { PROBE_DURATION } else { USUAL_DURATION });
         let (local, peer) = ends.placements();
         let any_op = what.op.is_empty();
         let mut ops = Vec::from_iter(any_op.then_some(Op::Write));
@@ -169,9 +202,9 @@ impl RunFlags {
             sweeps: vec![Sweep {
                 ops,
                 any_op,
-                tests: what.test,
+                tests,
                 sizes: what.size.map(|sizes| sizes.0),
-                length: what.iters.map_or(Length::Time(what.duration), Length::Count),
+                length: what.iters.map_or(Length::Time(duration), Length::Count),
                 qps,
                 threads: threads.unwrap_or(1),
                 bidir: what.bidir,
@@ -179,6 +212,10 @@ impl RunFlags {
                 verify: what.verify,
                 tuning: Tuning { depth, batch, signal_every, inline, span, receive_depth: None },
                 min_dip: limits.min_dip,
+                rate_gbps: what.rate,
+                blocks: what.blocks,
+                probe: what.probe.then_some(Class { traffic_class: what.probe_tclass, service_level: what.probe_sl }),
+                lists: tuning.lists(),
             }],
             limits: Limits {
                 min_gbps: limits.min_gbps,
@@ -186,7 +223,7 @@ impl RunFlags {
                 max_latency_us: limits.max_latency.map(|time| time.as_nanos() as f64 / 1e3),
             },
         };
-        plan.check().map(|()| plan)
+        several::plans(&plan, &nics)
     }
 }
 
@@ -198,7 +235,6 @@ impl Ends {
         let peer = Placement {
             memory: self.peer_mem,
             pool: self.peer_pool.or(self.pool.clone().filter(|_| peer_kind == self.mem.kind || for_peer_alone)),
-            nic: self.peer_nic,
             gid_index: self.peer_gid_index,
             pkey_index: self.peer_pkey_index,
             cpus: self.peer_cpu.unwrap_or_default(),
@@ -209,7 +245,6 @@ impl Ends {
         let local = Placement {
             memory: Some(self.mem),
             pool: self.pool.filter(|_| !for_peer_alone),
-            nic: self.nic,
             gid_index: self.gid_index,
             pkey_index: self.pkey_index,
             cpus: self.cpu.unwrap_or_default(),

@@ -66,8 +66,9 @@ impl Watcher<'_> {
 }
 
 impl Observer for Watcher<'_> {
-    fn waiting(&mut self, port: &str) {
+    fn waiting(&mut self, port: &str) -> Result<()> {
         say(format_args!("waiting: another run has {port} on the server"));
+        Ok(())
     }
 
     fn opened(&mut self, result: &RunResult, steps: &[Step]) {

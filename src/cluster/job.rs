@@ -53,7 +53,7 @@ impl FlowTraffic {
         let length = Length::Time(duration(round.seconds));
         let sweep = |test: &Test| match test {
             Test::Lat => Sweep::single(settings.latency_op(), Test::Lat, LATENCY_BYTES, length),
-            Test::Bw | Test::Reg => settings.bandwidth_sweep(length),
+            Test::Bw | Test::Reg | Test::Transfer => settings.bandwidth_sweep(length),
         };
         Self { options: settings.path_options(timeout), sweeps: round.tests.iter().map(sweep).collect() }
     }

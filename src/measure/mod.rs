@@ -18,5 +18,6 @@ pub mod row;
 pub mod samples;
 pub mod send_window;
 pub mod stop;
+mod transfer;
 pub mod verify;
 pub mod workers;

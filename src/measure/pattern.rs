@@ -92,7 +92,7 @@ impl Pattern {
         let mut scratch = scratch(&range);
         for (offset, length) in pieces(range) {
             self.generate(offset, &mut scratch[..length]);
-            buffer.write(base + offset, &scratch[..length])?;
+            buffer.write(base.wrapping_add(offset), &scratch[..length])?;
         }
         Ok(())
     }
@@ -116,7 +116,7 @@ impl Pattern {
         let mut found = scratch(&range);
         for (offset, length) in pieces(range.clone()) {
             self.generate(offset, &mut expected[..length]);
-            buffer.read(base + offset, &mut found[..length])?;
+            buffer.read(base.wrapping_add(offset), &mut found[..length])?;
             let end = offset + length as u64;
             for slot in (offset - (offset - range.start) % stride..end).step_by(stride as usize) {
                 let inside = |at: u64| (at.clamp(offset, end) - offset) as usize;

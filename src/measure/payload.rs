@@ -12,7 +12,7 @@ use super::pattern::Pattern;
 use super::verify::Counts;
 use crate::failure::failure;
 use crate::memory::Allocator;
-use crate::plan::{Layout, Notify, Role, RowPlan};
+use crate::plan::{Layout, Notify, Role, RowPlan, Scatter, Verify};
 
 pub struct Payload {
     pub buffer: Arc<dyn Buffer>,
@@ -89,7 +89,12 @@ impl Payload {
         if let Some(source) = layout.source.filter(|_| row.op.needs().is_atomic) {
             Pattern::constant(row.first_count()).fill(&*payload.buffer, source, 0..layout.half)?;
         }
-        payload.fill(&vec![0; payload.qps])?;
+        // Blocks are poisoned one by one, and what lies between them is written here.
+        if let Some(target) = layout.target.filter(|_| row.blocks.is_some()) {
+            payload.expected.poison().fill(&*payload.buffer, target, 0..layout.half)?;
+        } else {
+            payload.fill(&vec![0; payload.qps])?;
+        }
         Ok(payload)
     }
 
@@ -108,8 +113,24 @@ impl Payload {
     /// `arrived` is how many messages each queue pair has brought so far.
     pub fn poison(&self, arrived: &[u64]) -> Result<()> {
         let Some(target) = self.layout.target else { return Ok(()) };
-        self.expected.poison().fill(&*self.buffer, target, 0..self.layout.half)?;
-        self.arm(arrived);
+        let poison = self.expected.poison();
+        let Some(scatter) = self.row.scatter(self.layout.slots) else {
+            poison.fill(&*self.buffer, target, 0..self.layout.half)?;
+            self.arm(arrived);
+            return Ok(());
+        };
+        // A round that is checked by itself is one transfer, and need not pay for the whole span.
+        let ahead = if self.row.verify == Verify::Every {
+            self.row.blocks.unwrap_or(0).div_ceil(self.row.qps).into()
+        } else {
+            self.layout.slots
+        };
+        for (queue, next) in arrived.iter().enumerate() {
+            for slot in self.layout.touched(*next..next + ahead).flatten() {
+                let [from, to] = scatter.places(slot).map(|slot| self.layout.slot(queue, slot));
+                poison.fill(&*self.buffer, (target + to).wrapping_sub(from), from..from + self.size)?;
+            }
+        }
         Ok(())
     }
 
@@ -147,6 +168,8 @@ impl Payload {
                 let words = Words { buffer: &*self.buffer, layout: self.layout, first: self.row.first_count() };
                 words.check_raised(queue, after.peers[queue], &mut check)?;
                 words.check_answers(queue, messages, &mut check)?;
+            } else if let Some(scatter) = self.row.scatter(self.layout.slots) {
+                self.check_blocks(queue, messages, scatter, &mut check)?;
             } else {
                 let arrived =
                     after.received.as_ref().zip(before.received.as_ref()).map(|(to, from)| to[queue] - from[queue]);
@@ -157,6 +180,29 @@ impl Payload {
             }
         }
         Ok(check)
+    }
+
+    /// Each block holds the bytes of the slot that it left.
+    fn check_blocks(
+        &self,
+        queue: usize,
+        messages: Range<u64>,
+        scatter: Scatter,
+        check: &mut PayloadCheck,
+    ) -> Result<()> {
+        let Some(target) = self.layout.target else { return Ok(()) };
+        for places in self.layout.touched(messages).flatten().map(|slot| scatter.places(slot)) {
+            let [from, to] = places.map(|slot| self.layout.slot(queue, slot));
+            check.bytes += self.size;
+            if let Some(found) =
+                self.expected.check(&*self.buffer, (target + to).wrapping_sub(from), from..from + self.size)?
+            {
+                let place = format!("queue pair {queue}, block {}", places[1]);
+                check.mismatch = Some(mismatch(found.offset - from, &place, found.expected, found.found));
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Compares the slots that these messages were written to. If fewer have `arrived`, nobody knows which were lost.

@@ -7,6 +7,7 @@ use crate::failure::{Failure, Status};
 use crate::machine::ceiling::Ceiling;
 use crate::machine::counters::Counters;
 use crate::machine::pairing::Distance;
+use crate::machine::route::RouteLink;
 use crate::measure::clock::{Clock, ClockSource};
 use crate::measure::row::Row;
 use crate::plan::{Connect, Limits, Route, TransportKind};
@@ -21,6 +22,9 @@ pub struct RunResult {
     pub local: End,
     /// The server.
     pub remote: End,
+    /// With several NICs, the two ends of each. `local` and `remote` are those of the first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub per_nic: Vec<Ends>,
     /// The path's MTU in bytes.
     pub mtu: Option<u32>,
     pub ceiling: Option<Ceiling>,
@@ -32,6 +36,12 @@ pub struct RunResult {
     pub warnings: Vec<String>,
     /// Why the run ended early.
     pub error: Option<Failure>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Ends {
+    pub local: End,
+    pub remote: End,
 }
 
 /// One end of a run. Null is what the run did not get far enough to learn, or what does not apply.
@@ -67,6 +77,9 @@ pub struct End {
     pub data_direct: Option<String>,
     /// From the accelerator to the NIC.
     pub distance: Option<Distance>,
+    /// The PCIe links between its NIC and its memory.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub route: Vec<RouteLink>,
     /// Where its threads ran.
     pub cpus: Vec<usize>,
     /// Null when the port has no counters to read.
@@ -82,6 +95,7 @@ impl RunResult {
             connect: None,
             local: End::default(),
             remote: End::default(),
+            per_nic: Vec::new(),
             mtu: None,
             ceiling: None,
             clock: Clock::get().source(),
@@ -90,6 +104,14 @@ impl RunResult {
             results: Vec::new(),
             warnings: Vec::new(),
             error: None,
+        }
+    }
+
+    /// The client's end and the server's, of each NIC.
+    pub fn ends(&self) -> Vec<[&End; 2]> {
+        match self.per_nic.is_empty() {
+            true => vec![[&self.local, &self.remote]],
+            false => self.per_nic.iter().map(|ends| [&ends.local, &ends.remote]).collect(),
         }
     }
 

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::plan::units::show_number;
-use crate::plan::{Limits, Op, Post, QpType, Route, Test, Verify};
+use crate::plan::{Limits, Op, Post, QpType, Route, Setting, Test, Verify};
 use crate::words::words;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -55,6 +55,7 @@ pub enum Figures {
     Bw(Bandwidth),
     Lat(Latency),
     Reg(Registration),
+    Transfer(Transfer),
 }
 
 /// What was in force. Null is a setting that this kind of row does not have.
@@ -91,6 +92,12 @@ pub struct RowSettings {
     /// Those that `--flow-label` gave to the queue pairs, in turn.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub flow_labels: Vec<u32>,
+    /// The limit that `--rate` set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rate_gbps: Option<f64>,
+    /// The settings that were given as lists.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub swept: Vec<Setting>,
     /// The least interval that `--min-dip` asked for.
     pub min_dip_seconds: Option<f64>,
     /// With `every`, a bandwidth includes the time of the checks.
@@ -126,6 +133,55 @@ pub struct Bandwidth {
     pub line_rate_share: Option<f64>,
     /// `gbps` over the run's ceiling.
     pub ceiling_share: Option<f64>,
+    /// With several NICs, the part of each. They add up to `gbps`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub per_nic: Vec<NicPart>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub probe: Option<Box<Probe>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct NicPart {
+    pub nic: Option<String>,
+    /// Its PCI address. Null on host memory.
+    pub gpu: Option<String>,
+    pub gbps: f64,
+}
+
+/// The round trip of an 8-byte read on a queue pair of its own, before the load and under it.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Probe {
+    pub idle_us: Distribution,
+    /// Null if no read came back while the load ran.
+    pub loaded_us: Option<Distribution>,
+    pub loaded_samples: u64,
+    /// Loaded over idle.
+    pub p50_ratio: Option<f64>,
+    pub p99_ratio: Option<f64>,
+    pub traffic_class: Option<u8>,
+    pub service_level: Option<u8>,
+}
+
+/// Blocks at random places of the span, from the first post until their receiver knows that all are there.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Transfer {
+    pub blocks: u32,
+    /// How many transfers were timed.
+    pub samples: u64,
+    /// A transfer's bytes over its mean time.
+    pub gbps: f64,
+    pub transfer_us: Distribution,
+}
+
+impl RowSettings {
+    pub fn value_of(&self, setting: Setting) -> Option<u32> {
+        match setting {
+            Setting::Threads => self.threads,
+            Setting::Qps => self.qps,
+            Setting::Depth => self.depth,
+            Setting::Batch => self.batch,
+        }
+    }
 }
 
 impl Bandwidth {
@@ -192,6 +248,14 @@ impl Row {
             Figures::Bw(_) => Test::Bw,
             Figures::Lat(_) => Test::Lat,
             Figures::Reg(_) => Test::Reg,
+            Figures::Transfer(_) => Test::Transfer,
+        }
+    }
+
+    pub fn gbps(&self) -> Option<f64> {
+        match &self.figures {
+            Figures::Bw(Bandwidth { gbps, .. }) | Figures::Transfer(Transfer { gbps, .. }) => Some(*gbps),
+            Figures::Lat(_) | Figures::Reg(_) => None,
         }
     }
 
@@ -231,6 +295,7 @@ impl Row {
                 let over = |most| format!("median latency of {} µs is over --max-latency {most}us", show_number(*p50));
                 vec![limits.max_latency_us.filter(|most| p50 > most).map(over)]
             }
+            Figures::Transfer(transfer) => vec![under("bandwidth", Some(transfer.gbps), "--min-gbps", limits.min_gbps)],
             Figures::Reg(_) => Vec::new(),
         };
         self.violations = missed.into_iter().flatten().collect();

@@ -17,6 +17,7 @@ use super::row::{Distribution, Loss};
 use super::samples::Samples;
 use super::send_window::{self, Pace, SendWindow};
 use super::stop::{LoopContext, stalled};
+use super::transfer::TransferLoop;
 use crate::failure::catch_panic;
 use crate::machine::cpus;
 use crate::plan::RowPlan;
@@ -202,6 +203,12 @@ impl<'a, Q: Queues> Workers<'a, Q> {
             }
         };
         self.each(vec![samples], ready, run).map(drop)
+    }
+
+    pub fn time_transfers(&mut self, until: Until, is_ordered: bool, samples: &mut Samples) -> Result<()> {
+        let (context, row) = (self.context, self.row);
+        let run = |samples, queues: &mut Q, _| TransferLoop::new(queues, &row, is_ordered, context).run(until, samples);
+        self.each(vec![samples], &|| Ok(()), run).map(drop)
     }
 
     /// A ping-pong's latency is half its round trip.

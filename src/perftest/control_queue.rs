@@ -38,6 +38,7 @@ impl ControlQueue {
         let config = QpConfig {
             qp_type: QpType::Rc,
             opcode: Opcode::Send,
+            notifies: false,
             posting: Posting::Chained,
             events: true,
             service_level: 0,

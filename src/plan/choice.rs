@@ -14,7 +14,10 @@ use crate::words::{as_text, words};
 
 words! {
     #[derive(ValueEnum)]
-    Test { Bw, Lat, Reg }
+    Test { Bw, Lat, Reg, Transfer }
+
+    /// A setting that takes a list, by the name of its flag. A higher value of an earlier one costs more.
+    Setting { Threads, Qps, Depth, Batch }
 
     #[derive(ValueEnum)]
     #[schemars(rename = "Transport")]

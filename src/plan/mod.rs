@@ -9,18 +9,21 @@ mod operation;
 mod options;
 mod row;
 mod run;
+mod scatter;
 mod sweep;
 pub mod units;
 
 pub use abilities::Abilities;
 pub use batching::Batching;
 pub use choice::{
-    Accelerator, Connect, Memory, NicChoice, Notify, Post, QpType, Register, Role, Route, Test, TransportKind, Verify,
+    Accelerator, Connect, Memory, NicChoice, Notify, Post, QpType, Register, Role, Route, Setting, Test, TransportKind,
+    Verify,
 };
 pub use layout::Layout;
 pub use limits::Limits;
 pub use operation::{ATOMIC_BYTES, Needs, Op, Timing};
 pub use options::{PathOptions, Placement};
-pub use row::{Length, MAX_BATCH, MAX_DEPTH, MAX_QPS, MAX_THREADS, RowPlan, Tuning};
-pub use run::{Plan, Step};
+pub use row::{Class, Length, MAX_BATCH, MAX_DEPTH, MAX_QPS, MAX_THREADS, RowPlan, Tuning};
+pub use run::{MAX_ROWS, Plan, Step};
+pub use scatter::Scatter;
 pub use sweep::Sweep;

@@ -7,24 +7,28 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::units::{MAX_DURATION, show_size};
-use super::{ATOMIC_BYTES, Batching, Notify, Op, QpType, Role, Test, Timing, Verify};
+use super::{ATOMIC_BYTES, Batching, Layout, Notify, Op, QpType, Role, Scatter, Test, Timing, Verify};
 use crate::failure::fail;
 
 pub const MAX_QPS: u32 = 1024;
 pub const MAX_THREADS: u32 = 256;
 pub const MAX_DEPTH: u32 = 32768;
 pub const MAX_BATCH: u32 = 1024;
-const DEFAULT_DEPTH: u32 = 128;
+pub(super) const DEFAULT_DEPTH: u32 = 128;
 /// Receives kept posted, as a multiple of the depth.
 const RECEIVE_FACTOR: u32 = 4;
 /// Where a message that finds no receive is dropped, a thread's queue pairs hold this many between them.
 const UNRELIABLE_RECEIVES: u32 = 4096;
 /// Under a rate limit, a batch holds no more than is due in this time.
 const BURST_SECONDS: f64 = 100e-6;
+/// Messages a second.
+const LEAST_RATE: f64 = 0.1;
 const SHORTEST_DIP: Duration = Duration::from_millis(1);
 /// The specification's limit on a message.
 const MAX_SIZE: u64 = 1 << 31;
 const MAX_SPAN: u64 = 1 << 40;
+const MAX_BLOCKS: u64 = 1 << 24;
+const PROBE_BYTES: u64 = 8;
 const MAX_ITERS: u64 = 1 << 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -51,8 +55,21 @@ pub struct RowPlan {
     pub min_dip: Option<Duration>,
     /// The most messages that one end sends in a second.
     pub rate: Option<f64>,
+    /// How many messages make one transfer.
+    pub blocks: Option<u32>,
+    /// Latency is measured beside this row, in this class.
+    pub probe: Option<Class>,
+    /// For the row of a probe, in place of the run's.
+    pub class: Class,
     /// The payload's pattern is computed from it.
     pub seed: u64,
+}
+
+/// What is left out is as for the rest of the run. It goes over the wire as it is, so its names are frozen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Class {
+    pub traffic_class: Option<u8>,
+    pub service_level: Option<u8>,
 }
 
 /// What is left out is chosen.
@@ -84,6 +101,18 @@ impl RowPlan {
         within("--batch", tuning.batch.unwrap_or(1).into(), self.depth().min(MAX_BATCH).into())?;
         within("--signal-every", tuning.signal_every.unwrap_or(1).into(), self.depth().into())?;
         within("--span", tuning.span.unwrap_or(1), MAX_SPAN)?;
+        within("--blocks", self.blocks.unwrap_or(1).into(), MAX_BLOCKS)?;
+        if self.rate.is_some_and(|rate| !(rate.is_finite() && rate >= LEAST_RATE)) {
+            fail!(Usage, "the rate limit leaves under one message of {} in ten seconds; raise it", show_size(size));
+        }
+        if self.probe.is_some_and(|class| class.service_level.is_some_and(|level| level > 15)) {
+            fail!(Usage, "--probe-sl is out of range; give 0 to 15");
+        }
+        if let Some(blocks) = self.blocks
+            && Layout::new(self, Role::Client).slots < u64::from(blocks.div_ceil(qps))
+        {
+            fail!(Usage, "--span cannot hold {blocks} blocks of {}; raise it", show_size(size));
+        }
         match self.length {
             Length::Count(count) => within("--iters", count, MAX_ITERS)?,
             Length::Time(time) if time.is_zero() || time > MAX_DURATION => fail!(Usage, "--duration is out of range"),
@@ -123,9 +152,17 @@ impl RowPlan {
                 let is_numbered = !self.qp_type.is_reliable() && self.notify == Some(Notify::Immediate);
                 self.threads == 1 && !self.bidir && (self.notify.is_some() == takes_notify || is_numbered)
             }
+            Test::Transfer => {
+                let moves_blocks = self.op.needs().addresses_peer && !self.op.needs().is_atomic;
+                let is_plain = self.threads == 1 && !self.bidir && self.qp_type.is_reliable();
+                moves_blocks && is_plain && self.notify == takes_notify.then_some(Notify::Immediate)
+            }
             Test::Reg => false,
         };
-        if !fits {
+        let is_timed_load =
+            self.test == Test::Bw && matches!(self.length, Length::Time(_)) && self.verify != Verify::Every;
+        let can_probe = is_timed_load && self.qp_type.is_reliable();
+        if !fits || self.blocks.is_some() != (self.test == Test::Transfer) || (self.probe.is_some() && !can_probe) {
             fail!(Usage, "there is no {} {} test with these settings", self.op, self.test);
         }
         Ok(())
@@ -146,9 +183,36 @@ impl RowPlan {
         // What is chosen is at most a quarter of what is in flight.
         let in_flight = self.rate.map_or(in_flight, |rate| in_flight.min((4.0 * rate * BURST_SECONDS) as u32));
         match self.test {
-            Test::Bw => Batching::choose(self.size, in_flight, self.tuning.batch, self.tuning.signal_every),
+            Test::Bw | Test::Transfer => {
+                Batching::choose(self.size, in_flight, self.tuning.batch, self.tuning.signal_every)
+            }
             _ => Batching::SINGLE,
         }
+    }
+
+    /// Where a transfer's blocks lie among `slots`.
+    pub fn scatter(&self, slots: u64) -> Option<Scatter> {
+        self.blocks.map(|_| Scatter::new(slots, self.seed.wrapping_mul(0xbf58_476d_1ce4_e5b9)))
+    }
+
+    /// Reads on a queue pair of their own, which need nothing of the peer's CPU.
+    pub fn probe_row(&self) -> Option<Self> {
+        Some(Self {
+            op: Op::Read,
+            test: Test::Lat,
+            size: PROBE_BYTES,
+            qps: 1,
+            threads: 1,
+            bidir: false,
+            notify: None,
+            tuning: Tuning::default(),
+            min_dip: None,
+            rate: None,
+            probe: None,
+            class: self.probe?,
+            seed: !self.seed,
+            ..*self
+        })
     }
 
     pub fn is_ping_pong(&self) -> bool {
@@ -204,6 +268,9 @@ impl RowPlan {
             tuning: Tuning::default(),
             min_dip: None,
             rate: None,
+            blocks: None,
+            probe: None,
+            class: Class::default(),
             seed: 0,
         }
     }

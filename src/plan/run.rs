@@ -5,10 +5,13 @@ use backends::Kind;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Abilities, Connect, Layout, Length, Limits, Notify, PathOptions, Placement, QpType, Register, Role, RowPlan, Sweep,
-    Test, TransportKind, Verify,
+    Abilities, Connect, Layout, Length, Limits, Notify, PathOptions, Placement, QpType, Register, Role, RowPlan,
+    Setting, Sweep, Test, TransportKind, Verify,
 };
 use crate::failure::fail;
+
+pub const MAX_ROWS: usize = 4096;
+const MAX_COMBINATIONS: usize = 256;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
@@ -39,6 +42,9 @@ impl Plan {
             self.check_memory(peer.kind)?;
         }
         let (rows, labels) = (self.rows(), self.options.flow_labels.len());
+        if rows.len() > MAX_ROWS {
+            fail!(Usage, "that makes {} rows, and a run has at most {MAX_ROWS}; shorten the lists", rows.len());
+        }
         if labels > rows.iter().map(|row| row.qps as usize).max().unwrap_or(0) {
             fail!(Usage, "--flow-label has more labels than any row has queue pairs; give --qps {labels}");
         }
@@ -52,21 +58,50 @@ impl Plan {
     fn check_sweep(&self, sweep: &Sweep) -> Result<()> {
         let bandwidth = sweep.tests.contains(&Test::Bw);
         let latency = sweep.tests.contains(&Test::Lat);
-        let for_bandwidth = [
+        let transfers = sweep.tests.contains(&Test::Transfer);
+        if sweep.lists.iter().map(|(_, values)| values.len()).fold(1, usize::saturating_mul) > MAX_COMBINATIONS {
+            fail!(Usage, "these lists make more than {MAX_COMBINATIONS} combinations; shorten them");
+        }
+        let has_list = |wanted| sweep.lists.iter().any(|(setting, _)| *setting == wanted);
+        let for_either = [
             ("--min-gbps", self.limits.min_gbps.is_some()),
+            ("--batch", sweep.tuning.batch.is_some() || has_list(Setting::Batch)),
+            ("--signal-every", sweep.tuning.signal_every.is_some()),
+            ("a list of --depth", has_list(Setting::Depth)),
+        ];
+        refuse_unless(bandwidth || transfers, &for_either, "covers no row; add bw to --test")?;
+        refuse_unless(transfers, &[("--blocks", sweep.blocks.is_some())], "covers no row; add transfer to --test")?;
+        let is_reliable = self.options.qp_type.is_none_or(QpType::is_reliable);
+        let moves_blocks = sweep.ops.iter().all(|op| op.needs().addresses_peer && !op.needs().is_atomic);
+        refuse_unless(
+            moves_blocks && is_reliable,
+            &[("--test transfer", transfers)],
+            "writes or reads, over RC or SRD",
+        )?;
+        let probe = [("--probe", sweep.probe.is_some())];
+        refuse_unless(is_reliable, &probe, "reads, which UC and UD cannot")?;
+        refuse_unless(
+            matches!(sweep.length, Length::Time(_)),
+            &probe,
+            "needs a load that lasts; give --duration, not --iters",
+        )?;
+        let steady = [probe[0], ("--rate", sweep.rate_gbps.is_some())];
+        refuse_unless(sweep.verify != Verify::Every, &steady, "needs a steady load, which --verify every is not")?;
+        let level = [("--probe-sl", sweep.probe.is_some_and(|class| class.service_level.is_some()))];
+        refuse_unless(self.options.connect != Some(Connect::Cm), &level, "is rdma_cm's to choose; leave it out")?;
+        let for_bandwidth = [
+            ("--rate", sweep.rate_gbps.is_some()),
+            probe[0],
             ("--min-interval-gbps", self.limits.min_interval_gbps.is_some()),
             ("--min-dip", sweep.min_dip.is_some()),
             ("--bidir", sweep.bidir),
-            ("--threads", sweep.threads != 1),
-            ("--batch", sweep.tuning.batch.is_some()),
-            ("--signal-every", sweep.tuning.signal_every.is_some()),
+            ("--threads", sweep.most_threads() != 1),
         ];
         refuse_unless(bandwidth, &for_bandwidth, "covers no row; add bw to --test")?;
         let for_latency = [("--max-latency", self.limits.max_latency_us.is_some())];
         refuse_unless(latency, &for_latency, "covers no row; add lat to --test")?;
         let poll = [("--notify poll", sweep.notify == Some(Notify::Poll))];
         refuse_unless(!self.options.events, &poll, "never sleeps, so it cannot go with --events")?;
-        let is_reliable = self.options.qp_type.is_none_or(QpType::is_reliable);
         refuse_unless(is_reliable, &poll, "cannot tell a lost write from a late one; use --notify immediate")?;
         let direct = [("--post direct", self.options.posts_directly())];
         let has_atomics = sweep.ops.iter().any(|op| op.needs().is_atomic);
@@ -100,6 +135,8 @@ impl Plan {
         ];
         let for_verbs = [
             ("--test reg", self.any_sweep(|sweep| sweep.tests.contains(&Test::Reg))),
+            ("--test transfer", self.any_sweep(|sweep| sweep.tests.contains(&Test::Transfer))),
+            ("--probe", self.probes()),
             ("--nic", either(|end| end.nic.is_some())),
             ("--gid-index", either(|end| end.gid_index.is_some())),
             ("--register", either(|end| end.register.is_some_and(|route| route != Register::Auto))),
@@ -112,7 +149,10 @@ impl Plan {
             ("--no-relaxed-ordering", !self.options.relaxed_ordering),
             ("--ack-timeout", self.options.ack_timeout.is_some()),
             ("--notify", self.any_sweep(|sweep| sweep.notify.is_some())),
-            ("--batch", self.any_sweep(|sweep| sweep.tuning.batch.is_some())),
+            (
+                "--batch",
+                self.any_sweep(|sweep| sweep.tuning.batch.is_some()) || self.swept(Test::Bw).contains(&Setting::Batch),
+            ),
             ("--signal-every", self.any_sweep(|sweep| sweep.tuning.signal_every.is_some())),
             ("--inline", self.any_sweep(|sweep| sweep.tuning.inline.is_some())),
         ];
@@ -149,7 +189,7 @@ impl Plan {
         let notify = if pollable { Notify::Poll } else { Notify::Immediate };
         let mut steps = Vec::new();
         // Registering comes last, when the server is no longer needed.
-        for test in [Test::Bw, Test::Lat, Test::Reg] {
+        for test in [Test::Bw, Test::Lat, Test::Transfer, Test::Reg] {
             for sweep in self.sweeps.iter().filter(|sweep| sweep.tests.contains(&test)) {
                 let sizes = |op| sweep.sizes_of(op, test, self.limits.any(), abilities);
                 if test == Test::Reg {
@@ -157,7 +197,14 @@ impl Plan {
                     continue;
                 }
                 for op in sweep.ops_within(abilities) {
-                    for size in sizes(Some(op)) {
+                    let mut combinations = sweep.combinations(test);
+                    // If none can be run, the check of the rows says why.
+                    if combinations.iter().any(|sweep| sweep.is_possible(test)) {
+                        combinations.retain(|sweep| sweep.is_possible(test));
+                    }
+                    for (size, sweep) in
+                        sizes(Some(op)).into_iter().flat_map(|size| combinations.iter().map(move |sweep| (size, sweep)))
+                    {
                         // Memory that is used again must not hold the pattern that the next row expects.
                         let seed = seed.wrapping_add(2 * steps.len() as u64);
                         let row = RowPlan { seed, ..sweep.row(op, test, size, notify, abilities) };
@@ -167,6 +214,24 @@ impl Plan {
             }
         }
         steps
+    }
+
+    /// The settings that differ between the rows of a test, beyond the operation and the size.
+    pub fn swept(&self, test: Test) -> Vec<Setting> {
+        self.sweeps.iter().flat_map(|sweep| sweep.swept(test)).map(|(setting, _)| *setting).collect()
+    }
+
+    pub fn probes(&self) -> bool {
+        self.any_sweep(|sweep| sweep.probe.is_some())
+    }
+
+    /// Says how many combinations of the lists are left out, if any are.
+    pub fn omission(&self) -> Option<String> {
+        let combinations = self.sweeps.iter().flat_map(|sweep| sweep.combinations(Test::Bw));
+        let impossible = combinations.filter(|sweep| !sweep.is_possible(Test::Bw)).count();
+        let what = crate::text::count(impossible, "combination");
+        (impossible > 0)
+            .then(|| format!("left out {what} with more threads than queue pairs, or a batch past the depth"))
     }
 
     /// Which operation is measured in place of one that these NICs lack, and why.
@@ -190,7 +255,7 @@ impl Plan {
 
     /// The most threads that any row needs.
     pub fn threads(&self) -> u32 {
-        self.sweeps.iter().map(|sweep| sweep.threads).max().unwrap_or(1)
+        self.sweeps.iter().map(Sweep::most_threads).max().unwrap_or(1)
     }
 }
 

@@ -4,9 +4,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ATOMIC_BYTES, Abilities, Batching, Layout, Length, Notify, Op, RowPlan, Test, Tuning, Verify};
+use super::row::DEFAULT_DEPTH;
+use super::{ATOMIC_BYTES, Abilities, Class, Layout, Length, Notify, Op, RowPlan, Setting, Test, Tuning, Verify};
 
 const USUAL_SIZES: [u64; 7] = [8, 64, 512, 4 << 10, 64 << 10, 1 << 20, 8 << 20];
+/// Those of a KV cache's pages.
+const BLOCK_SIZES: [u64; 3] = [4 << 10, 16 << 10, 64 << 10];
+const LOAD_SIZE: u64 = 64 << 10;
+const USUAL_BLOCKS: u32 = 1024;
+/// A NIC's cache of addresses holds far less.
+const USUAL_BLOCK_SPAN: u64 = 256 << 20;
 /// One queue pair takes one path through a fabric, and can miss line rate.
 const BANDWIDTH_QPS: u32 = 4;
 
@@ -27,6 +34,11 @@ pub struct Sweep {
     /// The least interval of a bandwidth row.
     #[serde(default)]
     pub min_dip: Option<Duration>,
+    pub rate_gbps: Option<f64>,
+    pub blocks: Option<u32>,
+    pub probe: Option<Class>,
+    /// The settings that take several values in turn, in place of the one above.
+    pub lists: Vec<(Setting, Vec<u32>)>,
 }
 
 impl Sweep {
@@ -45,7 +57,51 @@ impl Sweep {
             verify: Verify::End,
             tuning: Tuning::default(),
             min_dip: None,
+            rate_gbps: None,
+            blocks: None,
+            probe: None,
+            lists: Vec::new(),
         }
+    }
+
+    /// Those of its lists that a test has.
+    pub fn swept(&self, test: Test) -> impl Iterator<Item = &(Setting, Vec<u32>)> {
+        self.lists.iter().filter(move |(setting, _)| match test {
+            Test::Bw => true,
+            Test::Transfer => *setting != Setting::Threads,
+            Test::Lat => *setting == Setting::Qps,
+            Test::Reg => false,
+        })
+    }
+
+    /// A sweep for each combination of its lists, whether that can be run or not. A test that does not go through a list
+    /// takes its default.
+    pub(super) fn combinations(&self, test: Test) -> Vec<Self> {
+        let with = |sweep: &Self, setting: Setting, value: u32| {
+            let mut sweep = sweep.clone();
+            match setting {
+                Setting::Threads => sweep.threads = value,
+                Setting::Qps => sweep.qps = Some(value),
+                Setting::Depth => sweep.tuning.depth = Some(value),
+                Setting::Batch => sweep.tuning.batch = Some(value),
+            }
+            sweep
+        };
+        self.swept(test).fold(vec![Self { lists: Vec::new(), ..self.clone() }], |sweeps, (setting, values)| {
+            sweeps.iter().flat_map(|sweep| values.iter().map(|value| with(sweep, *setting, *value))).collect()
+        })
+    }
+
+    /// It has no more threads than queue pairs, and no batch deeper than its queue.
+    pub(super) fn is_possible(&self, test: Test) -> bool {
+        let batch_fits = self.tuning.batch.is_none_or(|batch| batch <= self.tuning.depth.unwrap_or(DEFAULT_DEPTH));
+        test == Test::Lat || (batch_fits && self.qps.is_none_or(|qps| self.threads <= qps || test != Test::Bw))
+    }
+
+    pub fn most_threads(&self) -> u32 {
+        let listed =
+            self.lists.iter().filter(|(setting, _)| *setting == Setting::Threads).flat_map(|(_, values)| values);
+        listed.copied().fold(self.threads, u32::max)
     }
 
     /// The operations that are run.
@@ -70,20 +126,35 @@ impl Sweep {
         match (&self.sizes, test) {
             _ if has_atomic_size && needs.is_some_and(|needs| needs.is_atomic) => &[ATOMIC_BYTES][..],
             (Some(sizes), _) => sizes,
-            (None, Test::Bw) if has_limits => &usual[usual.len() - 1..],
+            (None, Test::Transfer) => &BLOCK_SIZES[if has_limits { 2 } else { 0 }..],
+            (None, Test::Bw) if !self.lists.is_empty() && !has_limits => return distinct_ends(usual),
+            (None, Test::Bw) if has_limits || self.probe.is_some() || self.rate_gbps.is_some() => {
+                return vec![self.load_size(usual, has_limits)];
+            }
             (None, Test::Lat) if has_limits => &usual[..1],
             (None, _) => usual,
         }
         .into()
     }
 
+    /// A load is smoother in smaller messages.
+    fn load_size(&self, usual: &[u64], has_limits: bool) -> u64 {
+        let largest = usual[usual.len() - 1];
+        if has_limits && self.probe.is_none() && self.rate_gbps.is_none() { largest } else { largest.min(LOAD_SIZE) }
+    }
+
     /// `usual_notify` is for write latency.
     pub(super) fn row(&self, op: Op, test: Test, size: u64, usual_notify: Notify, abilities: &Abilities) -> RowPlan {
         let bandwidth = test == Test::Bw;
-        let usual_qps = if bandwidth { BANDWIDTH_QPS.checked_next_multiple_of(self.threads).unwrap_or(1) } else { 1 };
+        let usual_qps = match test {
+            Test::Bw => BANDWIDTH_QPS.checked_next_multiple_of(self.threads).unwrap_or(1),
+            Test::Transfer => BANDWIDTH_QPS,
+            Test::Lat | Test::Reg => 1,
+        };
         let qps = self.qps.unwrap_or(usual_qps);
         let takes_notify = op.needs().takes_notify;
         let notify = match abilities.qp_type.is_reliable() {
+            true if test == Test::Transfer => takes_notify.then_some(Notify::Immediate),
             true => (takes_notify && !bandwidth).then_some(self.notify.unwrap_or(usual_notify)),
             // Only its receive tells that a write was not lost, and only its number which message an answer is to.
             false => (takes_notify || !bandwidth).then_some(Notify::Immediate),
@@ -101,16 +172,29 @@ impl Sweep {
             verify: self.verify,
             tuning: self.tuning,
             min_dip: self.min_dip.filter(|_| bandwidth),
-            rate: None,
+            rate: self.rate_gbps.filter(|_| bandwidth).map(|gbps| gbps * 1e9 / 8.0 / size as f64),
+            blocks: (test == Test::Transfer).then_some(self.blocks.unwrap_or(USUAL_BLOCKS)),
+            probe: self.probe.filter(|_| bandwidth),
+            class: Class::default(),
             seed: 0,
         };
-        if bandwidth && abilities.signals_all && self.tuning.signal_every.is_none() {
-            row.tuning.batch =
-                Some(self.tuning.batch.unwrap_or(Batching::choose(size.max(1), row.depth(), None, None).batch));
+        if let Some(blocks) = row.blocks {
+            let twice = (size.saturating_add(64)).saturating_mul(2 * u64::from(blocks.max(qps)));
+            row.tuning.span = row.tuning.span.or(Some(twice.max(USUAL_BLOCK_SPAN)));
+        }
+        if test != Test::Lat && abilities.signals_all && self.tuning.signal_every.is_none() {
+            row.tuning.batch = Some(RowPlan { size: size.max(1), ..row }.batching(row.depth()).batch);
             row.tuning.signal_every = Some(1);
         }
         row
     }
+}
+
+/// A sweep of settings finds the message rate with the smallest, and the bandwidth with a large one.
+fn distinct_ends(usual: &[u64]) -> Vec<u64> {
+    let mut sizes = vec![usual[0], usual[usual.len() - 1].min(LOAD_SIZE)];
+    sizes.dedup();
+    sizes
 }
 
 impl RowPlan {

@@ -31,6 +31,30 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sizes(pub Vec<u64>);
 
+/// Counts, and ranges that double: `1,3` or `1..16`.
+#[derive(Clone, Debug)]
+pub struct Counts(pub Vec<u32>);
+
+pub fn parse_counts(text: &str) -> Result<Counts, String> {
+    let mut counts = Vec::new();
+    for item in text.split(',') {
+        let (low, high) = item.split_once("..").unwrap_or((item, item));
+        let Some((low, high)) =
+            low.trim().parse::<u32>().ok().zip(high.trim().parse().ok()).filter(|(low, high)| low <= high)
+        else {
+            return Err(format!(
+                "{item:?} is no count; write 4, a list as in 1,2,8, or a range that doubles as in 1..16"
+            ));
+        };
+        let doubling =
+            std::iter::successors(Some(low), |count| count.checked_mul(2).filter(|next| (1..=high).contains(next)));
+        counts.extend(doubling);
+    }
+    counts.sort_unstable();
+    counts.dedup();
+    Ok(Counts(counts))
+}
+
 pub fn parse_sizes(text: &str) -> Result<Sizes, String> {
     let mut sizes = Vec::new();
     for item in text.split(',') {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use strum::VariantArray;
 
 use crate::failure::fail;
-use crate::plan::{Op, Plan, Post, QpType, TransportKind};
+use crate::plan::{Op, Plan, Post, QpType, Sweep, Test, TransportKind};
 
 /// Its name in kebab case is what goes on the wire, and never changes.
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString, VariantArray)]
@@ -19,6 +19,9 @@ pub enum Capability {
     Srd,
     Events,
     PostDirect,
+    Rate,
+    Transfer,
+    Probe,
 }
 
 /// What the other end said of itself.
@@ -46,6 +49,9 @@ impl Capability {
             Capability::Ud => "--qp-type ud",
             Capability::Srd => "SRD, which EFA needs",
             Capability::Events => "--events",
+            Capability::Rate => "--rate with --bidir",
+            Capability::Transfer => "--test transfer",
+            Capability::Probe => "--probe",
             Capability::PostDirect => "--post direct",
         }
     }
@@ -66,11 +72,15 @@ impl Capability {
         };
         let of_options = plan.options.ack_timeout.map(|_| Capability::AckTimeout);
         // The server has intervals of its own only where it sends too.
-        let of_sweeps = plan.sweeps.iter().any(|sweep| sweep.bidir && sweep.min_dip.is_some());
+        let any = |holds: fn(&Sweep) -> bool| plan.sweeps.iter().any(holds);
+        let of_sweeps = any(|sweep| sweep.bidir && sweep.min_dip.is_some());
         let ops = plan.sweeps.iter().flat_map(|sweep| &sweep.ops);
         ops.filter_map(of_op)
             .chain(of_transport)
             .chain(of_qp_type)
+            .chain(any(|sweep| sweep.bidir && sweep.rate_gbps.is_some()).then_some(Capability::Rate))
+            .chain(any(|sweep| sweep.tests.contains(&Test::Transfer)).then_some(Capability::Transfer))
+            .chain(plan.probes().then_some(Capability::Probe))
             .chain(plan.options.events.then_some(Capability::Events))
             .chain((plan.options.post == Some(Post::Direct)).then_some(Capability::PostDirect))
             .chain(of_options)

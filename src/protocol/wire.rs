@@ -11,7 +11,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::measure::{payload, workers};
-use crate::plan::{self, Connect, Memory, NicChoice, Notify, Op, Post, QpType, Register, Test, TransportKind, Verify};
+use crate::plan::{
+    self, Class, Connect, Memory, NicChoice, Notify, Op, Post, QpType, Register, Test, TransportKind, Verify,
+};
 use crate::transport::rdma;
 use crate::verbs::{self, LinkLayer, PortState, path};
 
@@ -131,8 +133,14 @@ mirror! {
         tuning: Tuning,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         min_dip: Option<Duration>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        rate: Option<f64>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        blocks: Option<u32>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        probe: Option<Class>,
         seed: u64,
-    } local { qp_type, rate };
+    } local { qp_type, class };
 
     #[serde(deny_unknown_fields)]
     Tuning = plan::Tuning {

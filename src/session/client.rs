@@ -28,8 +28,10 @@ use crate::verbs::path::{Offer, Path};
 
 /// Hears of a run as it goes, between its timed parts.
 pub trait Observer {
-    /// Another run has this port of the server.
-    fn waiting(&mut self, _port: &str) {}
+    /// Another run has this port of the server. An error ends the wait for it.
+    fn waiting(&mut self, _port: &str) -> Result<()> {
+        Ok(())
+    }
     /// Both ends are known, and these steps will follow.
     fn opened(&mut self, _result: &RunResult, _steps: &[Step]) {}
     fn starting(&mut self, _step: &Step) {}
@@ -139,7 +141,7 @@ impl Client<'_> {
         })))?;
         let mut answer = channel.receive()?;
         if let Message::Waiting(port) = &answer {
-            self.observer.waiting(port);
+            self.observer.waiting(port)?;
             answer = channel.receive_whenever()?;
         }
         Ok(take!(answer, Message::Granted(grant) => grant))
@@ -150,11 +152,12 @@ impl Client<'_> {
         self.plan.check_memory(memory.kind)?;
         let path = path.map(Path::from);
         let peer_cpus = if boot_id == cpus::boot_id() { &self.plan.peer.cpus[..] } else { &[] };
-        let endpoint = Endpoint::new(candidates, path.as_ref(), Role::Client, self.plan.threads(), peer_cpus)?;
+        let threads = self.plan.threads() + u32::from(self.plan.probes());
+        let endpoint = Endpoint::new(candidates, path.as_ref(), Role::Client, threads, peer_cpus)?;
         let mut end = OpenEnd::new(endpoint, path, channel, memory.kind)?;
         let abilities = end.guarantees().abilities;
         self.steps = self.plan.steps(memory.kind, &abilities, getrandom::u64()?);
-        end.endpoint.warnings.extend(self.plan.substitution(&abilities));
+        end.endpoint.warnings.extend(self.plan.substitution(&abilities).into_iter().chain(self.plan.omission()));
         Ok(end)
     }
 
@@ -200,8 +203,9 @@ impl Client<'_> {
     /// Runs the row, and again with deeper queues if its warm-up asks for them.
     fn run_row(&mut self, channel: &Channel, end: &mut OpenEnd, mut plan: RowPlan) -> Result<RowOutcome> {
         loop {
-            // A server that measures nothing needs no least interval, and the first release would refuse one.
-            channel.send(Message::Row(RowPlan { min_dip: plan.min_dip.filter(|_| plan.bidir), ..plan }.into()))?;
+            // A server that sends nothing needs no least interval and no rate, and an older one would refuse them.
+            let for_server = if plan.bidir { plan } else { RowPlan { min_dip: None, rate: None, ..plan } };
+            channel.send(Message::Row(for_server.into()))?;
             match end.run_row(channel, &plan, &mut || self.observer.barrier()) {
                 Ok(RowOutcome { needs_depth: Some(depth), .. }) => plan.tuning.depth = Some(depth),
                 Ok(outcome) => return Ok(outcome),
@@ -247,6 +251,7 @@ impl Client<'_> {
 
     /// Judges the row and adds it to the result.
     fn keep(&mut self, mut row: Row) -> Row {
+        row.settings.swept = self.plan.swept(row.test());
         row.judge(&self.plan.limits);
         self.result.results.push(row.clone());
         self.observer.measured(&self.result);

@@ -70,6 +70,9 @@ impl Endpoint {
             pool: allocator.pool(),
             huge_pages: placement.huge_pages,
             distance: gpu.as_ref().zip(name).map(|(gpu, nic)| probe.machine.distance(gpu, nic)),
+            route: nic
+                .map(|nic| probe.machine.route(nic, gpu.as_ref().and_then(|gpu| probe.machine.gpu(gpu))))
+                .unwrap_or_default(),
             cpus: claim.cpus.clone(),
             ..End::default()
         };

@@ -9,4 +9,5 @@ pub mod preflight;
 mod reasons;
 mod row;
 pub mod server;
+pub mod several;
 mod transports;

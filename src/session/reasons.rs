@@ -11,7 +11,7 @@ use crate::protocol::message::Diagnostics;
 /// Smaller messages are bound by the message rate, not by the path.
 const LARGE_BYTES: u64 = 64 << 10;
 /// A healthy path reaches about nine tenths of a PCIe ceiling, which counts no packet headers.
-const SLOW_SHARE: f64 = 0.8;
+pub(super) const SLOW_SHARE: f64 = 0.8;
 
 /// The two ends start within some tenths of a millisecond of each other.
 const LEAST_OVERLAP_SECONDS: f64 = 0.02;
@@ -27,14 +27,18 @@ pub fn caveats(plan: &RowPlan, row: &Row) -> Vec<String> {
     let brief = (plan.bidir && bandwidth.seconds < LEAST_OVERLAP_SECONDS).then(|| {
         format!("{name} was too short for its two directions to overlap for sure; raise --iters or --duration")
     });
-    lowered.into_iter().chain(brief).collect()
+    let short = row.settings.rate_gbps.filter(|limit| bandwidth.gbps < 0.99 * limit && !row.cut_short).map(|limit| {
+        format!("{name} reached {} Gb/s of the {} of --rate", show_number(bandwidth.gbps), show_number(limit))
+    });
+    lowered.into_iter().chain(brief).chain(short).collect()
 }
 
 pub fn is_slow(row: &Row) -> bool {
     let Figures::Bw(bandwidth) = &row.figures else { return false };
     let slower = bandwidth.reverse_gbps.map_or(1.0, |reverse| (reverse / bandwidth.gbps).min(1.0));
     let under = bandwidth.ceiling_share.is_some_and(|share| share * slower < SLOW_SHARE);
-    under && row.size >= LARGE_BYTES && row.settings.verify != Some(Verify::Every)
+    let is_limited = row.settings.rate_gbps.is_some_and(|limit| bandwidth.gbps * slower >= SLOW_SHARE * limit);
+    under && !is_limited && row.size >= LARGE_BYTES && row.settings.verify != Some(Verify::Every)
 }
 
 /// What was seen to go wrong comes first, then what is set up badly, then what follows from either, and then the flags

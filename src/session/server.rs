@@ -15,7 +15,7 @@ use crate::machine::pairing::PairMap;
 use crate::measure::result::RunResult;
 use crate::measure::stop::StopSignal;
 use crate::net::Deadline;
-use crate::plan::{Layout, Limits, MAX_THREADS, Memory, NicChoice, PathOptions, Placement, Role, RowPlan};
+use crate::plan::{Layout, Limits, MAX_ROWS, MAX_THREADS, Memory, NicChoice, PathOptions, Placement, Role, RowPlan};
 use crate::protocol::channel::{Channel, broken};
 use crate::protocol::frame::{self, MAX_FRAME};
 use crate::protocol::message::{Grant, Message, Request, take};
@@ -23,7 +23,6 @@ use crate::verbs::path::Offer;
 
 /// How long a client that has been admitted may take to say what it wants.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_ROWS: usize = 4096;
 const MAX_ADDRESSES: usize = 4096;
 
 /// What the server's flags say of its end, where the client does not.

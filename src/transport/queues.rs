@@ -76,6 +76,11 @@ pub trait Queues: Send {
         None
     }
 
+    /// Posts one signalled request that tells the peer of the writes before it. It is not counted among those posted.
+    fn post_notice(&mut self, _queue: usize) -> Result<()> {
+        unreachable!("a transfer needs work requests")
+    }
+
     /// Posts what makes the peer see all that has been written to it, and says how many requests that takes.
     fn post_flush(&mut self) -> Result<u32>;
 }

@@ -23,6 +23,8 @@ pub struct QpConfig {
     pub qp_type: QpType,
     /// Of the requests that either end posts.
     pub opcode: Opcode,
+    /// Its writes are followed by one with immediate data.
+    pub notifies: bool,
     pub posting: Posting,
     /// Each completion queue has a channel to sleep on.
     pub events: bool,
@@ -108,6 +110,7 @@ impl Connection {
         let completions = completions.collect::<io::Result<Vec<_>>>().map_err(|error| refusal(what, name, &error))?;
         let flushes = scratch.is_some() && config.qp_type != QpType::Ud;
         let send_ops = config.opcode.send_op() | if flushes { Opcode::Read } else { config.opcode }.send_op();
+        let send_ops = send_ops | if config.notifies { Opcode::WriteWithImmediate } else { config.opcode }.send_op();
         let kind = QpKind {
             qp_type: config.qp_type,
             send_ops: (config.posting != Posting::Chained).then_some(send_ops),

@@ -22,7 +22,6 @@ const MAX_EVENTS: usize = 64;
 pub struct Device {
     context: NonNull<ibv_context>,
     pub name: String,
-    pub(super) transport: ibv_transport_type::Type,
     pub is_mlx5: bool,
     pub efa: Option<EfaCaps>,
     pub(super) attributes: ibv_device_attr,
@@ -121,8 +120,7 @@ impl Device {
         // SAFETY: `device` lives as long as `list`, and the attributes are plain numbers.
         let mut opened = unsafe {
             let context = created(library::ibv_open_device(device)).map_err(refused)?;
-            let transport = (*device).transport_type;
-            Self { context, name: name.into(), transport, is_mlx5: false, efa: None, attributes: mem::zeroed() }
+            Self { context, name: name.into(), is_mlx5: false, efa: None, attributes: mem::zeroed() }
         };
         // SAFETY: the context is open.
         succeeded(unsafe { library::ibv_query_device(opened.raw(), &mut opened.attributes) }).map_err(refused)?;
@@ -137,8 +135,13 @@ impl Device {
         Ok(Arc::new(opened))
     }
 
+    pub(super) fn transport(&self) -> ibv_transport_type::Type {
+        // SAFETY: an open context keeps its device.
+        unsafe { (*(*self.raw()).device).transport_type }
+    }
+
     pub(super) fn is_iwarp(&self) -> bool {
-        self.transport == ibv_transport_type::IBV_TRANSPORT_IWARP
+        self.transport() == ibv_transport_type::IBV_TRANSPORT_IWARP
     }
 
     /// What a completion's status and the vendor's own code mean, and the next step.

@@ -191,7 +191,7 @@ impl Device {
         let link_layer = match port.link_layer {
             _ if self.efa.is_some() => LinkLayer::Efa,
             LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
-            LINK_LAYER_UNSPECIFIED if self.transport != ibv_transport_type::IBV_TRANSPORT_IB => LinkLayer::Unknown,
+            LINK_LAYER_UNSPECIFIED if self.transport() != ibv_transport_type::IBV_TRANSPORT_IB => LinkLayer::Unknown,
             _ => LinkLayer::InfiniBand,
         };
         let roce = link_layer == LinkLayer::Ethernet && !self.is_iwarp();

@@ -53,14 +53,15 @@ impl Ring {
     /// Unsignalled requests for the start of `memory`. They are inline where they can be.
     fn new(shape: Shape, memory: &MemoryRegion, connection: &Connection, destination: Option<ud_t>) -> Self {
         let Shape { opcode, length, batch, batches } = shape;
-        let inline = opcode.may_inline() && length <= connection.inline && memory.is_host_memory();
+        let inline = opcode.may_inline() && (1..=connection.inline).contains(&length) && memory.is_host_memory();
         let flags = if inline { INLINE } else { 0 };
         // SAFETY: a request is numbers, and pointers that may be null.
         let blank = || unsafe { mem::zeroed::<ibv_send_wr>() };
         let chains = Chains::new(batch, batches, [memory.entry(0, length)], |next, sg_list| ibv_send_wr {
             next,
             sg_list,
-            num_sge: 1,
+            // To mlx5, an entry of no bytes is one of 2 GiB.
+            num_sge: i32::from(length > 0),
             opcode: opcode.raw(),
             send_flags: flags,
             wr: destination.map_or(blank().wr, |ud| wr_t { ud }),
@@ -310,7 +311,16 @@ impl SendQueue {
     pub fn read_to_scratch(&mut self, remote: RemoteAddr, id: WorkId) -> io::Result<()> {
         let scratch = self.connection.scratch.as_ref().expect("a transport that needs a flush has scratch memory");
         let shape = Shape { opcode: Opcode::Read, length: 1, batch: 1, batches: 1 };
-        let mut ring = Ring::new(shape, scratch, &self.connection, None);
+        self.post_once(Ring::new(shape, scratch, &self.connection, None), remote, id)
+    }
+
+    /// Posts one signalled write of no bytes, whose immediate data wakes the peer.
+    pub fn notify(&mut self, remote: RemoteAddr, id: WorkId) -> io::Result<()> {
+        let shape = Shape { opcode: Opcode::WriteWithImmediate, length: 0, batch: 1, batches: 1 };
+        self.post_once(Ring::new(shape, &self.connection.payload, &self.connection, None), remote, id)
+    }
+
+    fn post_once(&mut self, mut ring: Ring, remote: RemoteAddr, id: WorkId) -> io::Result<()> {
         ring.set_remote(0, remote);
         ring.signal(0, Some(id));
         if let Poster::Direct(sends) = &self.poster {

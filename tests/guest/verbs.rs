@@ -127,3 +127,17 @@ fn unreliable_types_atomics_and_events_cross_the_wire() {
         assert!(row["loss"]["sent"] == 200 && (1.0..100.0).contains(&number(&row, "/loss/lost")), "{row}");
     }
 }
+
+#[test]
+fn a_probe_shows_the_queue_of_a_full_wire_and_none_under_a_light_load() {
+    let records = guest::run(
+        "serve
+        tc qdisc add dev wire1 root netem rate 20mbit
+        across full --probe --size 16K
+        across light --probe --size 4K --rate 0.002",
+    );
+    let [full, light] =
+        ["full", "light"].map(|name| number(&verified_rows(&records.result(name, 0))[0], "/probe/loaded_us/p50"));
+    // What is kept in flight takes 50 ms to send.
+    assert!(full > 20_000.0 && light < full / 2.0, "{full} and {light}");
+}

@@ -90,6 +90,9 @@ fn what_a_released_server_lacks_is_refused_by_name() {
         ("", "--qp-type uc", "--qp-type uc"),
         ("", "--qp-type ud", "--qp-type ud"),
         ("", "--events", "--events"),
+        ("", "--probe", "--probe"),
+        ("", "--blocks 9", "--test transfer"),
+        ("", "--rate 1 --bidir", "--rate with --bidir"),
         ("provider=mlx5", "--post direct", "--post direct"),
         ("provider=efa", "", "SRD, which EFA needs"),
     ] {

@@ -3,6 +3,7 @@
 mod choices;
 mod efa;
 mod figures;
+mod loads;
 mod mlx5;
 mod output;
 mod serving;

@@ -12,7 +12,7 @@ use crate::cluster::hosts;
 use crate::cluster::settings::{Settings, Traffic};
 use crate::failure::{fail, failure};
 use crate::plan::units::{parse_duration, parse_size};
-use crate::plan::{Op, Register, Test, Verify};
+use crate::plan::{Op, Register, Setting, Test, Verify};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Measuring")]
@@ -105,13 +105,16 @@ impl MeasuringFlags {
         if self.duration.is_some_and(|duration| duration.subsec_nanos() % 1_000_000 != 0) {
             fail!(Usage, "--duration is a whole number of milliseconds");
         }
+        if let Some((setting, _)) = self.tuning.lists().first() {
+            fail!(Usage, "--{setting} takes one value here, since all NICs are compared; sweep it with `client`");
+        }
         Ok(Settings {
             memory: self.mem.unwrap_or(settings.memory),
             tests: if self.test.is_empty() { settings.tests } else { tests.collect() },
             seconds: self.duration.map_or(settings.seconds, |duration| duration.as_secs_f64()),
             size: self.size.unwrap_or(settings.size),
-            depth: self.tuning.depth.or(settings.depth),
-            qps: self.tuning.qps.or(settings.qps),
+            depth: self.tuning.single(Setting::Depth).or(settings.depth),
+            qps: self.tuning.single(Setting::Qps).or(settings.qps),
             tclass: self.path.tclass.or(settings.tclass),
             sl: self.path.sl.or(settings.sl),
             traffic: self.traffic(settings.traffic),
@@ -131,8 +134,8 @@ impl MeasuringFlags {
             bidir: self.bidir || usual.bidir,
             verify: self.verify.or(usual.verify),
             min_dip_seconds: seconds(self.min_dip).or(usual.min_dip_seconds),
-            threads: tuning.threads.or(usual.threads),
-            batch: tuning.batch.or(usual.batch),
+            threads: tuning.single(Setting::Threads).or(usual.threads),
+            batch: tuning.single(Setting::Batch).or(usual.batch),
             signal_every: tuning.signal_every.or(usual.signal_every),
             inline: tuning.inline.or(usual.inline),
             span: tuning.span.or(usual.span),

@@ -22,7 +22,7 @@ pub fn reading(result: &RunResult) -> Reading {
                 let trips = if figures.method == Method::RoundTrip { 1.0 } else { 2.0 };
                 reading.latency_us = Some(trips * figures.latency_us.p50);
             }
-            Figures::Reg(_) => {}
+            Figures::Reg(_) | Figures::Transfer(_) => {}
         }
     }
     reading.error.take_if(|error| reading.cut_short && matches!(error.code, Code::Interrupted | Code::PeerLost));

@@ -30,6 +30,7 @@ pub enum Scale {
 #[template(path = "chart.html")]
 pub struct Chart {
     title: String,
+    axis: String,
     values: Vec<Tick>,
     sizes: Vec<Tick>,
     lines: Vec<DrawnLine>,
@@ -65,7 +66,12 @@ fn ticks(low: f64, high: f64, scale: Scale) -> Vec<f64> {
 }
 
 /// `None` when there is no point to draw.
-pub fn draw(title: &str, mut lines: Vec<Line>, scale: Scale) -> Option<Chart> {
+pub fn draw(title: &str, lines: Vec<Line>, scale: Scale) -> Option<Chart> {
+    draw_against("message size in bytes", title, lines, scale)
+}
+
+/// The same against another count, which `axis` names.
+pub fn draw_against(axis: &str, title: &str, mut lines: Vec<Line>, scale: Scale) -> Option<Chart> {
     for line in &mut lines {
         line.points.retain(|(size, value)| *size > 0 && value.is_normal() && *value > 0.0);
         line.points.sort_by_key(|point| point.0);
@@ -102,6 +108,7 @@ pub fn draw(title: &str, mut lines: Vec<Line>, scale: Scale) -> Option<Chart> {
     };
     Some(Chart {
         title: title.into(),
+        axis: axis.into(),
         values,
         sizes,
         lines: lines.into_iter().zip(COLOURS.into_iter().cycle()).map(drawn).collect(),

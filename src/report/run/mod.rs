@@ -2,6 +2,7 @@
 
 mod chart;
 mod page;
+mod sweeps;
 pub mod text;
 
 use super::{Cell, Report, Sheet};
@@ -10,7 +11,7 @@ use crate::measure::result::RunResult;
 use crate::measure::row::{Distribution, Figures, Row};
 
 /// New columns go at the end, so that the others keep their places.
-const COLUMNS: [&[&str]; 9] = [
+const COLUMNS: [&[&str]; 10] = [
     &["op", "test", "size", "verified", "checked_bytes"],
     &[
         "messages",
@@ -30,6 +31,15 @@ const COLUMNS: [&[&str]; 9] = [
     &["violations", "error"],
     &["cut_short", "off_cpu_seconds", "starved_seconds", "ack_timeout_us", "traffic_class", "service_level", "pkey"],
     &["qp_type", "post", "events", "cpu_percent", "sent", "lost", "reverse_sent", "reverse_lost"],
+    &[
+        "blocks",
+        "rate_gbps",
+        "per_nic",
+        "probe_idle_p50_us",
+        "probe_idle_p99_us",
+        "probe_loaded_p50_us",
+        "probe_loaded_p99_us",
+    ],
 ];
 
 impl Report for RunResult {
@@ -61,6 +71,7 @@ impl Report for RunResult {
                 vec![violations.into(), error.into()],
                 row.map(path_group).unwrap_or_default(),
                 row.map(queue_group).unwrap_or_default(),
+                row.map(load_group).unwrap_or_default(),
             ]);
             let pad = |(mut cells, names): (Vec<Cell>, &[&str])| {
                 cells.resize(names.len(), Cell::Empty);
@@ -77,7 +88,18 @@ impl Report for RunResult {
     }
 }
 
-/// The last group of [`COLUMNS`].
+// The last three groups of [`COLUMNS`], from the last.
+
+fn load_group(row: &Row) -> Vec<Cell> {
+    let blocks = if let Figures::Transfer(transfer) = &row.figures { Some(u64::from(transfer.blocks)) } else { None };
+    let Figures::Bw(bw) = &row.figures else { return vec![blocks.into()] };
+    let parts = bw.per_nic.iter().map(|part| format!("{}={}", part.nic.as_deref().unwrap_or_default(), part.gbps));
+    let parts = Some(Vec::from_iter(parts).join(" ")).filter(|parts| !parts.is_empty());
+    let probe = bw.probe.iter().flat_map(|probe| [&probe.idle_us].into_iter().chain(&probe.loaded_us));
+    let probe = probe.flat_map(|us| [us.p50.into(), us.p99.into()]);
+    [Cell::Empty, row.settings.rate_gbps.into(), parts.into()].into_iter().chain(probe).collect()
+}
+
 fn queue_group(row: &Row) -> Vec<Cell> {
     let settings = &row.settings;
     let cpu_percent = if let Figures::Bw(bw) = &row.figures { bw.cpu_percent } else { None };
@@ -86,7 +108,6 @@ fn queue_group(row: &Row) -> Vec<Cell> {
     kinds.into_iter().chain([cpu_percent.into()]).chain(losses.into_iter().flatten().map(Cell::from)).collect()
 }
 
-/// The group before it.
 fn path_group(row: &Row) -> Vec<Cell> {
     let lost = if let Figures::Bw(bw) = &row.figures { [bw.off_cpu_seconds, bw.starved_seconds] } else { [None; 2] };
     let settings = &row.settings;
@@ -113,6 +134,11 @@ fn groups(row: &Row) -> [Vec<Cell>; 5] {
             )
         }
         Figures::Lat(lat) => (vec![], spread(lat.samples, Some(lat.method.into()), &lat.latency_us), vec![]),
+        Figures::Transfer(transfer) => (
+            vec![Cell::Empty, Cell::Empty, transfer.gbps.into()],
+            spread(transfer.samples, None, &transfer.transfer_us),
+            vec![],
+        ),
         Figures::Reg(reg) => (
             vec![],
             spread(reg.samples, None, &reg.register_us),

@@ -4,7 +4,7 @@ use askama::Template;
 use clap::ValueEnum;
 
 use super::chart::{Chart, Line, Scale, draw};
-use super::text;
+use super::{sweeps, text};
 use crate::failure::Status;
 use crate::measure::result::RunResult;
 use crate::measure::row::{Bandwidth, Distribution, Figures, Row};
@@ -37,7 +37,11 @@ pub fn of(result: &RunResult) -> RunPage<'_> {
     };
     let warnings = result.warnings.iter().map(|warning| ("warning", warning.clone()));
     let error = result.error.iter().map(|error| ("error", error.message.clone()));
-    let facts = error.chain(text::facts(result)).chain(warnings).chain(text::incidents(result));
+    let facts = error
+        .chain(text::facts(result))
+        .chain(warnings)
+        .chain(text::incidents(result))
+        .chain(sweeps::advice(&result.results));
     let sections = result.results.chunk_by(text::alike).map(section).collect();
     RunPage { class, verdict, facts: facts.collect(), charts: charts(&result.results), sections }
 }
@@ -45,8 +49,10 @@ pub fn of(result: &RunResult) -> RunPage<'_> {
 fn charts(rows: &[Row]) -> Vec<Chart> {
     let ops = || Op::value_variants().iter().copied();
     let line = |op: Op, name: String, value: &dyn Fn(&Figures) -> Option<f64>| {
-        let points =
-            rows.iter().filter(|row| row.op == Some(op)).filter_map(|row| Some((row.size, value(&row.figures)?)));
+        let points = rows
+            .iter()
+            .filter(|row| row.op == Some(op) && row.settings.swept.is_empty())
+            .filter_map(|row| Some((row.size, value(&row.figures)?)));
         Line { name, points: points.collect() }
     };
     let rate = |op, name, value: fn(&Bandwidth) -> Option<f64>| {
@@ -68,11 +74,17 @@ fn charts(rows: &[Row]) -> Vec<Chart> {
         ];
         draw(&format!("The tail of {op} latency in µs"), lines, Scale::Logarithmic)
     };
+    let transfers = ops().map(|op| {
+        line(op, op.to_string(), &|figures| {
+            if let Figures::Transfer(transfer) = figures { Some(transfer.gbps) } else { None }
+        })
+    });
     let overviews = [
+        draw("Transfers of scattered blocks in Gb/s", transfers.collect(), Scale::FromZero),
         draw("Bandwidth in Gb/s", rates.collect(), Scale::FromZero),
         draw("Median latency in µs", medians.collect(), Scale::Logarithmic),
     ];
-    overviews.into_iter().chain(ops().map(tail)).flatten().collect()
+    overviews.into_iter().chain(ops().map(tail)).flatten().chain(sweeps::charts(rows)).collect()
 }
 
 fn section(rows: &[Row]) -> Section<'_> {

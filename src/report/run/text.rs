@@ -3,9 +3,9 @@
 use crate::machine::counters::Rise;
 use crate::measure::clock::ClockSource;
 use crate::measure::result::{End, RunResult};
-use crate::measure::row::{Figures, Loss, Method, Row, RowSettings};
+use crate::measure::row::{Distribution, Figures, Loss, Method, Probe, Row, RowSettings};
 use crate::plan::units::{show_number, show_size};
-use crate::plan::{Connect, Post, QpType, Route, TransportKind, Verify};
+use crate::plan::{Connect, Post, QpType, Route, Setting, TransportKind, Verify};
 use crate::report::{Cell, table};
 use crate::text::{count, printable};
 
@@ -15,7 +15,11 @@ const DEFAULT_PKEY: u16 = 0xffff;
 
 /// What was chosen, as labelled lines.
 pub fn facts(result: &RunResult) -> Vec<(&'static str, String)> {
-    let mut facts = vec![("client", describe(&result.local)), ("server", describe(&result.remote))];
+    let ends = result
+        .ends()
+        .into_iter()
+        .flat_map(|[client, server]| [("client", describe(client)), ("server", describe(server))]);
+    let mut facts = Vec::from_iter(ends);
     let path = [
         (result.transport == TransportKind::Tcp).then(|| "TCP baseline, not RDMA".to_owned()),
         result.local.link_layer.map(|layer| layer.to_string()),
@@ -67,15 +71,18 @@ fn labelled_lines(lines: Vec<(&str, String)>) -> String {
 pub fn title(row: &Row) -> String {
     let op = row.op.map(|op| op.to_string()).unwrap_or_default();
     let settings = &row.settings;
+    // What is swept stands in the table.
+    let fixed = |setting| settings.value_of(setting).filter(|_| !settings.swept.contains(&setting));
     let several =
-        |count: Option<u32>, noun: &str| count.filter(|count| *count > 1).map(|count| format!("{count} {noun}"));
+        |setting, noun: &str| fixed(setting).filter(|count| *count > 1).map(|count| format!("{count} {noun}"));
     let traffic = match &row.figures {
         Figures::Bw(_) => join([
             Some(format!("{op} bandwidth")),
             settings.bidir.then(|| "both ways at once".into()),
-            several(settings.qps, "queue pairs"),
-            several(settings.threads, "threads"),
-            settings.depth.map(|depth| format!("depth {depth}")),
+            several(Setting::Qps, "queue pairs"),
+            several(Setting::Threads, "threads"),
+            fixed(Setting::Depth).map(|depth| format!("depth {depth}")),
+            settings.rate_gbps.map(|gbps| format!("held to {} Gb/s", show_number(gbps))),
             (settings.verify == Some(Verify::Every)).then(|| "including the time of checking every message".into()),
         ]),
         Figures::Lat(latency) => {
@@ -87,10 +94,17 @@ pub fn title(row: &Row) -> String {
             };
             join([
                 Some(format!("{op} latency in µs, {method}")),
-                several(settings.qps, "queue pairs in turn"),
+                several(Setting::Qps, "queue pairs in turn"),
                 (settings.verify == Some(Verify::Every)).then(|| "cold after each check, and so higher".into()),
             ])
         }
+        Figures::Transfer(transfer) => join([
+            Some(format!(
+                "{op} of {} in µs, until the receiver knows",
+                count(transfer.blocks as usize, "scattered block")
+            )),
+            several(Setting::Qps, "queue pairs"),
+        ]),
         Figures::Reg(registration) => format!("registering in µs, route {}", registration.route),
     };
     join([
@@ -112,8 +126,10 @@ pub fn title(row: &Row) -> String {
 /// Whether two rows can stand in one table.
 pub fn alike(a: &Row, b: &Row) -> bool {
     let settings = |row: &Row| {
-        let RowSettings { bidir, qps, threads, depth, verify, .. } = row.settings;
-        (row.op, bidir, qps, threads, depth, verify)
+        let RowSettings { bidir, verify, ref swept, .. } = row.settings;
+        let fixed = [Setting::Qps, Setting::Threads, Setting::Depth]
+            .map(|setting| row.settings.value_of(setting).filter(|_| !swept.contains(&setting)));
+        (row.op, bidir, fixed, verify)
     };
     let figures_are_alike = match (&a.figures, &b.figures) {
         (Figures::Bw(a), Figures::Bw(b)) => {
@@ -121,6 +137,7 @@ pub fn alike(a: &Row, b: &Row) -> bool {
                 && a.line_rate_share.is_some() == b.line_rate_share.is_some()
         }
         (Figures::Lat(a), Figures::Lat(b)) => a.method == b.method,
+        (Figures::Transfer(a), Figures::Transfer(b)) => a.blocks == b.blocks,
         (Figures::Reg(a), Figures::Reg(b)) => a.route == b.route,
         _ => false,
     };
@@ -145,7 +162,20 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
     let loss = row.loss.map(|loss| loss.plus(row.reverse_loss.unwrap_or_default()));
     let lost = may_lose.then(|| ("lost", loss.map(|loss| loss.lost).into()));
     let mut cells = vec![("size", show_size(row.size).into())];
+    let settings = &row.settings;
+    cells.extend(
+        settings.swept.iter().map(|setting| ((*setting).into(), settings.value_of(*setting).map(u64::from).into())),
+    );
+    let spread = |us: &Distribution| {
+        let figures = [Some(us.min), Some(us.p50), us.p99, us.p99_9, Some(us.max), Some(us.mean), us.stdev];
+        ["min", "p50", "p99", "p99.9", "max", "mean", "stdev"].into_iter().zip(figures.map(Cell::from))
+    };
     match &row.figures {
+        Figures::Transfer(transfer) => {
+            cells.push(("Gb/s", transfer.gbps.into()));
+            cells.extend(spread(&transfer.transfer_us));
+            cells.extend([("transfers", transfer.samples.into()), ("payload check", check.into())]);
+        }
         Figures::Bw(bw) => {
             cells.push(("Gb/s", bw.gbps.into()));
             cells.extend(row.settings.bidir.then(|| ("reverse Gb/s", bw.reverse_gbps.into())));
@@ -161,14 +191,7 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
             cells.extend(lost.into_iter().chain([("payload check", check.into())]));
         }
         Figures::Lat(latency) => {
-            let us = &latency.latency_us;
-            cells.extend([
-                ("min", us.min.into()),
-                ("p50", us.p50.into()),
-                ("p99", us.p99.into()),
-                ("p99.9", us.p99_9.into()),
-            ]);
-            cells.extend([("max", us.max.into()), ("mean", us.mean.into()), ("stdev", us.stdev.into())]);
+            cells.extend(spread(&latency.latency_us));
             cells.push(("samples", latency.samples.into()));
             cells.extend(lost.into_iter().chain([("payload check", check.into())]));
         }
@@ -187,6 +210,31 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
         }
     }
     cells
+}
+
+/// The figures of a row that its table has no columns for.
+pub fn details(row: &Row) -> Vec<(&'static str, String)> {
+    let Figures::Bw(bandwidth) = &row.figures else { return Vec::new() };
+    let parts = bandwidth.per_nic.iter().map(|part| Some(format!("{} {}", part.nic.as_ref()?, show_number(part.gbps))));
+    let parts = (!bandwidth.per_nic.is_empty()).then(|| ("Gb/s by NIC", join(parts)));
+    parts.into_iter().chain(bandwidth.probe.as_ref().map(|probe| ("probe", describe_probe(probe)))).collect()
+}
+
+fn describe_probe(Probe { idle_us: idle, loaded_us, loaded_samples, p50_ratio, p99_ratio, .. }: &Probe) -> String {
+    let Some(loaded) = loaded_us else {
+        return format!(
+            "a read takes {} µs when idle, and none came back under the load; raise --duration",
+            show_number(idle.p50)
+        );
+    };
+    let compare = |idle: Option<f64>, loaded: Option<f64>, ratio: &Option<f64>| {
+        let [idle, loaded, ratio] = [idle?, loaded?, (*ratio)?].map(show_number);
+        Some(format!("{idle} µs idle, {loaded} loaded, {ratio} times"))
+    };
+    let median = compare(Some(idle.p50), Some(loaded.p50), p50_ratio).unwrap_or_default();
+    let tail = compare(idle.p99, loaded.p99, p99_ratio)
+        .unwrap_or(format!("needs 100 samples, and the load had {loaded_samples}"));
+    format!("a read's p50 {median}; p99 {tail}")
 }
 
 /// What a reader must know of how the row was measured.
@@ -220,6 +268,7 @@ pub fn row(rows: &[Row], at: usize) -> String {
         text = format!("\n{}\n{}", title(row), table::line(&names, &layout));
     }
     text += &table::line(&shown, &layout);
+    text.extend(details(row).iter().map(|(label, line)| format!("{label:>14}: {}\n", printable(line))));
     let is_new = |reason: &&String| !earlier.iter().any(|row| row.reasons.contains(reason));
     let mut reasons: Vec<String> = row.reasons.iter().filter(is_new).cloned().collect();
     if reasons.len() < row.reasons.len() {
@@ -234,8 +283,10 @@ pub fn row(rows: &[Row], at: usize) -> String {
 /// What each end's port counted and reported during the run, where there is anything.
 pub fn incidents(result: &RunResult) -> Vec<(&'static str, String)> {
     let of_end = |(label, end): (&'static str, &End)| {
+        let nic =
+            end.nic.as_ref().filter(|_| !result.per_nic.is_empty()).map_or(String::new(), |nic| format!("{nic}, "));
         let list = |what: &str, items: Vec<String>| {
-            (!items.is_empty()).then(|| (label, format!("{what}: {}", items.join(", "))))
+            (!items.is_empty()).then(|| (label, format!("{nic}{what}: {}", items.join(", "))))
         };
         let counters = end.counters.clone().unwrap_or_default();
         let of = |rise: &Rise| rise.of.map_or(String::new(), |sent| format!(" of {sent} sent"));
@@ -246,11 +297,17 @@ pub fn incidents(result: &RunResult) -> Vec<(&'static str, String)> {
             list("events", end.events.clone()),
         ]
     };
-    [("client", &result.local), ("server", &result.remote)].into_iter().flat_map(of_end).flatten().collect()
+    result
+        .ends()
+        .into_iter()
+        .flat_map(|[client, server]| [("client", client), ("server", server)])
+        .flat_map(of_end)
+        .flatten()
+        .collect()
 }
 
 pub fn footer(result: &RunResult) -> String {
-    let mut lines = incidents(result);
+    let mut lines = [super::sweeps::advice(&result.results), incidents(result)].concat();
     let missed = result.results.iter().filter(|row| !row.violations.is_empty()).count();
     if missed > 0 {
         lines.push(("limits", format!("FAIL: {missed} of {} missed one", count(result.results.len(), "row"))));

@@ -1,5 +1,6 @@
 //! One row, which both ends go through in step: connect, warm up, poison, measure, check.
 
+mod probe;
 mod report;
 
 use std::ops::Range;
@@ -7,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use self::probe::Prober;
 use super::endpoint::Endpoint;
 use super::monitor::PortMonitor;
 use crate::failure::fail;
@@ -54,6 +56,8 @@ impl From<anyhow::Error> for RowFailure {
 
 struct RowRun<'a, Q> {
     workers: Workers<'a, Q>,
+    /// The server only holds its end.
+    prober: Option<Prober<'a, Q>>,
     payload: &'a Payload,
     channel: &'a Channel,
     role: Role,
@@ -96,8 +100,16 @@ where
         shares_cpu: endpoint.shares_cpu,
         sleeps: endpoint.options.events,
     };
+    let cpus = &endpoint.claim.cpus[..];
+    let connect_probe = |probe: RowPlan| {
+        guarantees.check(&probe)?;
+        let payload = Payload::new(&endpoint.allocator, &probe, role)?;
+        let Connected { queues, granted } = transport.connect(&probe, &payload.buffer, channel)?;
+        anyhow::Ok(Prober::new(Workers::new(queues, probe, &cpus[cpus.len() - 1..], context), payload, granted))
+    };
     let mut run = RowRun {
-        workers: Workers::new(queues, *row, &endpoint.claim.cpus, context),
+        prober: row.probe_row().map(connect_probe).transpose()?,
+        workers: Workers::new(queues, *row, cpus, context),
         payload,
         channel,
         role,
@@ -120,6 +132,13 @@ where
 
 impl<Q: Queues> RowRun<'_, Q> {
     fn run(&mut self, granted: &Granted) -> Result<RowOutcome> {
+        // The server's queue pair is ready once it has spoken again.
+        if let Some(prober) = &mut self.prober {
+            take!(self.channel.exchange(Message::Ready)?, Message::Ready);
+            if self.role == Role::Client {
+                prober.measure_idle()?;
+            }
+        }
         self.exercise(None, &[Role::Client])?;
         // Warmed up together, each direction would learn a pace that depends on the other's luck.
         if self.row.bidir {
@@ -132,6 +151,9 @@ impl<Q: Queues> RowRun<'_, Q> {
             self.channel.send(Message::Round(None))?;
         } else {
             self.measure()?;
+            if let Some(prober) = self.prober.as_ref().filter(|_| self.row.verify != Verify::Off) {
+                self.check.mismatch = self.check.mismatch.take().or(prober.check()?.mismatch);
+            }
             if self.role == Role::Client && self.row.bidir && self.reverse().is_none() {
                 fail!(Protocol, "the server timed nothing");
             }
@@ -149,7 +171,7 @@ impl<Q: Queues> RowRun<'_, Q> {
         let has_figures =
             if self.row.test == Test::Bw { self.throughputs.0.messages } else { self.samples.count() } > 0;
         // What was sent says nothing until the peer has said how much of it arrived.
-        let is_known = self.row.test == Test::Lat || !self.row.counts_loss() || self.losses[0].is_some();
+        let is_known = self.row.test != Test::Bw || !self.row.counts_loss() || self.losses[0].is_some();
         (self.role == Role::Client && self.window.is_some() && has_figures && is_known).then(|| {
             let verified = self.check.mismatch.as_ref().map(|_| false);
             Row { cut_short: true, verified, ..self.report(granted) }
@@ -216,6 +238,10 @@ impl<Q: Queues> RowRun<'_, Q> {
         let length = match self.row.length {
             whole if self.row.verify != Verify::Every => (rounds == 0).then_some(whole),
             _ if check.mismatch.is_some() => None,
+            Length::Count(count) if self.row.test == Test::Transfer => (rounds < count).then_some(Length::Count(1)),
+            Length::Time(time) if self.row.test == Test::Transfer => {
+                (rounds == 0 || elapsed < time).then_some(Length::Count(1))
+            }
             Length::Count(count) => (messages < count).then(|| Length::Count(slots.min(count - messages))),
             Length::Time(time) => (rounds == 0 || elapsed < time).then(|| {
                 let fit = time.saturating_sub(elapsed).as_secs_f64() / self.pace.seconds_per_message;
@@ -326,6 +352,10 @@ impl<Q: Queues> RowRun<'_, Q> {
     }
 
     fn lead(&mut self, length: Option<Length>) -> Result<Option<Throughput>> {
+        if self.row.test == Test::Transfer {
+            let until = length.map_or(latency::WARM_UP, Until::from);
+            return self.workers.time_transfers(until, self.guarantees.ordered, &mut self.samples).map(|()| None);
+        }
         if self.row.test == Test::Lat {
             let part = if self.row.is_ping_pong() { LatencyRole::Lead } else { LatencyRole::Alone };
             let until = length.map_or(latency::WARM_UP, Until::from);
@@ -343,7 +373,11 @@ impl<Q: Queues> RowRun<'_, Q> {
         };
         let is_one_round = self.row.verify != Verify::Every;
         let window = self.send_window();
-        let (throughput, outcome) = self.workers.stream_until_error(window.goal(&self.row, length), &window);
+        let mut load = || self.workers.stream_until_error(window.goal(&self.row, length), &window);
+        let (throughput, outcome) = match (&mut self.prober, length) {
+            (Some(prober), Length::Time(time)) if self.role == Role::Client => prober.beside(time, load),
+            _ => load(),
+        };
         if is_one_round {
             self.throughputs.0 = throughput;
         }

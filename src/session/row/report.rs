@@ -1,9 +1,10 @@
 //! What a row has measured, as it is saved.
 
-use super::RowRun;
-use crate::measure::row::{Bandwidth, Figures, Latency, Method, Row, RowSettings};
+use super::{Prober, RowRun};
+use crate::measure::row::{Bandwidth, Figures, Latency, Method, Row, RowSettings, Transfer};
 use crate::measure::send_window::SendWindow;
 use crate::measure::workers::Throughput;
+use crate::plan::units::gbps;
 use crate::plan::{Notify, Test, Timing, Verify};
 use crate::transport::{Granted, Queues};
 
@@ -32,11 +33,14 @@ impl<Q: Queues> RowRun<'_, Q> {
             service_level: granted.service_level,
             pkey: granted.pkey,
             flow_labels: granted.flow_labels.clone(),
+            rate_gbps: row.rate.map(|rate| gbps(rate * row.size as f64, 1.0)),
+            swept: Vec::new(),
             min_dip_seconds: row.min_dip.map(|time| time.as_secs_f64()),
             verify: Some(row.verify),
         };
         let figures = match self.row.test {
             Test::Bw => Figures::Bw(self.bandwidth(&window)),
+            Test::Transfer => Figures::Transfer(self.transfer()),
             _ => Figures::Lat(self.latency()),
         };
         let mut row = Row::new(Some(self.row.op), self.row.size, figures, settings);
@@ -75,9 +79,17 @@ impl<Q: Queues> RowRun<'_, Q> {
             off_cpu_seconds: longest(|window| window.off_cpu_seconds).filter(|_| !self.workers.context.sleeps),
             cpu_percent: (self.row.verify != Verify::Every).then_some(100.0 * forward.cpus_busy),
             starved_seconds: longest(|window| window.starved_seconds),
+            probe: self.prober.as_ref().and_then(Prober::figures).map(Box::new),
             round_trip_seconds: self.pace.long_round_trip(),
             ..Bandwidth::default()
         }
+    }
+
+    fn transfer(&self) -> Transfer {
+        let blocks = self.row.blocks.unwrap_or(0);
+        let transfer_us = self.workers.latency(&self.samples).expect("a round takes at least one sample");
+        let gbps = gbps(f64::from(blocks) * self.row.size as f64, transfer_us.mean / 1e6);
+        Transfer { blocks, samples: self.samples.count(), gbps, transfer_us }
     }
 
     fn latency(&self) -> Latency {

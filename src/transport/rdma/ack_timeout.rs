@@ -16,7 +16,7 @@ const LONGEST: Duration = Duration::from_secs(1);
 
 /// Long enough for what `row` can queue on the path, and short enough that the retries end within `timeout`.
 pub fn choose(row: &RowPlan, rate_gbps: Option<f64>, timeout: Duration) -> AckTimeout {
-    let messages = if row.test == Test::Bw { u64::from(row.qps) * u64::from(row.depth()) } else { 1 };
+    let messages = if row.test != Test::Lat { u64::from(row.qps) * u64::from(row.depth()) } else { 1 };
     let bits = 8.0 * (messages * row.size).min(MOST_BYTES_ON_PATH) as f64;
     let queued =
         rate_gbps.and_then(|gbps| Duration::try_from_secs_f64(bits / (gbps * 1e9 * SLOWEST_SHARE_OF_RATE)).ok());

@@ -35,9 +35,10 @@ pub fn config(row: &RowPlan, role: Role, options: &PathOptions, device: &Device,
     Ok(QpConfig {
         qp_type: row.qp_type,
         opcode: opcode(row),
+        notifies: row.test == Test::Transfer && row.notify.is_some(),
         posting,
         events: options.events,
-        service_level: options.service_level.unwrap_or(0),
+        service_level: row.class.service_level.or(options.service_level).unwrap_or(0),
         qps: row.qps,
         threads: row.threads,
         depth: row.depth(),
@@ -60,9 +61,9 @@ fn check_direct(device: &Device, row: &RowPlan) -> Result<()> {
 fn usual_inline(row: &RowPlan, device: &Device, posting: Posting) -> u32 {
     match row.test {
         _ if posting == Posting::Direct => DIRECT_INLINE,
-        Test::Bw if device.is_mlx5 && row.qp_type != QpType::Ud => MLX5_BANDWIDTH_INLINE,
+        Test::Bw | Test::Transfer if device.is_mlx5 && row.qp_type != QpType::Ud => MLX5_BANDWIDTH_INLINE,
         // Broadcom's provider pushes each inline request to the NIC alone, which undoes batching.
-        Test::Bw => 0,
+        Test::Bw | Test::Transfer => 0,
         _ if device.efa.is_some() => EFA_INLINE,
         _ if row.qp_type == QpType::Ud => DATAGRAM_LATENCY_INLINE,
         _ if row.op.needs().addresses_peer => WRITE_LATENCY_INLINE,
@@ -72,6 +73,7 @@ fn usual_inline(row: &RowPlan, device: &Device, posting: Posting) -> u32 {
 
 fn opcode(row: &RowPlan) -> Opcode {
     match (row.op, row.notify) {
+        (Op::Write, _) if row.test == Test::Transfer => Opcode::Write,
         (Op::Write, Some(Notify::Immediate)) => Opcode::WriteWithImmediate,
         (Op::Write, Some(Notify::Poll) | None) => Opcode::Write,
         (Op::Read, _) => Opcode::Read,

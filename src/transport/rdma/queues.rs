@@ -86,6 +86,7 @@ impl RdmaQueues {
                     size: 0,
                     batching: Batching::SINGLE,
                     layout,
+                    scatter: row.scatter(layout.slots),
                     first_count: row.first_count(),
                     steady: None,
                 },
@@ -284,6 +285,10 @@ impl Queues for RdmaQueues {
     #[inline]
     fn received(&self) -> u64 {
         self.received
+    }
+
+    fn post_notice(&mut self, queue: usize) -> Result<()> {
+        self.requests[queue].notify().map_err(|error| refused("request", &error))
     }
 
     fn received_on(&self, queue: usize) -> u64 {

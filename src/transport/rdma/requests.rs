@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::plan::{Batching, Layout};
+use crate::plan::{Batching, Layout, Scatter};
 use crate::verbs::{Connection, MrKeys, Opcode, SendQueue, Shape, WorkId};
 
 /// A queue pair's slots in the peer's buffer.
@@ -20,6 +20,7 @@ pub struct Stream {
     pub size: u32,
     pub batching: Batching,
     pub layout: Layout,
+    pub scatter: Option<Scatter>,
     /// What each word that a compare-and-swap works on holds at first.
     pub first_count: u64,
     /// The batches of a ring in which no request changes from one lap to the next, but for the signal at a batch's end.
@@ -85,8 +86,10 @@ impl Requests {
     #[inline]
     fn aim(&mut self, at: usize, place: &mut Place, stream: &Stream) {
         let Place { slot, lap } = *place;
-        let offset = slot * stream.layout.stride;
-        self.queue.aim(at, self.local + offset, self.remote.keys.locate(self.remote.start + offset));
+        let [source, target] = stream.scatter.map_or([slot; 2], |scatter| scatter.places(slot));
+        let [local, remote] = if stream.opcode == Opcode::Read { [target, source] } else { [source, target] };
+        let stride = stream.layout.stride;
+        self.queue.aim(at, self.local + local * stride, self.remote.keys.locate(self.remote.start + remote * stride));
         if stream.opcode == Opcode::CompareSwap {
             self.queue.expect(at, stream.first_count.wrapping_add(lap));
         }
@@ -120,6 +123,10 @@ impl Requests {
             self.settle(stream);
         }
         Ok(())
+    }
+
+    pub fn notify(&mut self) -> io::Result<()> {
+        self.queue.notify(self.remote.keys.locate(self.remote.start), WorkId::of_requests(self.own, 1))
     }
 
     /// Posts batches of a steady ring, and signals a batch's end where the batching is longer than that.

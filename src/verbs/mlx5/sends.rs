@@ -70,7 +70,7 @@ impl Sends {
     }
 
     /// # Safety
-    /// `request` is a well-formed write, read or send with one scatter entry.
+    /// `request` is a well-formed write, read or send that points at a scatter entry.
     pub unsafe fn build(&self, request: &ibv_send_wr) -> Prebuilt {
         let (opcode, has_remote) = match request.opcode {
             IBV_WR_RDMA_WRITE => (MLX5_OPCODE_RDMA_WRITE, true),
@@ -95,7 +95,7 @@ impl Sends {
             words[end] = (MLX5_INLINE_SEG | entry.length).to_be();
             built.inline = (entry.addr as usize, end + 1);
             end += 1 + entry.length.div_ceil(4) as usize;
-        } else {
+        } else if request.num_sge > 0 {
             words[end..][..SEGMENT_WORDS].copy_from_slice(&data_segment(entry));
             end += SEGMENT_WORDS;
         }

@@ -3,6 +3,7 @@
 use crate::cluster::evidence::Evidence;
 use crate::cluster::launch::gres;
 use crate::cluster::limits::ClusterLimits;
+use crate::cluster::traffic::matrix;
 use crate::cluster::verdict::Acceptance;
 use crate::cluster::{hosts, journal, judge};
 use crate::fabric::graph::Graph;
@@ -25,6 +26,7 @@ pub fn parse(name: &str, bytes: &[u8]) {
     match name {
         "topology" => topology(&text),
         "cabling" => drop(cabling::read(&text)),
+        "matrix" => drop(matrix::read(&text)),
         "hosts" => {
             let mut list = hosts::HostList::default();
             _ = list.add(&text).map(|()| hosts::compress(list.hosts().iter().map(String::as_str)));

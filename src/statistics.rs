@@ -38,15 +38,15 @@ pub fn fair_shares(flows: &[Vec<usize>], capacities: &[f64]) -> Vec<f64> {
         let mut open = vec![0_u32; left.len()];
         let rising = || (0..flows.len()).filter(|flow| rates[*flow].is_infinite());
         rising().flat_map(|flow| &flows[flow]).for_each(|link| open[*link] += 1);
-        let shares =
-            (0..left.len()).filter(|link| open[*link] > 0).map(|link| (link, left[link] / f64::from(open[link])));
-        let Some((full, share)) = shares.filter(|(_, share)| share.is_finite()).min_by(|a, b| a.1.total_cmp(&b.1))
-        else {
+        let shares: Vec<f64> = left.iter().zip(open).map(|(left, open)| left / f64::from(open)).collect();
+        let Some(level) = shares.iter().copied().filter(|share| share.is_finite()).reduce(f64::min) else {
             return rates;
         };
-        for flow in Vec::from_iter(rising().filter(|flow| flows[*flow].contains(&full))) {
-            rates[flow] = share;
-            flows[flow].iter().for_each(|link| left[*link] -= share);
+        // Links that fill together are taken together, or thousands of like ones would each need a pass.
+        let is_full = |link: &usize| shares[*link] <= level + level.abs() * 1e-9;
+        for flow in Vec::from_iter(rising().filter(|flow| flows[*flow].iter().any(is_full))) {
+            rates[flow] = level;
+            flows[flow].iter().for_each(|link| left[*link] -= level);
         }
     }
 }

@@ -4,7 +4,7 @@
 mod answers;
 pub mod fat_tree;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -267,6 +267,17 @@ fn counters(defects: &[Defect], on_wire: bool) -> Vec<Counter> {
     defects.iter().filter_map(rise).flat_map(at_both).collect()
 }
 
+/// Senders that would bring more than a receiver's port carries get less.
+fn share_receivers(flows: &[Flow], readings: &mut [Reading]) {
+    let mut offered: HashMap<usize, f64> = HashMap::new();
+    for (flow, reading) in flows.iter().zip(&*readings) {
+        *offered.entry(flow.to).or_default() += reading.gbps.unwrap_or(0.0);
+    }
+    for (flow, reading) in flows.iter().zip(readings) {
+        reading.gbps.iter_mut().for_each(|gbps| *gbps *= (HEALTHY_GBPS / offered[&flow.to]).min(1.0));
+    }
+}
+
 impl Testbed for Simulation {
     fn survey(&mut self, journal: &mut Journal) -> Result<()> {
         for host in (0..self.hosts).filter(|host| self.is_started(*host)) {
@@ -311,14 +322,24 @@ impl Testbed for Simulation {
         let queue_pairs = if round.stage == Stage::Load { 16 } else { 4 };
         let demand = |flow: &Flow| Demand { from: ends(flow)[0], to: ends(flow)[1], label: flow.label, queue_pairs };
         let began = Instant::now();
+        let noise = Random(self.random.0);
         let deliveries = self
             .tree
             .as_ref()
             .map(|tree| tree.carry(&round.flows.iter().map(demand).collect::<Vec<_>>(), &mut self.random));
         self.simulating += began.elapsed();
-        for (index, flow) in round.flows.iter().enumerate() {
+        let measure = |(index, flow): (usize, &Flow)| {
             let [from, to] = ends(flow);
-            let mut reading = self.measure(from, to, flow, round, deliveries.as_ref().map(|all| all[index]));
+            self.measure(from, to, flow, round, deliveries.as_ref().map(|all| all[index]))
+        };
+        let mut readings: Vec<Reading> = round.flows.iter().enumerate().map(measure).collect();
+        if matches!(round.stage, Stage::Incast | Stage::IncastAlone) {
+            share_receivers(&round.flows, &mut readings);
+            // What a seed gives after a run does not depend on whether that had incasts.
+            self.random = noise;
+        }
+        for ((index, flow), mut reading) in round.flows.iter().enumerate().zip(readings) {
+            let [from, to] = ends(flow);
             (self.accident)(from, to, round.stage, self.rounds, &mut reading);
             let times = reading.error.is_none().then_some(Times { barrier: started, started, ended });
             journal.record(Measurement::new(fleet, round, index, times, reading));

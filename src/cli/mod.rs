@@ -16,6 +16,7 @@ mod perftest;
 mod report;
 mod run_flags;
 mod server;
+mod traffic;
 mod watcher;
 
 use std::process::ExitCode;
@@ -52,6 +53,8 @@ enum Command {
     Doctor(doctor::Flags),
     /// Test every NIC of a cluster and name the bad parts
     Accept(Box<accept::Flags>),
+    /// Run many flows at once among a cluster's hosts, as jobs do
+    Traffic(Box<traffic::Flags>),
     /// Show a saved result in another format, or judge it anew
     Report(report::Flags),
     /// Stand in for one of perftest's programs, with its flags, its text and its handshake
@@ -83,6 +86,7 @@ fn run() -> anyhow::Result<Status> {
         Command::Copy(flags) => copy::run(flags),
         Command::Doctor(flags) => doctor::run(flags),
         Command::Accept(flags) => accept::run(*flags),
+        Command::Traffic(flags) => traffic::run(*flags),
         Command::Report(flags) => report::run(flags),
         Command::Generate(flags) => generate::run(flags, Command::command()),
         Command::Agent(flags) => agent::run(flags),

@@ -1,9 +1,9 @@
-//! The flags of the queues and of the path, which the runs and `accept` share.
+//! The flags of the queues and of the path, and of a probe, which several commands share.
 
 use std::time::Duration;
 
 use crate::plan::units::{Counts, FlowLabels, parse_counts, parse_duration, parse_flow_labels, parse_size};
-use crate::plan::{Connect, Post, QpType, Setting};
+use crate::plan::{Class, Connect, Post, QpType, Setting};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Queues")]
@@ -86,4 +86,23 @@ pub struct PathFlags {
     /// [default: 268ms to 1s, by what is queued]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub ack_timeout: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+pub struct ProbeFlags {
+    /// Also time small reads on a queue pair of their own, when idle and under the load
+    #[arg(long)]
+    probe: bool,
+    /// The probe's traffic class [default: --tclass]
+    #[arg(long, value_name = "BYTE", requires = "probe")]
+    probe_tclass: Option<u8>,
+    /// The probe's service level [default: --sl]
+    #[arg(long, value_name = "LEVEL", requires = "probe")]
+    probe_sl: Option<u8>,
+}
+
+impl ProbeFlags {
+    pub fn class(&self) -> Option<Class> {
+        self.probe.then_some(Class { traffic_class: self.probe_tclass, service_level: self.probe_sl })
+    }
 }

@@ -9,6 +9,7 @@ use super::limit_flags::LimitFlags;
 use super::output_flags::OutputFlags;
 use crate::cluster::evidence::Evidence;
 use crate::cluster::limits::ClusterLimits;
+use crate::cluster::traffic::result::TrafficResult;
 use crate::cluster::verdict::Acceptance;
 use crate::cluster::{cabling, hosts, journal, judge};
 use crate::doctor::Diagnosis;
@@ -17,8 +18,8 @@ use crate::failure::{Status, fail, failure};
 use crate::files::read_text;
 use crate::measure::copy::CopyResult;
 use crate::measure::result::RunResult;
-use crate::plan::Test;
 use crate::plan::units::parse_gbps;
+use crate::plan::{Limits, Test};
 use crate::report::Report;
 use crate::report::json::{self, Head};
 
@@ -46,10 +47,10 @@ pub struct Flags {
     /// For a cluster: hold its NICs' switch ports against this plan, as `accept --cabling` does
     #[arg(long, value_name = "FILE")]
     cabling: Option<PathBuf>,
-    /// For a run of `client` or `loopback`: the least bandwidth, in each direction
+    /// For a run: the least bandwidth, in each direction; for traffic, of each flow
     #[arg(long, value_name = "GBPS", value_parser = parse_gbps, help_heading = "Limits")]
     min_gbps: Option<f64>,
-    /// For a run: the least bandwidth of the worst interval
+    /// For a run or traffic: the least bandwidth of the worst interval
     #[arg(long, value_name = "GBPS", value_parser = parse_gbps, help_heading = "Limits")]
     min_interval_gbps: Option<f64>,
     #[command(flatten)]
@@ -65,6 +66,9 @@ pub fn run(flags: Flags) -> Result<Status> {
             fail!(Usage, "--cabling needs a result of `accept`, and this is of kind {kind:?}")
         }
         RunResult::KIND if !flags.limits.need_a_cluster() => flags.show(&saved, flags.judge_run(saved.body()?)?),
+        TrafficResult::KIND if !flags.limits.need_a_cluster() => {
+            flags.show(&saved, flags.judge_traffic(saved.body()?)?)
+        }
         Acceptance::KIND | journal::KIND if of_a_run => {
             fail!(Usage, "a cluster's limits are --expect-gbps and --fail-percent")
         }
@@ -96,12 +100,28 @@ impl Flags {
                 fail!(Usage, "a limit covers no row, because the run has no {test} test");
             }
         }
-        run.limits.min_gbps = self.min_gbps.or(run.limits.min_gbps);
-        run.limits.min_interval_gbps = self.min_interval_gbps.or(run.limits.min_interval_gbps);
-        run.limits.max_latency_us = max_latency_us.or(run.limits.max_latency_us);
+        run.limits = self.over(run.limits);
         run.results.iter_mut().for_each(|row| row.judge(&run.limits));
         Ok(run)
     }
+
+    fn judge_traffic(&self, mut traffic: TrafficResult) -> Result<TrafficResult> {
+        if self.limits.max_latency_us().is_some() && traffic.probe.is_none() {
+            fail!(Usage, "--max-latency covers nothing, because the traffic had no --probe");
+        }
+        traffic.limits = self.over(traffic.limits);
+        traffic.judge();
+        Ok(traffic)
+    }
+
+    fn over(&self, limits: Limits) -> Limits {
+        Limits {
+            min_gbps: self.min_gbps.or(limits.min_gbps),
+            min_interval_gbps: self.min_interval_gbps.or(limits.min_interval_gbps),
+            max_latency_us: self.limits.max_latency_us().or(limits.max_latency_us),
+        }
+    }
+
     fn show<R: Report>(&self, saved: &Saved, body: R) -> Result<Status> {
         let mut output = self.output.open::<R>()?;
         output.head = Head { kind: R::KIND.into(), ..saved.head.clone() };

@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::Result;
 use backends::Kind;
 
-use super::path_flags::{PathFlags, TuningFlags};
+use super::path_flags::{PathFlags, ProbeFlags, TuningFlags};
 use crate::machine::cpus::parse_list;
 use crate::plan::units::{Sizes, parse_duration, parse_gbps, parse_sizes};
 use crate::plan::{
-    Class, Length, Limits, Memory, NicChoice, Notify, Op, PathOptions, Placement, Plan, Register, Setting, Sweep, Test,
+    Length, Limits, Memory, NicChoice, Notify, Op, PathOptions, Placement, Plan, Register, Setting, Sweep, Test,
     TransportKind, Tuning, Verify,
 };
 use crate::session::several::{self, Nics};
@@ -60,15 +60,8 @@ struct What {
     /// Send no faster than this, in each direction
     #[arg(long, value_name = "GBPS", value_parser = parse_gbps)]
     rate: Option<f64>,
-    /// Also time small reads on a queue pair of their own, when idle and under the load
-    #[arg(long)]
-    probe: bool,
-    /// The probe's traffic class [default: --tclass]
-    #[arg(long, value_name = "BYTE", requires = "probe")]
-    probe_tclass: Option<u8>,
-    /// The probe's service level [default: --sl]
-    #[arg(long, value_name = "LEVEL", requires = "probe")]
-    probe_sl: Option<u8>,
+    #[command(flatten)]
+    probe: ProbeFlags,
     /// How long each row is measured [default: 250ms, and 2s with --probe]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     duration: Option<Duration>,
@@ -166,14 +159,15 @@ impl RunFlags {
         let [threads, qps, depth, batch] =
             [Setting::Threads, Setting::Qps, Setting::Depth, Setting::Batch].map(|it| tuning.single(it));
         let nics = Nics { local: std::mem::take(&mut ends.nic), peer: std::mem::take(&mut ends.peer_nic) };
-        let is_of_load = nics.may_be_several() || what.probe || what.rate.is_some();
+        let is_of_load = nics.may_be_several() || what.probe.class().is_some() || what.rate.is_some();
         let tests = match what.test.is_empty() {
             true if what.blocks.is_some() => vec![Test::Transfer],
             true if is_of_load => vec![Test::Bw],
             true => vec![Test::Bw, Test::Lat],
             false => what.test,
         };
-        let duration = what.duration.unwrap_or(if what.probe { PROBE_DURATION } else { USUAL_DURATION });
+        let duration =
+            what.duration.unwrap_or(if what.probe.class().is_some() { PROBE_DURATION } else { USUAL_DURATION });
         let (local, peer) = ends.placements();
         let any_op = what.op.is_empty();
         let mut ops = Vec::from_iter(any_op.then_some(Op::Write));
@@ -214,7 +208,7 @@ impl RunFlags {
                 min_dip: limits.min_dip,
                 rate_gbps: what.rate,
                 blocks: what.blocks,
-                probe: what.probe.then_some(Class { traffic_class: what.probe_tclass, service_level: what.probe_sl }),
+                probe: what.probe.class(),
                 lists: tuning.lists(),
             }],
             limits: Limits {

@@ -34,6 +34,9 @@ pub struct Evidence {
     /// The flows that were run to judge the links between switches.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub link_measurements: Vec<Measurement>,
+    /// The flows of the incasts. Those of one round and one receiver belong together.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub incast_measurements: Vec<Measurement>,
     /// Null in the results of release 0.1.0.
     pub fabric: Option<FabricRecord>,
     /// The rows of `--cabling`.
@@ -69,6 +72,9 @@ pub struct OpenFinding {
     /// Counters of the switches or of FEC showed it, and must be read again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_counters: bool,
+    /// An incast showed it, and its NICs must receive another.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_incast: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -86,16 +92,20 @@ words! {
         Soak,
         /// With no other traffic on either host.
         Retest,
-/// Flows that are meant to share a link, which shows whether they keep to their paths.
-Sharing,
-/// Flows that share no link.
-Links,
-/// With no other traffic on the switches of its path.
-Alone,
-/// As many flows as a leaf's uplinks should carry.
-Load,
-LinkSoak,
-}
+        /// Flows that are meant to share a link, which shows whether they keep to their paths.
+        Sharing,
+        /// Flows that share no link.
+        Links,
+        /// With no other traffic on the switches of its path.
+        Alone,
+        /// As many flows as a leaf's uplinks should carry.
+        Load,
+        LinkSoak,
+        /// Several senders to one receiver.
+        Incast,
+        /// The same, or one of those senders, with no other traffic on their hosts or their paths.
+        IncastAlone,
+    }
 }
 
 /// One direction between two NICs, or one NIC in loopback. `from` posts the requests.
@@ -216,8 +226,11 @@ impl Evidence {
     }
 
     pub fn add(&mut self, measurement: Measurement) {
-        if measurement.stage.is_of_links() { &mut self.link_measurements } else { &mut self.measurements }
-            .push(measurement);
+        match measurement.stage {
+            Stage::Incast | Stage::IncastAlone => self.incast_measurements.push(measurement),
+            stage if stage.is_of_links() => self.link_measurements.push(measurement),
+            _ => self.measurements.push(measurement),
+        }
     }
 
     /// The hosts with a NIC of the fabric that cannot write.

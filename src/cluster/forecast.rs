@@ -56,6 +56,12 @@ impl Forecast {
             stages.push(usual(Stage::Links, ROUNDS_ON_LINKS));
         }
         stages.extend(settings.soak_seconds.map(|seconds| step(Round::of_soak(seconds, few.max(1), Vec::new()), few)));
+        if settings.has_incast() && hosts.len() > 2 {
+            stages.push(step(
+                Round::of_incast(Stage::Incast, &settings, Vec::new()),
+                hosts.len().min(schedule::INCAST_GROUP),
+            ));
+        }
         let expected_seconds = stages.iter().map(|step| step.seconds).sum();
         Self { hosts, launcher, settings, stages, expected_seconds }
     }

@@ -21,7 +21,7 @@ const QPS_OF_A_MEMBER: u32 = 8;
 /// With so many, a RoCE flow that loads a leaf is hashed to every uplink. On InfiniBand they would all go one way.
 const QPS_OF_A_LOAD: u32 = 16;
 /// The same as a server allows by default.
-const MAX_BUFFER_BYTES: u64 = 16 << 30;
+pub(super) const MAX_BUFFER_BYTES: u64 = 16 << 30;
 
 /// What every flow of a job sends.
 pub struct FlowTraffic {
@@ -74,12 +74,7 @@ impl Job {
     /// Refuses what a run of `client` would refuse.
     pub fn new(settings: &Settings, round: &Round, fleet: &Fleet, timeout: Duration) -> Result<Self> {
         let end = |nic: usize, flow: &Flow| {
-            let accelerator = flow.gpu_at(fleet, nic).map(|gpu| Accelerator::Index(gpu.index));
-            let nic = &fleet.nics[nic];
-            let placement = Placement {
-                nic: nic.port.as_ref().map(|port| port.choice()),
-                ..settings.placement(Memory { kind: flow.memory, accelerator })
-            };
+            let (placement, nic) = (placement(settings, fleet, flow, nic), &fleet.nics[nic]);
             FlowEnd { host: nic.host, placement, bond_members: nic.port.as_ref().and_then(|port| port.bond_members) }
         };
         let is_hashed = |flow: &Flow| fleet.rails[fleet.nics[flow.from].rail].link_layer != Some(LinkLayer::InfiniBand);
@@ -108,6 +103,13 @@ impl Job {
         }
         plan
     }
+}
+
+/// Of the end of `flow` at `nic`.
+pub fn placement(settings: &Settings, fleet: &Fleet, flow: &Flow, nic: usize) -> Placement {
+    let accelerator = flow.gpu_at(fleet, nic).map(|gpu| Accelerator::Index(gpu.index));
+    let nic = fleet.nics[nic].port.as_ref().map(|port| port.choice());
+    Placement { nic, ..settings.placement(Memory { kind: flow.memory, accelerator }) }
 }
 
 /// Refuses settings that no job could run with, before any host is asked.

@@ -60,7 +60,8 @@ impl Journal {
         let earlier = evidence.earlier_measurements.iter().map(Cow::Borrowed).map(Entry::EarlierMeasurement);
         let earlier = earlier.chain(evidence.open_findings.iter().map(Cow::Borrowed).map(Entry::OpenFinding));
         let earlier = earlier.chain(evidence.fabric.iter().map(Cow::Borrowed).map(Entry::Fabric));
-        let earlier = earlier.chain(evidence.link_measurements.iter().map(Cow::Borrowed).map(Entry::Measurement));
+        let kept = evidence.link_measurements.iter().chain(&evidence.incast_measurements);
+        let earlier = earlier.chain(kept.map(Cow::Borrowed).map(Entry::Measurement));
         let earlier = earlier.chain(evidence.cabling.iter().map(Cow::Borrowed).map(Entry::Cabling));
         write_line(&mut file, head)?;
         for entry in [plan].into_iter().chain(known.map(Cow::Borrowed).map(Entry::Host)).chain(earlier) {

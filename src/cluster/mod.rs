@@ -1,4 +1,4 @@
-//! Accepting a cluster.
+//! Accepting a cluster, and running [`traffic`] on one.
 //!
 //! A [`campaign`] turns the [`schedule`] into [`job`]s, which the [`coordinator`] runs through an [`agent`] on each
 //! host, and gathers [`evidence`], of which the switches' part comes from [`discovery`].
@@ -27,6 +27,7 @@ pub mod schedule;
 mod secret;
 pub mod settings;
 pub mod survey;
+pub mod traffic;
 mod uplinks;
 pub mod verdict;
 pub mod wiring;

@@ -1,7 +1,7 @@
 //! What the coordinator and an agent say to each other: a line of JSON at a time, behind a mark.
 //!
 //! The two are one release. A job goes `Listen`, `Listening`, `Connect`, then `Ready` and `Start` for each row,
-//! `Measured`, and last `End` and `Ended`.
+//! `Measured`, and last `End` and `Ended`. The ranks of a pattern get `Open` and then each `Step`, and end alike.
 
 use std::net::SocketAddr;
 use std::ops::Range;
@@ -14,8 +14,9 @@ use super::question::Question;
 use super::secret::Secret;
 use super::settings::kind_name;
 use crate::plan::{Placement, Plan};
+use crate::session::mesh::{Answer, RankPlan, Step};
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// What is not behind this mark is a login banner or the like.
 const MARK: &str = "@rdma-gpu-bench@";
@@ -25,7 +26,7 @@ pub const SURVEY_TIMEOUT: Duration = Duration::from_secs(240);
 /// No two flows of a run have the same.
 pub type FlowId = usize;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Order {
     Survey {
@@ -54,6 +55,15 @@ pub enum Order {
     /// Every flow that is ready starts its row at this time of the host's monotonic clock.
     Start {
         at: Duration,
+    },
+    /// Be a rank of a pattern. It counts as a flow.
+    Open {
+        rank: FlowId,
+        plan: Box<RankPlan>,
+    },
+    Step {
+        rank: FlowId,
+        step: Step,
     },
     /// Stop whatever is left of the job.
     End,
@@ -85,6 +95,10 @@ pub enum Reply {
     Measured {
         flow: FlowId,
         result: FlowResult,
+    },
+    Answered {
+        rank: FlowId,
+        answer: Answer,
     },
     /// One end of the flow crashed or could not start.
     Broken {

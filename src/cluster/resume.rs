@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::evidence::{Evidence, Host, Measurement, NicId, Side};
 use super::judge;
+use super::judge::rules::incast::receiving_side;
 use super::limits::ClusterLimits;
 use super::schedule::PARTNERS;
 use super::verdict::{Acceptance, Grade, NicVerdict};
@@ -56,7 +57,10 @@ impl ResumeState {
         let is_fabric_in_doubt = !loose.is_empty() || earlier.evidence.error.is_some();
         let mates = leaf_mates(&earlier, &open);
         let partners: HashSet<&String> = partners.into_iter().chain(&mates).collect();
-        let Evidence { settings, mut hosts, mut fabric, mut link_measurements, cabling, .. } = earlier.evidence;
+        let Evidence {
+            settings, mut hosts, mut fabric, mut link_measurements, mut incast_measurements, cabling, ..
+        } = earlier.evidence;
+        incast_measurements.retain(|it| !stale.contains(it.end(receiving_side(settings.op()))));
         let says_nothing_of_its_nics = |it: &Measurement| it.reading.error.is_none() && it.reading.counters.is_empty();
         link_measurements.retain(|it| is_kept(&it) || says_nothing_of_its_nics(it));
         if is_fabric_in_doubt {
@@ -75,6 +79,7 @@ impl ResumeState {
             open_findings,
             fabric,
             link_measurements,
+            incast_measurements,
             cabling,
             ..Evidence::default()
         };

@@ -1,4 +1,4 @@
-//! Who measures with whom, and when. No NIC has two flows in one round.
+//! Who measures with whom, and when. No NIC has two flows in one round, but for the receiver of an incast.
 
 use std::collections::HashSet;
 
@@ -13,6 +13,10 @@ use crate::plan::Test;
 
 /// With three, a NIC that meets one bad partner still has two good ones.
 pub const PARTNERS: usize = 3;
+/// A receiver and three senders. Two show a lack of flow control, and each one more costs a round.
+pub const INCAST_GROUP: usize = 4;
+/// A collapse is gross, and shows within milliseconds.
+const LONGEST_INCAST_SECONDS: f64 = 1.0;
 /// An allowance for connecting, warming up and checking the payload.
 const SETUP_SECONDS: f64 = 1.0;
 
@@ -63,6 +67,14 @@ impl Round {
     pub fn of_soak(seconds: f64, rounds: usize, flows: Vec<Flow>) -> Self {
         let seconds = seconds / rounds as f64;
         Self { stage: Stage::Soak, tests: vec![Test::Bw], seconds, flows, paths: Vec::new(), number: 0 }
+    }
+
+    pub fn of_incast(stage: Stage, settings: &Settings, flows: Vec<Flow>) -> Self {
+        Self {
+            tests: vec![Test::Bw],
+            seconds: settings.seconds.min(LONGEST_INCAST_SECONDS),
+            ..Self::new(stage, settings, flows)
+        }
     }
 
     pub fn expected_seconds(&self) -> f64 {
@@ -121,6 +133,12 @@ pub fn spread_pairs(nics: &[usize], partners: usize, shift: usize) -> Vec<(usize
     (0..partners)
         .flat_map(|index| among(nics, &matching(nics.len(), (index * turns / partners + shift) % turns)))
         .collect()
+}
+
+/// As few runs of neighbours as hold at most `most` each, which differ by one at most.
+pub fn even_groups(nics: &[usize], most: usize) -> impl Iterator<Item = &[usize]> {
+    let groups = nics.len().div_ceil(most);
+    (0..groups).map(move |group| &nics[group * nics.len() / groups..(group + 1) * nics.len() / groups])
 }
 
 fn ordered(a: usize, b: usize) -> (usize, usize) {

@@ -35,6 +35,9 @@ pub struct Settings {
     pub excluded_nics: Vec<String>,
     pub all_pairs: bool,
     pub cross_rail: bool,
+    /// Results from before there was that stage do not say.
+    #[serde(default = "had_no_incast")]
+    pub no_incast: bool,
     pub soak_seconds: Option<f64>,
 }
 
@@ -82,6 +85,7 @@ impl Default for Settings {
             excluded_nics: Vec::new(),
             all_pairs: false,
             cross_rail: false,
+            no_incast: false,
             soak_seconds: None,
         }
     }
@@ -110,6 +114,12 @@ impl Settings {
 
     pub fn measures_bandwidth(&self) -> bool {
         self.tests.contains(&Test::Bw)
+    }
+
+    /// A transport that may lose messages has no flow control to answer for.
+    pub fn has_incast(&self) -> bool {
+        let fills_a_port = !self.op().needs().is_atomic && self.measures_bandwidth();
+        !self.no_incast && fills_a_port && self.traffic.qp_type.unwrap_or_default().is_reliable()
     }
 
     /// A latency is that of both ways.
@@ -173,6 +183,10 @@ impl Settings {
             ..Placement::default()
         }
     }
+}
+
+fn had_no_incast() -> bool {
+    true
 }
 
 fn exactly(seconds: f64) -> Option<Duration> {

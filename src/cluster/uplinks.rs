@@ -12,7 +12,7 @@ use crate::machine::ceiling::PCIE_PAYLOAD_SHARE;
 const EFA_HOST_MEMORY_GBPS: f64 = 400.0;
 
 /// One direction of a link: its host, its lower end, and whether data goes towards the NIC.
-type Lane<'f> = (usize, &'f str, bool);
+pub type Lane<'f> = (usize, &'f str, bool);
 
 /// What a flow asks of a lane, and what the lane can carry.
 struct Load<'f> {
@@ -42,6 +42,19 @@ pub fn in_turns(fleet: &Fleet, flows: Vec<Flow>, both_ways: bool) -> Vec<Vec<Flo
         turns[turn].1.push(flow);
     }
     turns.into_iter().map(|(_, flows)| flows).collect()
+}
+
+/// The PCIe links on a flow's way at one of its NICs, with what each can carry, but for those that a hypervisor has invented.
+pub fn believed_loads<'f>(
+    fleet: &'f Fleet,
+    flow: &Flow,
+    nic: usize,
+    sends: bool,
+) -> impl Iterator<Item = (Lane<'f>, f64)> + use<'f> {
+    let nic = &fleet.nics[nic];
+    let route = nic.port.as_ref().map_or(&[][..], |port| port.route(flow.memory, flow.gpu));
+    let believed = route.iter().filter(|link| link.is_believed(fleet.rails[nic.rail].rate_gbps));
+    believed.map(move |link| ((nic.host, link.device.as_str(), sends), link.gbps * PCIE_PAYLOAD_SHARE))
 }
 
 fn loads<'f>(fleet: &'f Fleet, flow: &Flow, nic: usize, sends: bool) -> Vec<Load<'f>> {

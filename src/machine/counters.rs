@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::netdev;
 use super::nic::Nic;
+use super::physical::dcb;
 use super::sysfs::{Folder, Sysfs};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -149,6 +150,10 @@ impl Snapshot {
         };
         for (interface, suffix) in interfaces {
             let folder = netdev::folder(sysfs, &interface);
+            let pauses = sysfs.is_live().then(|| dcb::pauses(&netdev::physical(sysfs, &interface))).flatten();
+            for (way, count) in ["sent", "received"].iter().zip(pauses.into_iter().flatten()) {
+                values.insert(format!("pfc_pauses_{way}{suffix}"), Some(count));
+            }
             for (name, list) in [(CARRIER, folder.clone()), ("rx_crc_errors", folder.join("statistics"))] {
                 if list.join(name).exists() {
                     values.insert(format!("{name}{suffix}"), list.number(name));

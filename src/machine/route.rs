@@ -18,6 +18,13 @@ pub struct RouteLink {
     pub is_real: bool,
 }
 
+impl RouteLink {
+    /// A link of which one end is unseen, and that could not carry half of the port's rate, is a hypervisor's invention.
+    pub fn is_believed(&self, port_gbps: Option<f64>) -> bool {
+        self.is_real || port_gbps.is_some_and(|rate| 2.0 * self.gbps >= rate)
+    }
+}
+
 /// A link of a route, and whether it slows down while its GPU idles.
 pub struct Crossing {
     pub hop: Hop,

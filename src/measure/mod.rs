@@ -7,6 +7,7 @@ pub mod copy;
 mod intervals;
 pub mod latency;
 mod lossy;
+pub mod mesh;
 mod off_cpu;
 mod pacer;
 pub mod pattern;

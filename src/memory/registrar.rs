@@ -16,6 +16,7 @@ use crate::verbs::{Access, MemoryRegion, ProtectionDomain};
 const DEVICE_PROBE_BYTES: u64 = 32 << 20;
 const HOST_PROBE_BYTES: u64 = 4096;
 
+#[derive(Clone)]
 pub struct Registrar {
     pub domain: Arc<ProtectionDomain>,
     pub allocator: Allocator,

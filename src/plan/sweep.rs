@@ -143,6 +143,12 @@ impl Sweep {
         if has_limits && self.probe.is_none() && self.rate_gbps.is_none() { largest } else { largest.min(LOAD_SIZE) }
     }
 
+    /// The row of a sweep that has one operation, test and size.
+    pub fn only_row(&self, abilities: &Abilities) -> RowPlan {
+        let size = self.sizes_of(Some(self.ops[0]), self.tests[0], false, abilities)[0];
+        self.row(self.ops[0], self.tests[0], size, Notify::Immediate, abilities).walking()
+    }
+
     /// `usual_notify` is for write latency.
     pub(super) fn row(&self, op: Op, test: Test, size: u64, usual_notify: Notify, abilities: &Abilities) -> RowPlan {
         let bandwidth = test == Test::Bw;

@@ -12,6 +12,7 @@ pub mod run;
 pub mod schema;
 mod sheet;
 mod table;
+mod traffic;
 
 use anyhow::Result;
 use schemars::JsonSchema;

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::Report;
 use super::json::{Head, SCHEMA};
 use crate::cluster::forecast::Forecast;
+use crate::cluster::traffic::result::TrafficResult;
 use crate::cluster::verdict::Acceptance;
 use crate::doctor::Diagnosis;
 use crate::doctor::inventory::Inventory;
@@ -26,6 +27,7 @@ pub fn write() -> String {
         kind::<Diagnosis>,
         kind::<Acceptance>,
         kind::<Forecast>,
+        kind::<TrafficResult>,
     ];
     let kinds = kinds.map(|kind| kind(generator));
     let schema = json!({

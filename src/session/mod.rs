@@ -4,6 +4,7 @@ pub mod candidates;
 pub mod client;
 pub mod endpoint;
 pub mod loopback;
+pub mod mesh;
 mod monitor;
 pub mod preflight;
 mod reasons;

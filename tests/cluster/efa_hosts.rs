@@ -6,7 +6,8 @@ use crate::model::{Model, assert_found, findings};
 use crate::support::run;
 
 /// The model's speed is that of the CPUs, so only what is dead may fail.
-const LENIENT: &str = "--duration 30ms --size 64K --fail-percent 0 --warn-percent 0 --latency-factor 1000";
+const LENIENT: &str =
+    "--duration 30ms --min-dip 30ms --size 64K --fail-percent 0 --warn-percent 0 --latency-factor 1000";
 
 fn accept(model: &Model, flags: &str, status: i32) -> Value {
     run(&mut model.command(&format!("--hosts n[1-4] {LENIENT} {flags}"))).exits(status).json()
@@ -22,7 +23,7 @@ fn a_library_that_cannot_write_is_measured_by_reads_and_a_blocked_host_is_named(
     assert_eq!(model.lab.run_without_nic("report run.jsonl --format json").exits(0).json()["settings"]["op"], "read");
 
     model.plant("n2", "blocked=1");
-    let result = accept(&model, "--test bw", 1);
+    let result = accept(&model, "--test bw --no-incast", 1);
     assert!(findings(&result).iter().all(|finding| finding.starts_with("fail n2 ")), "{:#}", result["findings"]);
     assert!(result["findings"][0]["action"].as_str().unwrap().contains("security group"));
     // Two EFAs of 400 Gb/s are more than a host's memory is trusted with.

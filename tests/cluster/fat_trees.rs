@@ -261,3 +261,35 @@ fn a_soak_of_a_sound_fabric_passes() {
         assert_eq!(cluster.accept().findings, [], "{fabric:?}");
     }
 }
+
+/// The receivers that `is_crowded` get a fifth of their rate from several senders.
+fn crowd(cluster: &mut Simulation, is_crowded: fn((usize, usize)) -> bool) {
+    cluster.accident = Box::new(move |_, to, stage, _, reading| {
+        let is_shared = matches!(stage, Stage::Incast | Stage::IncastAlone) && reading.gbps < Some(250.0);
+        reading.gbps.iter_mut().filter(|_| is_shared && is_crowded(to)).for_each(|gbps| *gbps /= 5.0);
+    });
+}
+
+#[test]
+fn a_crowded_receiver_is_named_on_any_fabric_and_cleared_once_it_is_mended() {
+    for fabric in [Ethernet, InfiniBand, AdaptiveEthernet, UnaskedEthernet] {
+        let mut cluster = cluster(fabric, TWO_TIERS, 1, &[]);
+        crowd(&mut cluster, |nic| nic == (5, 1));
+        let result = cluster.accept();
+        let found: Vec<_> =
+            result.findings.iter().map(|it| (it.host.as_deref(), it.nic.as_deref(), it.cause)).collect();
+        assert_eq!(found, [(Some("gpu00006"), Some("mlx5_1"), Some(Cause::Congestion))], "{fabric:?}");
+        assert_eq!(cluster.retest(&result, &EVERYTHING).verdict, Verdict::Fail, "{fabric:?}");
+        crowd(&mut cluster, |_| false);
+        assert_eq!(cluster.retest(&result, &EVERYTHING).verdict, Verdict::Pass, "{fabric:?}");
+    }
+}
+
+#[test]
+fn flow_control_that_is_off_on_a_whole_rail_is_one_finding() {
+    let mut cluster = cluster(Ethernet, TWO_TIERS, 1, &[]);
+    crowd(&mut cluster, |(_, rail)| rail == 0);
+    let result = cluster.accept();
+    let [finding] = &result.findings[..] else { panic!("{:#?}", result.findings) };
+    assert!(finding.host.is_none() && finding.cause == Some(Cause::Congestion) && finding.action.contains("PFC"));
+}

@@ -34,7 +34,9 @@ fn no_flow_starts_before_the_slowest_is_connected() {
     assert_eq!(loopbacks.len(), 8);
     let began = time(&result, "started");
     assert!(first.duration_since(began).unwrap().as_secs_f64() > 1.2);
-    assert!(loopbacks.iter().all(|found| time(found, "started") >= *first), "{loopbacks:#?}");
+    // A host's clock is known better by the time that its result is placed.
+    let slack = std::time::Duration::from_millis(10);
+    assert!(loopbacks.iter().all(|found| time(found, "started") + slack >= *first), "{loopbacks:#?}");
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod jobs;
 mod keeping;
 mod launching;
 mod model;
+mod one_switch;
 mod properties;
 mod reports;
 mod retests;
@@ -19,4 +20,5 @@ mod snapshots;
 #[path = "../support/mod.rs"]
 mod support;
 mod topology_files;
+mod traffic;
 mod wiring;

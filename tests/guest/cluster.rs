@@ -1,20 +1,23 @@
-//! `accept`, with each of the guest's devices as a host.
+//! `accept` and `traffic`, with each of the guest's devices as a host.
 
 use serde_json::Value;
 
 use crate::guest;
+use crate::support::number;
+
+/// Each host sees one device: libibverbs leaves out those whose device file is hidden.
+const LAUNCHER: &str = r#"echo 'mkdir /run/$1 && cp -a /dev/infiniband/uverbs${1#n} /run/$1
+          mount --bind /run/$1 /dev/infiniband
+          SYSFS_PATH=$PWD/sys exec sh -c "$2"' >launcher
+    mkdir sys"#;
+const LAUNCH: &str = "--launch 'unshare --mount sh launcher {host}' --timeout 60s";
 
 /// The one finding of `accept` on so many hosts. `around` is put before the command.
 fn only_finding(hosts: usize, around: &str, flags: &str) -> Value {
-    // Each host sees one device: libibverbs leaves out those whose device file is hidden.
     let script = format!(
-        r#"echo 'mkdir /run/$1 && cp -a /dev/infiniband/uverbs${{1#n}} /run/$1
-              mount --bind /run/$1 /dev/infiniband
-              SYSFS_PATH=$PWD/sys exec sh -c "$2"' >launcher
-        mkdir sys
-        {around} rdma-gpu-bench accept --hosts 'n[0-{}]' --launch 'unshare --mount sh launcher {{host}}' \
-            --timeout 60s --test bw --size 16K --qps 1 --depth 8 --duration 300ms --expect-gbps 0.1 --warn-percent 0 \
-            --format json {flags}"#,
+        "{LAUNCHER}
+        {around} rdma-gpu-bench accept --hosts 'n[0-{}]' {LAUNCH} --test bw --size 16K --qps 1 --depth 8 --no-incast \
+            --duration 300ms --expect-gbps 0.1 --warn-percent 0 --format json {flags}",
         hosts - 1
     );
     let findings = &guest::run_on_devices(hosts, &script).result("accept", 1)["findings"];
@@ -42,4 +45,24 @@ fn a_slow_link_between_routed_switches_is_named() {
     assert_eq!((&found["host"], found["part"].as_str()), (&Value::Null, Some("fabric")), "{found:#}");
     let ends: Vec<_> = found["links"].as_array().unwrap().iter().flat_map(|link| link.as_array().unwrap()).collect();
     assert_eq!(ends.iter().map(|end| &end["address"]).collect::<Vec<_>>(), ["198.19.22.1", "198.19.22.2"], "{found:#}");
+}
+
+#[test]
+fn an_incast_into_a_shaped_wire_shows_its_queue_and_resends_nothing() {
+    let script = format!(
+        "{LAUNCHER}
+        tc qdisc add dev wire0 root netem rate 10mbit
+        record incast rdma-gpu-bench traffic incast --hosts 'n[0-2]' {LAUNCH} --size 16K --probe --no-discovery --format json
+        record resends rdma statistic show link rxe0/1"
+    );
+    let records = guest::run_on_devices(3, &script);
+    let result = records.result("incast", 0);
+    assert!(result["verified"] == true && (0.002..0.0101).contains(&number(&result, "/total_gbps")), "{result:#}");
+    // Eight messages take 105 ms to send.
+    assert!(number(&result, "/probe/loaded_us/p50") > 30_000.0, "{:#}", result["probe"]);
+    assert!(
+        records.output("resends", 0).contains("duplicate_request 0 out_of_seq_request 0"),
+        "{}",
+        records.output("resends", 0)
+    );
 }

@@ -1,4 +1,4 @@
-//! The files in tests/fixtures are as version 0.1.0 wrote them. Add to them, and never change one.
+//! The files in tests/fixtures are as the first version with their kind wrote them. Add to them, and never change one.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -36,7 +36,7 @@ fn assert_holds(old: &Value, new: &Value, same: fn(&Value, &Value) -> bool, path
 #[test]
 fn a_saved_result_of_each_kind_opens_whole() {
     let lab = Lab::new();
-    for kind in ["run", "devices", "doctor", "copy", "accept"] {
+    for kind in ["run", "devices", "doctor", "copy", "accept", "traffic"] {
         let path = in_project(&format!("tests/fixtures/{kind}.json"));
         let ran = lab.run_without_nic(&format!("report {} --out again.json --out a.csv --out a.html", path.display()));
         assert!(matches!(ran.code, Some(0 | 1)) && !ran.stdout.is_empty(), "{kind}: {}", ran.stderr);

@@ -25,8 +25,9 @@ fn the_readmes_commands_run() {
         let port = server.as_ref().unwrap().port;
         let arguments =
             arguments.replace("node2", &format!("127.0.0.1 --port {port}")).replace("--min-gbps 360", "--min-gbps 1");
-        let here = "'127.0.0.[1-2]' --launch 'env HOST={host} sh -c' --duration 50ms --test bw --fail-percent 0 --warn-percent 0";
-        let ran = lab.run("", &arguments.replace("'gpu[001-128]'", here));
+        let here = "'127.0.0.[1-2]' --launch 'env HOST={host} sh -c' --duration 50ms --test bw";
+        let limits = if arguments.starts_with("accept") { "--fail-percent 0 --warn-percent 0" } else { "" };
+        let ran = lab.run("", &arguments.replace("'gpu[001-128]'", &format!("{here} {limits}")));
         // An ordinary user's limit on locked memory rightly fails that one check.
         let only_memlock_fails = ran.stdout.contains("fail    memlock") && ran.stdout.contains("checks: 1 fail,");
         ran.exits(if only_memlock_fails { 1 } else { 0 });

@@ -23,9 +23,6 @@ pub struct FabricFlags {
     /// Ask the switches nothing, and send no traces
     #[arg(long)]
     no_discovery: bool,
-    /// A CSV with the columns host, and any of nic, switch and port; other columns go into the findings
-    #[arg(long, value_name = "FILE")]
-    pub cabling: Option<PathBuf>,
 }
 
 impl FabricFlags {

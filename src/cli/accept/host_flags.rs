@@ -24,9 +24,6 @@ pub struct HostFlags {
     /// Hosts to leave out
     #[arg(long, value_name = "LIST")]
     exclude: Vec<String>,
-    /// Test only what did not pass in this result or journal, with its settings and limits
-    #[arg(long, value_name = "RESULT")]
-    pub retest: Option<PathBuf>,
 }
 
 fn list(flag: &str, texts: &[String]) -> Result<HostList> {

@@ -15,8 +15,30 @@ use crate::plan::units::{parse_duration, parse_size};
 use crate::plan::{Op, Register, Setting, Test, Verify};
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Measuring")]
+#[command(next_help_heading = "Stages")]
 pub struct MeasuringFlags {
+    /// Bandwidth, read latency, or both [default: bw,lat]
+    #[arg(long, value_delimiter = ',', value_parser = tests())]
+    test: Vec<Test>,
+    /// Pair each NIC with every other of its rail, not with three
+    #[arg(long)]
+    all_pairs: bool,
+    /// Also pair each NIC with every other rail
+    #[arg(long)]
+    cross_rail: bool,
+    /// Also keep all NICs busy for this long, and judge the worst interval and the counters
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    soak: Option<Duration>,
+    /// Leave out the stage in which several NICs send to one, on a fabric that others are using
+    #[arg(long)]
+    no_incast: bool,
+    #[command(flatten)]
+    flows: FlowFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Measuring")]
+pub struct FlowFlags {
     /// host, rocm, mlu or cuda; every accelerator is measured through the NIC nearest to it [default: host]
     #[arg(long, value_name = "KIND")]
     mem: Option<Kind>,
@@ -26,25 +48,22 @@ pub struct MeasuringFlags {
     /// Further rails to leave out
     #[arg(long, value_name = "LIST")]
     exclude_nic: Vec<String>,
-    /// Bandwidth, read latency, or both [default: bw,lat]
-    #[arg(long, value_delimiter = ',', value_parser = tests())]
-    test: Vec<Test>,
-    /// Of each test of each measurement [default: 2s]
+    /// Of each test of each measurement, or of a pattern's window [default: 2s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     duration: Option<Duration>,
     /// Of a message in the bandwidth test [default: 1M]
     #[arg(long, value_parser = parse_size)]
-    size: Option<u64>,
+    pub size: Option<u64>,
     /// The operation of the bandwidth test [default: write, or where there is none read or send]
     #[arg(long)]
     op: Option<Op>,
-    /// Both directions of a pair at once; the slower one counts
+    /// Both directions of a pair at once; in `accept` the slower one counts
     #[arg(long)]
     bidir: bool,
     /// When the payload is checked [default: end]
     #[arg(long)]
     verify: Option<Verify>,
-    /// How long a dip must last to count [default: 10ms]
+    /// How long a dip must last to count [default: 10ms, and in traffic 100ms]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     min_dip: Option<Duration>,
     /// The device's pool: coarse, fine or extended on ROCm; peerable on MLU
@@ -56,15 +75,6 @@ pub struct MeasuringFlags {
     /// Take host buffers from the reserved 2 MiB pages
     #[arg(long)]
     hugepages: bool,
-    /// Pair each NIC with every other of its rail, not with three
-    #[arg(long)]
-    all_pairs: bool,
-    /// Also pair each NIC with every other rail
-    #[arg(long)]
-    cross_rail: bool,
-    /// Also keep all NICs busy for this long, and judge the worst interval and the counters
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    soak: Option<Duration>,
     #[command(flatten)]
     tuning: TuningFlags,
     #[command(flatten)]
@@ -96,12 +106,26 @@ impl MeasuringFlags {
     }
 
     pub fn over(&self, settings: Settings) -> Result<Settings> {
+        let settings = self.flows.over(settings)?;
+        let tests = [Test::Bw, Test::Lat].into_iter().filter(|test| self.test.contains(test));
+        Ok(Settings {
+            tests: if self.test.is_empty() { settings.tests } else { tests.collect() },
+            all_pairs: self.all_pairs || settings.all_pairs,
+            cross_rail: self.cross_rail || settings.cross_rail,
+            no_incast: self.no_incast || settings.no_incast,
+            soak_seconds: self.soak.map(|soak| soak.as_secs_f64()).or(settings.soak_seconds),
+            ..settings
+        })
+    }
+}
+
+impl FlowFlags {
+    pub fn over(&self, settings: Settings) -> Result<Settings> {
         let rails = |flag: &str, lists: &[String], usual: Vec<String>| match hosts::expand(&lists.join(",")) {
             _ if lists.is_empty() => Ok(usual),
             Ok(names) if names.is_empty() => fail!(Usage, "{flag} is empty"),
             names => names.map_err(|why| failure!(Usage, "{flag}: {why}")),
         };
-        let tests = [Test::Bw, Test::Lat].into_iter().filter(|test| self.test.contains(test));
         if self.duration.is_some_and(|duration| duration.subsec_nanos() % 1_000_000 != 0) {
             fail!(Usage, "--duration is a whole number of milliseconds");
         }
@@ -110,7 +134,6 @@ impl MeasuringFlags {
         }
         Ok(Settings {
             memory: self.mem.unwrap_or(settings.memory),
-            tests: if self.test.is_empty() { settings.tests } else { tests.collect() },
             seconds: self.duration.map_or(settings.seconds, |duration| duration.as_secs_f64()),
             size: self.size.unwrap_or(settings.size),
             depth: self.tuning.single(Setting::Depth).or(settings.depth),
@@ -120,9 +143,7 @@ impl MeasuringFlags {
             traffic: self.traffic(settings.traffic),
             nics: rails("--nic", &self.nic, settings.nics)?,
             excluded_nics: rails("--exclude-nic", &self.exclude_nic, settings.excluded_nics)?,
-            all_pairs: self.all_pairs || settings.all_pairs,
-            cross_rail: self.cross_rail || settings.cross_rail,
-            soak_seconds: self.soak.map(|soak| soak.as_secs_f64()).or(settings.soak_seconds),
+            ..settings
         })
     }
 

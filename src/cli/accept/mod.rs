@@ -1,10 +1,10 @@
 //! `accept`: a cluster in, a repair list out.
 
 pub(super) mod fabric_flags;
-mod host_flags;
+pub(super) mod host_flags;
 mod journal_file;
-mod launch_flags;
-mod measuring_flags;
+pub(super) mod launch_flags;
+pub(super) mod measuring_flags;
 
 use std::path::PathBuf;
 
@@ -39,7 +39,7 @@ Examples:
   salloc -N 64 --exclusive rdma-gpu-bench accept --mem cuda --exclude-nic mlx5_8
   rdma-gpu-bench accept --hostfile hosts --copy-binary --soak 2h --dry-run
   rdma-gpu-bench accept --hostfile hosts --topology ibnetdiscover.txt --cabling plan.csv
-rdma-gpu-bench accept --retest result.json --out after-repairs.json
+  rdma-gpu-bench accept --retest result.json --out after-repairs.json
 
 Exit status: 0 pass, 1 fail, 2 wrong usage, 3 incomplete, 130 interrupted.";
 
@@ -51,12 +51,18 @@ const MAX_HOSTS_IN_ALL_PAIRS: usize = 1024;
 pub struct Flags {
     #[command(flatten)]
     hosts: HostFlags,
+    /// Test only what did not pass in this result or journal, with its settings and limits
+    #[arg(long, value_name = "RESULT", help_heading = "Hosts")]
+    retest: Option<PathBuf>,
     #[command(flatten)]
     measuring: MeasuringFlags,
     #[command(flatten)]
     limits: LimitFlags,
     #[command(flatten)]
     fabric: FabricFlags,
+    /// A CSV with the columns host, and any of nic, switch and port; other columns go into the findings
+    #[arg(long, value_name = "FILE", help_heading = "The fabric")]
+    cabling: Option<PathBuf>,
     #[command(flatten)]
     launching: LaunchFlags,
     #[command(flatten)]
@@ -75,7 +81,7 @@ pub fn run(flags: Flags) -> Result<Status> {
     let (ResumeState { mut evidence, hosts, passed }, limits) = flags.resume_state()?;
     let discovery = flags.fabric.discovery()?;
     discovery.check_hosts(&evidence.hosts.iter().map(|host| host.name.clone()).collect::<Vec<_>>())?;
-    if let Some(path) = &flags.fabric.cabling {
+    if let Some(path) = &flags.cabling {
         evidence.cabling = read_plan(path)?;
         cabling::check(&evidence)?;
     }
@@ -118,7 +124,7 @@ impl Flags {
     fn resume_state(&self) -> Result<(ResumeState, ClusterLimits)> {
         let named = self.hosts.named()?;
         let excluded = self.hosts.excluded()?;
-        let Some(path) = &self.hosts.retest else {
+        let Some(path) = &self.retest else {
             let evidence = Evidence::new(self.measuring.over(Settings::default())?, &chosen(named, &excluded)?);
             return Ok((ResumeState::fresh(evidence), self.limits.apply(ClusterLimits::default())?));
         };

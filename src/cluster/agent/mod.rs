@@ -123,6 +123,8 @@ impl Agent {
             }
             Order::Listen { flow, placement } => self.pool().map(|pool| pool.listen(flow, &placement)),
             Order::Connect { flow, plan, peer } => self.pool().map(|pool| pool.connect(flow, plan, peer)),
+            Order::Open { rank, plan } => self.pool().map(|pool| pool.open(rank, plan)),
+            Order::Step { rank, step } => self.pool().map(|pool| pool.step(rank, step)),
             Order::Start { at } => self.pool().map(|pool| pool.start(at)),
             Order::End => self.pool().map(Pool::end_job),
             Order::Interrupt => self.pool().map(Pool::interrupt),

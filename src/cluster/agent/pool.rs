@@ -23,6 +23,7 @@ use crate::cluster::protocol::{FlowId, Reply, SurveyScope};
 use crate::plan::{Accelerator, NicChoice, Placement, Plan};
 use crate::process;
 use crate::protocol::frame;
+use crate::session::mesh::{RankPlan, Step};
 use crate::verbs::NO_SCATTER_TO_CQE;
 
 /// A worker whose flow is not over this long after its job has ended is stuck, and is killed.
@@ -88,6 +89,17 @@ impl Pool {
 
     pub fn connect(&mut self, flow: FlowId, plan: Box<Plan>, peer: Option<SocketAddr>) {
         self.assign(flow, &plan.local.clone(), &Task::Connect { flow, plan, peer });
+    }
+
+    pub fn open(&mut self, rank: FlowId, plan: Box<RankPlan>) {
+        self.assign(rank, &plan.placement.clone(), &Task::Open { rank, plan });
+    }
+
+    /// A rank that is gone has been reported as broken.
+    pub fn step(&mut self, rank: FlowId, step: Step) {
+        if let Some(worker) = self.workers.values().find(|worker| worker.flows.contains(&rank)) {
+            worker.tell(&Task::Step { rank, step });
+        }
     }
 
     pub fn start(&mut self, at: Duration) {

@@ -1,5 +1,6 @@
 //! A worker process. It takes tasks from its agent on stdin, which is a socket, and runs each end of a flow on a thread.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -19,11 +20,13 @@ use crate::cluster::secret::Secret;
 use crate::failure::{catch_panic, failure};
 use crate::machine::pairing::PairMap;
 use crate::measure::result::RunResult;
+use crate::measure::stop::StopSignal;
 use crate::net;
 use crate::plan::Plan;
 use crate::protocol::{frame, greeting};
 use crate::session::client::{self, Observer};
 use crate::session::loopback;
+use crate::session::mesh::{self, RankPlan, Step};
 use crate::session::server::{Defaults, Session};
 use crate::time::monotonic;
 
@@ -45,6 +48,14 @@ pub(super) enum Task {
         flow: FlowId,
         plan: Box<Plan>,
         peer: Option<SocketAddr>,
+    },
+    Open {
+        rank: FlowId,
+        plan: Box<RankPlan>,
+    },
+    Step {
+        rank: FlowId,
+        step: Step,
     },
     Start(Duration),
     /// Stop waiting for peers and barriers.
@@ -70,12 +81,24 @@ struct Worker {
 /// The times at which a flow's rows start. It closes when the flow is cancelled.
 type Starts = Receiver<Duration>;
 
+/// The way to a rank's thread. Dropping it stops the rank.
+struct RankHandle {
+    steps: mpsc::Sender<Step>,
+    stop: Arc<StopSignal>,
+}
+
+impl Drop for RankHandle {
+    fn drop(&mut self) {
+        self.stop.raise_alarm();
+    }
+}
+
 pub fn run(pairs: PairMap) -> Result<()> {
     crate::process::restore_name()?;
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let worker =
         Arc::new(Worker { setup: frame::read(&socket, MAX_FRAME)?, pairs, agent: Mutex::new(socket.try_clone()?) });
-    let mut flows = Vec::new();
+    let (mut flows, mut ranks) = (Vec::new(), HashMap::new());
     while let Ok(task) = frame::read(&socket, MAX_FRAME) {
         match task {
             Task::Survey(scope) => worker.reply(Reply::Surveyed(Box::new(survey::survey(scope, &worker.pairs)?))),
@@ -84,7 +107,12 @@ pub fn run(pairs: PairMap) -> Result<()> {
                 flows.push(worker.spawn(flow, move |worker, starts| Ok(worker.send(flow, &plan, peer, starts)))?);
             }
             Task::Start(at) => flows.retain(|starts| starts.send(at).is_ok()),
-            Task::Cancel => flows.clear(),
+            Task::Open { rank, plan } => drop(ranks.insert(rank, worker.open(rank, *plan)?)),
+            Task::Step { rank, step } => drop(ranks.get(&rank).map(|handle| handle.steps.send(step))),
+            Task::Cancel => {
+                flows.clear();
+                ranks.clear();
+            }
             Task::Interrupt => {
                 crate::interrupt::raise();
                 flows.clear();
@@ -120,6 +148,16 @@ impl Worker {
             worker.report(&WorkerReport::Over { flow, error });
         })?;
         Ok(sender)
+    }
+
+    fn open(self: &Arc<Self>, rank: FlowId, plan: RankPlan) -> Result<RankHandle> {
+        let ((steps, inbox), stop) = (mpsc::channel(), Arc::<StopSignal>::default());
+        let handle = RankHandle { steps, stop: stop.clone() };
+        self.spawn(rank, move |worker, _| {
+            let answer = |answer| worker.reply(Reply::Answered { rank, answer });
+            mesh::run(plan, &worker.pairs, &inbox, &stop, &answer).map(|()| None)
+        })?;
+        Ok(handle)
     }
 
     fn serve(&self, flow: FlowId, starts: Starts) -> Result<Option<Code>> {

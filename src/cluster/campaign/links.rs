@@ -26,7 +26,7 @@ const SOAKED_ROUNDS: usize = 4;
 
 impl Campaign<'_> {
     /// By NIC: it can show what a link carries.
-    fn sound_nics(&self, Analysis { graded, faults }: &Analysis) -> Vec<bool> {
+    pub(super) fn sound_nics(&self, Analysis { graded, faults }: &Analysis) -> Vec<bool> {
         graded.nics().map(|nic| graded.is_reference[nic] && faults.is_clear(nic) && self.is_available(nic)).collect()
     }
 

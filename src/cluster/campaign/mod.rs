@@ -1,5 +1,6 @@
 //! The stages of a run, in their order.
 
+mod incast;
 mod leaf_loads;
 mod links;
 mod pairs;
@@ -88,6 +89,7 @@ pub fn run(
     let counters = Counters::read(&mut Asker { testbed, journal, fleet: &fleet }, &learned)?;
     let routes = Rc::new(std::mem::take(&mut learned.routes));
     let earlier = journal.evidence().all_measurements().chain(&journal.evidence().link_measurements);
+    let earlier = earlier.chain(&journal.evidence().incast_measurements);
     let round = earlier.filter_map(|measurement| measurement.round).max().unwrap_or(0);
     let mut campaign =
         Campaign { testbed, journal, limits, settings, fleet, wanted, routes, paths: Paths::Unknown, round };
@@ -97,7 +99,7 @@ pub fn run(
     counters.compare(&mut Asker { testbed, journal, fleet: &fleet }, &mut learned)
 }
 
-fn check_choice_of_rails(journal: &Journal) -> Result<()> {
+pub(super) fn check_choice_of_rails(journal: &Journal) -> Result<()> {
     let rails = fleet::rail_names(journal.evidence());
     let settings = &journal.evidence().settings;
     let unknown = |choice: &&String| !rails.is_empty() && !rails.iter().any(|rail| fleet::means(choice, rail));
@@ -129,7 +131,8 @@ impl Campaign<'_> {
             // NICs that have been cleared meanwhile may reach further links.
             self.cross_links()?;
         }
-        self.load_leaves()
+        self.load_leaves()?;
+        self.incast()
     }
 
     fn analysis(&self) -> Analysis<'_> {

@@ -4,6 +4,7 @@ mod clocks;
 mod flows;
 mod links;
 mod progress;
+pub(super) mod ranks;
 mod slurm_step;
 
 use std::collections::{BTreeSet, HashMap};
@@ -50,6 +51,10 @@ pub struct Coordinator {
     questions: usize,
     /// Of the last question.
     title: String,
+}
+
+fn barrier_time(orders: usize) -> Duration {
+    monotonic() + START_LEAD + START_LEAD_PER_HOST * orders as u32
 }
 
 impl Coordinator {
@@ -144,7 +149,7 @@ impl Coordinator {
 
     /// Tells `hosts` to start their rows at one time, and gives that time.
     fn open_barrier(&mut self, hosts: &BTreeSet<usize>) -> Duration {
-        let at = monotonic() + START_LEAD + START_LEAD_PER_HOST * hosts.len() as u32;
+        let at = barrier_time(hosts.len());
         for &host in hosts {
             self.links.send(host, &Order::Start { at: self.clocks.on_host(host, at) });
         }

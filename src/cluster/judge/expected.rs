@@ -36,8 +36,7 @@ fn of_rail(fleet: &Fleet, evidence: &Evidence, rail: &Rail, best_measured: f64) 
     let ports = rail.nics.iter().filter_map(|nic| fleet.nics[*nic].port.as_ref());
     let narrowest = ports.map(|port| {
         let route = port.route(evidence.settings.memory, 0).iter();
-        // A link of which one end is unseen, and that could not carry half of the port's rate, is a hypervisor's invention.
-        let believed = route.filter(|link| link.is_real || rail.rate_gbps.is_some_and(|rate| 2.0 * link.gbps >= rate));
+        let believed = route.filter(|link| link.is_believed(rail.rate_gbps));
         believed.map(|link| link.gbps).fold(f64::INFINITY, f64::min)
     });
     // A measurement outranks what a link says of itself.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::baseline::{Baseline, Miss};
 use super::graded::Graded;
 use super::measurement::{Symptom, losses};
+use super::rules::incast::Collapse;
 use super::rules::leaves::LeafLoad;
 use crate::checks::{Check, CheckId};
 use crate::cluster::evidence::{Kind, Measurement, OpenFinding, PortState, Side, Survey};
@@ -138,6 +139,7 @@ pub enum Detail<'a> {
     SeenOnce(Sighting<'a>),
     OneOfTwo(Sighting<'a>),
     SlowUnderLoad(Sighting<'a>),
+    Incast(Collapse<'a>),
     NotMeasured(Gap<'a>),
 
     RailMissesLimit {
@@ -417,6 +419,7 @@ impl<'a> Fault<'a> {
             | Detail::BadPaths { seen, .. } => cause_of(seen.symptom),
             Detail::InLoopbackUnderLoad { .. }
             | Detail::SlowUnderLoad(_)
+            | Detail::Incast(_)
             | Detail::Congested { .. }
             | Detail::RailMissesLimit { clue: RailClue::FineAlone { .. } | RailClue::UnseenUplinks { .. }, .. } => {
                 Cause::Congestion
@@ -468,7 +471,9 @@ impl<'a> Fault<'a> {
             _ if other.is_damage() => self.is_damage(),
             Detail::Link(LinkDetail::NotAsPlanned(_) | LinkDetail::OnAnotherRailsSwitch { .. }) => false,
             // Counters are evidence of their own, which no measurement explains.
-            Detail::CountersRose { .. } | Detail::Link(_) => self.part == other.part && self.cause() == other.cause(),
+            Detail::CountersRose { .. } | Detail::Link(_) | Detail::Incast(_) => {
+                self.part == other.part && self.cause() == other.cause()
+            }
             _ if other.grade == Grade::Untested || other.part == Part::Undetermined => true,
             // A cable in the wrong port may be bad as well.
             _ if matches!(self.detail, Detail::Link(_)) && self.cause() == Cause::Miswired => false,

@@ -31,7 +31,7 @@ mod unconfirmed;
 mod wording;
 
 use super::cabling::Cabling;
-use super::evidence::{Evidence, OpenFinding};
+use super::evidence::{Evidence, OpenFinding, Stage};
 use super::fleet::Fleet;
 use super::limits::ClusterLimits;
 use super::verdict::{Acceptance, Grade};
@@ -39,8 +39,8 @@ use fault::{Detail, Fault, Faults, LinkDetail};
 use graded::Graded;
 use notes::Note;
 use rules::{
-    Rule, carried, counters, doctor, inventory, leaves, links, loopback, majority, miswiring, paths, rail, stalls,
-    switches, unexplained, unproven, wire,
+    Rule, carried, counters, doctor, incast, inventory, leaves, links, loopback, majority, miswiring, paths, rail,
+    stalls, switches, unexplained, unproven, wire,
 };
 
 // Each rule sees the faults that those before it have found.
@@ -72,6 +72,8 @@ const ON_THE_FABRIC: &[Rule] = &[
     switches::bit_errors,
     miswiring::against_the_plan,
     miswiring::on_another_rails_switch,
+    incast::collapses,
+    incast::damage,
 ];
 const AFTER_MERGING: &[Rule] = &[inventory::hosts, inventory::hidden_gpus, doctor::failed_checks, carried::not_cleared];
 
@@ -109,6 +111,10 @@ pub fn open_findings(evidence: &Evidence, limits: &ClusterLimits) -> Vec<OpenFin
                 fault.detail,
                 Detail::Link(LinkDetail::CountsErrors(_) | LinkDetail::BitErrors { .. })
             ),
+            needs_incast: match fault.first().detail {
+                Detail::SeenOnce(seen) => matches!(seen.measurement.stage, Stage::Incast | Stage::IncastAlone),
+                ref detail => matches!(detail, Detail::Incast(_)),
+            },
         },
     };
     faults.all().filter(|fault| fault.grade == Grade::Fail).map(open).collect()
@@ -150,6 +156,7 @@ impl<'a> Analysis<'a> {
         merge::merge(&analysis.graded, &mut analysis.faults);
         analysis.apply(AFTER_MERGING);
         notes.extend(doctor::attach_checks(&analysis.graded, &mut analysis.faults));
+        notes.extend(notes::of_incasts(&analysis.graded, &analysis.faults));
         notes.extend(notes::of_coverage(&analysis.graded));
         (analysis, notes)
     }

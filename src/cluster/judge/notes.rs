@@ -7,7 +7,7 @@ use super::coverage::{self, FabricNote};
 use super::fault::Faults;
 use super::graded::Graded;
 use super::measurement::{GradedMeasurement, Symptom};
-use super::rules::paths;
+use super::rules::{incast, paths};
 use super::thresholds::FEWEST_FOR_A_SHARE;
 use crate::checks::Check;
 use crate::cluster::evidence::Host;
@@ -57,6 +57,8 @@ pub enum Note<'a> {
         nics: BTreeSet<&'a str>,
         hosts: Vec<usize>,
     },
+    /// They fell short in an incast beside other groups, and were not repeated alone.
+    UnrepeatedIncasts(Vec<usize>),
     /// These hosts cannot write, so all were measured by reads.
     Reads(Vec<usize>),
     /// Sound PCIe links carry less than these rails' ports.
@@ -75,6 +77,12 @@ pub fn of_measurements<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec<Note
         .into_iter()
         .flatten()
         .collect()
+}
+
+pub fn of_incasts<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Option<Note<'a>> {
+    let blamed: BTreeSet<usize> = faults.all().flat_map(|fault| fault.place.nics(graded.fleet)).collect();
+    let nics: Vec<usize> = incast::suspects(graded).into_iter().filter(|nic| !blamed.contains(nic)).collect();
+    (!nics.is_empty()).then_some(Note::UnrepeatedIncasts(nics))
 }
 
 /// Of what the run could not see.

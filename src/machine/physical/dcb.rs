@@ -23,11 +23,28 @@ pub struct FlowControl {
     pub priorities: BTreeMap<u8, u8>,
 }
 
-pub fn read(interface: &str) -> Result<FlowControl, String> {
+fn ask(interface: &str) -> Result<Vec<u8>, String> {
     let request = encode(&[(ATTR_IFNAME, &netlink::name(interface))]);
     let answer = netlink::ask(NetlinkRoute, libc::RTM_GETDCB, [0, CMD_IEEE_GET, 0, 0], &request);
-    let answer = answer.map_err(|error| netlink::refusal(interface, &error))?;
-    FlowControl::of(&answer).ok_or(format!("the driver of {interface} does not tell"))
+    answer.map_err(|error| netlink::refusal(interface, &error))
+}
+
+pub fn read(interface: &str) -> Result<FlowControl, String> {
+    FlowControl::of(&ask(interface)?).ok_or(format!("the driver of {interface} does not tell"))
+}
+
+/// The PFC pauses that were sent and those that were received, on all priorities.
+pub fn pauses(interface: &str) -> Option<[u64; 2]> {
+    pauses_in(&ask(interface).ok()?)
+}
+
+/// `struct ieee_pfc` has eight bytes of settings, and then eight counts for each way.
+fn pauses_in(answer: &[u8]) -> Option<[u64; 2]> {
+    let counts = find(find(answer, ATTR_IEEE)?, IEEE_PFC)?.as_chunks::<8>().0.get(1..17)?;
+    Some(
+        [&counts[..8], &counts[8..]]
+            .map(|way| way.iter().map(|count| u64::from_ne_bytes(*count)).fold(0, u64::wrapping_add)),
+    )
 }
 
 impl FlowControl {
@@ -77,6 +94,13 @@ mod tests {
             ([106, 0, 194].map(|class| control.priority_of(class)), control.lossless_class()),
             ([4, 0, 6].map(Some), Some(106))
         );
+    }
+
+    #[test]
+    fn pauses_are_summed_over_the_priorities_of_each_way() {
+        let pfc: Vec<u8> = (0..17_u64).flat_map(|word| (word + 1).to_ne_bytes()).collect();
+        let answer = |pfc: &[u8]| encode(&[(ATTR_IEEE, &encode(&[(IEEE_PFC, pfc)]))]);
+        assert_eq!((pauses_in(&answer(&pfc)), pauses_in(&answer(&pfc[..8]))), (Some([44, 108]), None));
     }
 
     #[test]

@@ -237,10 +237,12 @@ fn method(result: &Acceptance) -> Vec<String> {
             hosts => format!("{} for each NIC", count(PARTNERS.min(hosts - 1), "partner")),
         }),
         settings.cross_rail.then(|| "cross-rail".into()),
+        (!result.evidence.incast_measurements.is_empty()).then(|| "incast".into()),
         settings.soak_seconds.map(|seconds| format!("a soak of {seconds} s")),
     ];
-    let measurements =
-        count(result.evidence.measurements.len() + result.evidence.link_measurements.len(), "measurement");
+    let lists =
+        [&result.evidence.measurements, &result.evidence.link_measurements, &result.evidence.incast_measurements];
+    let measurements = count(lists.map(Vec::len).iter().sum(), "measurement");
     let schedules = schedules.into_iter().flatten().collect::<Vec<_>>().join(", ");
     let expected = limits.expect_gbps.map_or("the expected rate".into(), |gbps| format!("{gbps} Gb/s"));
     let latency = limits.max_latency_us.map_or(String::new(), |most| format!(" or {most} µs"));

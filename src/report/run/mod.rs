@@ -1,7 +1,7 @@
 //! The result of `client` and `loopback`.
 
 mod chart;
-mod page;
+pub(super) mod page;
 mod sweeps;
 pub mod text;
 

@@ -29,12 +29,17 @@ struct Section<'a> {
     rows: &'a [Row],
 }
 
-pub fn of(result: &RunResult) -> RunPage<'_> {
-    let (class, verdict) = match result.outcome() {
-        Status::Passed => ("pass", if result.limits.any() { "Passed" } else { "Measured" }),
+/// A heading's class and word.
+pub fn verdict(status: Status, has_limits: bool) -> (&'static str, &'static str) {
+    match status {
+        Status::Passed => ("pass", if has_limits { "Passed" } else { "Measured" }),
         Status::Failed => ("fail", "Failed"),
         _ => ("warn", "Incomplete"),
-    };
+    }
+}
+
+pub fn of(result: &RunResult) -> RunPage<'_> {
+    let (class, verdict) = verdict(result.outcome(), result.limits.any());
     let warnings = result.warnings.iter().map(|warning| ("warning", warning.clone()));
     let error = result.error.iter().map(|error| ("error", error.message.clone()));
     let facts = error

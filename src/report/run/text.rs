@@ -64,8 +64,9 @@ pub fn header(result: &RunResult) -> String {
     labelled_lines(facts(result))
 }
 
-fn labelled_lines(lines: Vec<(&str, String)>) -> String {
-    lines.iter().map(|(label, text)| format!("{label:<7} {}\n", printable(text))).collect()
+pub fn labelled_lines(lines: Vec<(&str, String)>) -> String {
+    let width = lines.iter().map(|(label, _)| label.len()).fold(7, usize::max);
+    lines.iter().map(|(label, text)| format!("{label:<width$} {}\n", printable(text))).collect()
 }
 
 pub fn title(row: &Row) -> String {
@@ -220,7 +221,7 @@ pub fn details(row: &Row) -> Vec<(&'static str, String)> {
     parts.into_iter().chain(bandwidth.probe.as_ref().map(|probe| ("probe", describe_probe(probe)))).collect()
 }
 
-fn describe_probe(Probe { idle_us: idle, loaded_us, loaded_samples, p50_ratio, p99_ratio, .. }: &Probe) -> String {
+pub fn describe_probe(Probe { idle_us: idle, loaded_us, loaded_samples, p50_ratio, p99_ratio, .. }: &Probe) -> String {
     let Some(loaded) = loaded_us else {
         return format!(
             "a read takes {} µs when idle, and none came back under the load; raise --duration",

@@ -1,6 +1,6 @@
 //! One row, which both ends go through in step: connect, warm up, poison, measure, check.
 
-mod probe;
+pub(super) mod probe;
 mod report;
 
 use std::ops::Range;

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::counters::has_own_errors;
+use super::incast;
 use super::inventory::absence;
 use super::leaves;
 use super::paths::is_bad_path;
@@ -107,8 +108,12 @@ fn standing(graded: &Graded, failed: &[Vec<&Fault>], open: &OpenFinding, nics: &
         let lacks_counters = open.needs_counters && !graded.evidence.fabric.as_ref().is_some_and(was_read);
         let lacks_its_port =
             open.finding.cause == Some(Cause::Miswired) && nics.iter().any(|nic| graded.wiring.switch(*nic).is_none());
-        return (hosts.any(|host| absence(host).is_some()) || lacks_counters || lacks_its_port)
-            .then_some(Standing::NotRepeated);
+        let lacks_an_incast = || {
+            let receivers = incast::receivers(graded);
+            nics.iter().any(|nic| !receivers.contains(nic))
+        };
+        let is_unrepeated = lacks_counters || lacks_its_port || open.needs_incast && lacks_an_incast();
+        return (hosts.any(|host| absence(host).is_some()) || is_unrepeated).then_some(Standing::NotRepeated);
     }
     let needs_load = open.finding.cause == Some(Cause::Congestion);
     let repeats: Vec<(&Measurement, Repeat)> =
@@ -191,7 +196,7 @@ pub fn shown_by<'a>(graded: &Graded<'a>, faults: &Faults<'a>, fault: &Fault<'a>)
         (Detail::Link(LinkDetail::BadRoutes { .. }), _) => {
             graded.placed.unexplained(graded).filter(|flows| graded.placed.is_bad_route(flows)).flatten().collect()
         }
-        (Detail::Link(_), _) => Vec::new(),
+        (Detail::Link(_) | Detail::Incast(_), _) => Vec::new(),
         (Detail::ReceiversCountDamage { .. }, _) => {
             let sent = nics.iter().flat_map(|nic| graded.direction(*nic, Side::From));
             sent.filter(|measured| has_own_errors(graded, measured, measured.to)).collect()

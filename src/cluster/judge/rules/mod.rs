@@ -3,6 +3,7 @@
 pub mod carried;
 pub mod counters;
 pub mod doctor;
+pub mod incast;
 pub mod inventory;
 pub mod leaves;
 pub mod links;

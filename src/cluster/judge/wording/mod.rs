@@ -1,6 +1,7 @@
 //! Every sentence of the judge: the evidence for a fault, what to do about it, and the notes.
 
 mod fabric;
+mod incast;
 
 use std::collections::BTreeMap;
 
@@ -122,6 +123,7 @@ fn detail(graded: &Graded, fault: &Fault) -> String {
         Detail::SlowUnderLoad(seen) => {
             format!("{} with every partner while the cluster is busy, and fine alone", sighting(seen))
         }
+        Detail::Incast(collapse) => incast::evidence(collapse, is_on_infiniband(graded, fault)),
         Detail::NotMeasured(missing) => gap(missing),
 
         Detail::RailMissesLimit { miss: missed, baseline, hosts, clue } => {
@@ -186,8 +188,17 @@ pub fn action(graded: &Graded, fault: &Fault) -> String {
     let is_of_device_memory = fault.part == Part::GpuPath && !matches!(fault.detail, Detail::Carried { .. });
     match fault.is_damage() && is_of_device_memory {
         true => advice::after_damage(graded.memory()).into(),
-        false => action_on_efa(graded, fault).unwrap_or(usual_action(fault)).into(),
+        false => {
+            let is_incast = matches!(fault.first().detail, Detail::Incast(_));
+            let usual = if is_incast { incast::action(is_on_infiniband(graded, fault)) } else { usual_action(fault) };
+            action_on_efa(graded, fault).unwrap_or(usual).into()
+        }
     }
+}
+
+fn is_on_infiniband(graded: &Graded, fault: &Fault) -> bool {
+    let rail_of = |nic: &usize| &graded.fleet.rails[graded.rail_of(*nic)];
+    fault.place.nics(graded.fleet).iter().all(|nic| rail_of(nic).link_layer == Some(LinkLayer::InfiniBand))
 }
 
 /// A tenant of AWS can reach no cable, switch or slot.
@@ -362,6 +373,13 @@ pub fn remark(graded: &Graded, note: &Note) -> Remark {
             let mut nics = Vec::from_iter(nics.iter().copied());
             nics.sort_by_key(|nic| natural_key(nic));
             remark(format!("left out {}: {}", compress(nics), reason.words()), hosts)
+        }
+        Note::UnrepeatedIncasts(nics) => {
+            let text = format!(
+                "{} fell short in an incast and were not confirmed alone, so a shared link may be the cause; try `traffic incast`",
+                count(nics.len(), "receiver")
+            );
+            remark(text, &nics.iter().map(|nic| graded.host_of(*nic)).collect::<Vec<_>>())
         }
         Note::Reads(hosts) => {
             let text = format!(

@@ -1,0 +1,214 @@
+//! `traffic`: many flows at once.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::value_parser;
+
+use super::accept::fabric_flags::FabricFlags;
+use super::accept::host_flags::{HostFlags, chosen};
+use super::accept::launch_flags::LaunchFlags;
+use super::accept::measuring_flags::FlowFlags;
+use super::output_flags::OutputFlags;
+use super::path_flags::ProbeFlags;
+use crate::cluster::coordinator::Coordinator;
+use crate::cluster::evidence::Evidence;
+use crate::cluster::job;
+use crate::cluster::settings::Settings;
+use crate::cluster::traffic::moe::Moe;
+use crate::cluster::traffic::pattern::Pattern;
+use crate::cluster::traffic::result::TrafficResult;
+use crate::cluster::traffic::{self, Plan, matrix};
+use crate::failure::{Code, Status, fail, failure};
+use crate::files::read_text;
+use crate::plan::units::{parse_duration, parse_gbps};
+use crate::plan::{Limits, Op, Test, Verify};
+
+const EXAMPLES: &str = "\
+Examples:
+  rdma-gpu-bench traffic ring --hosts 'gpu[001-128]' --mem cuda --out ring.html
+  rdma-gpu-bench traffic incast --hosts 'gpu[001-017]' --tclass 106 --probe
+  rdma-gpu-bench traffic moe --hosts 'gpu[001-008]' --mem rocm --skew 0.5
+  rdma-gpu-bench traffic --matrix kv.txt --hostfile hosts --op read
+
+Exit status: 0 measured, 1 a limit or the payload failed, 2 wrong usage, 3 incomplete, 130 interrupted.";
+
+const MAX_MATRIX_MEBIBYTES: u64 = 32;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum PatternName {
+    /// Each host to the next, on each rail
+    Ring,
+    /// Each host to a random other, on each rail
+    Permutation,
+    /// All hosts to the first, on each rail
+    Incast,
+    /// Each host to every other, on each rail, in groups of at most 32
+    AllToAll,
+    /// The dispatch and combine of a mixture of experts, among all NICs
+    Moe,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Flags {
+    #[arg(required_unless_present = "matrix", conflicts_with = "matrix")]
+    pattern: Option<PatternName>,
+    /// In place of a pattern: a row for each host or NIC, with the bytes that it sends to each, as in '0 64M 1G'
+    #[arg(long, value_name = "FILE")]
+    matrix: Option<PathBuf>,
+    /// What a permutation and the experts are drawn from
+    #[arg(long, default_value = "0")]
+    seed: u64,
+    /// How many rounds of moe or a matrix are timed [default: what fits --duration, up to 1000]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..=20_000))]
+    iters: Option<u32>,
+    /// The most that each NIC sends, shared evenly among its flows
+    #[arg(long, value_name = "GBPS", value_parser = parse_gbps)]
+    rate: Option<f64>,
+    /// As for a run, of which only bandwidth applies
+    #[arg(long, hide = true, value_parser = ["bw"])]
+    test: Option<String>,
+    #[command(flatten)]
+    probe: ProbeFlags,
+    #[command(flatten)]
+    hosts: HostFlags,
+    #[command(flatten)]
+    flows: FlowFlags,
+    #[command(flatten)]
+    experts: ExpertFlags,
+    /// The least bandwidth of each flow
+    #[arg(long, value_name = "GBPS", value_parser = parse_gbps, help_heading = "Limits")]
+    min_gbps: Option<f64>,
+    /// The same for each flow's worst interval
+    #[arg(long, value_name = "GBPS", value_parser = parse_gbps, help_heading = "Limits")]
+    min_interval_gbps: Option<f64>,
+    /// The most latency of the probe under the load, at p50
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, requires = "probe", help_heading = "Limits")]
+    max_latency: Option<Duration>,
+    #[command(flatten)]
+    fabric: FabricFlags,
+    #[command(flatten)]
+    launching: LaunchFlags,
+    #[command(flatten)]
+    output: OutputFlags,
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+#[command(next_help_heading = "Experts")]
+struct ExpertFlags {
+    /// Tokens of each rank in a round [default: 128]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..=16_384))]
+    tokens: Option<u32>,
+    /// Numbers in a token [default: 7168]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..=1 << 20))]
+    hidden: Option<u32>,
+    /// Experts in all [default: 256]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..=1024))]
+    experts: Option<u32>,
+    /// Experts for each token [default: 8]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
+    top_k: Option<u32>,
+    /// Zipf's exponent of the experts' popularity, from 0 for none to 8 [default: 0]
+    #[arg(long, value_name = "EXPONENT")]
+    skew: Option<f64>,
+}
+
+pub fn run(flags: Flags) -> Result<Status> {
+    let output = flags.output.open::<TrafficResult>()?;
+    let names = chosen(flags.hosts.named()?, &flags.hosts.excluded()?)?;
+    let settings = flags.flows.over(Settings { tests: vec![Test::Bw], ..Settings::default() })?;
+    let launch = flags.launching.launch(&names)?;
+    let plan = Plan {
+        pattern: flags.pattern()?,
+        seed: flags.seed,
+        rate_gbps: flags.rate,
+        probe: flags.probe.class(),
+        rounds: flags.iters,
+        limits: Limits {
+            min_gbps: flags.min_gbps,
+            min_interval_gbps: flags.min_interval_gbps,
+            max_latency_us: flags.max_latency.map(|time| time.as_nanos() as f64 / 1e3),
+        },
+        timeout: launch.timeout,
+    };
+    plan.pattern.check(names.len())?;
+    check(&settings, &plan)?;
+    job::check(&settings, launch.timeout)?;
+    let discovery = flags.fabric.discovery()?;
+    discovery.check_hosts(&names)?;
+
+    crate::interrupt::catch()?;
+    let coordinator = Coordinator::new(launch, (0..names.len()).collect());
+    let result = traffic::run(coordinator, Evidence::new(settings, &names), &discovery, &plan);
+    match result.error.clone() {
+        Some(error) if error.code == Code::Usage => Err(error.into()),
+        _ => output.finish(result),
+    }
+}
+
+impl Flags {
+    fn pattern(&self) -> Result<Pattern> {
+        if self.pattern != Some(PatternName::Moe) && self.experts != ExpertFlags::default() {
+            fail!(Usage, "--tokens, --hidden, --experts, --top-k and --skew concern only moe");
+        }
+        Ok(match (self.pattern, &self.matrix) {
+            (_, Some(path)) => {
+                let read = matrix::read(&read_text(path, MAX_MATRIX_MEBIBYTES)?);
+                Pattern::Matrix(read.map_err(|why| failure!(Usage, "{}: {why}", path.display()))?)
+            }
+            (Some(PatternName::Moe), _) if self.flows.size.is_some() => {
+                fail!(Usage, "a message of moe is one token; give its numbers with --hidden, in place of --size")
+            }
+            (Some(PatternName::Moe), _) => Pattern::Moe(self.experts.moe()?),
+            (Some(PatternName::Permutation), _) => Pattern::Permutation,
+            (Some(PatternName::Incast), _) => Pattern::Incast,
+            (Some(PatternName::AllToAll), _) => Pattern::AllToAll,
+            (Some(PatternName::Ring) | None, _) => Pattern::Ring,
+        })
+    }
+}
+
+impl ExpertFlags {
+    fn moe(&self) -> Result<Moe> {
+        let usual = Moe::DEEPSEEK_V3;
+        let moe = Moe {
+            tokens: self.tokens.unwrap_or(usual.tokens),
+            hidden: self.hidden.unwrap_or(usual.hidden),
+            experts: self.experts.unwrap_or(usual.experts),
+            top_k: self.top_k.unwrap_or(usual.top_k),
+            skew: self.skew.unwrap_or(usual.skew),
+        };
+        if moe.top_k > moe.experts {
+            fail!(Usage, "a token cannot go to {} of {} experts; lower --top-k", moe.top_k, moe.experts);
+        }
+        if !(0.0..=8.0).contains(&moe.skew) {
+            fail!(Usage, "--skew is out of range; give 0 to 8");
+        }
+        Ok(moe)
+    }
+}
+
+/// Refuses the flags of a run that a pattern has no use for.
+fn check(settings: &Settings, plan: &Plan) -> Result<()> {
+    let (traffic, has_rounds) = (&settings.traffic, plan.pattern.has_rounds());
+    let refusals = [
+        (
+            traffic.qp_type.is_some_and(|qp_type| !qp_type.is_reliable()),
+            "traffic runs over RC or SRD; leave --qp-type out",
+        ),
+        (![Op::Write, Op::Read].contains(&settings.op()), "traffic writes or reads; give --op write or read"),
+        (
+            traffic.threads.is_some_and(|threads| threads > 1),
+            "one thread serves all flows of a NIC; leave --threads out",
+        ),
+        (traffic.events, "one thread polls all flows of a NIC; leave --events out"),
+        (traffic.verify == Some(Verify::Every), "traffic checks its payload after each part; give --verify end or off"),
+        (traffic.bidir && has_rounds, "moe and a matrix say themselves what goes each way; leave --bidir out"),
+        (plan.rate_gbps.is_some() && has_rounds, "rounds are timed at full speed; leave --rate out"),
+        (plan.rounds.is_some() && !has_rounds, "--iters counts the rounds of moe or a matrix; give --duration"),
+        (plan.probe.is_some_and(|class| class.service_level > Some(15)), "--probe-sl is out of range; give 0 to 15"),
+    ];
+    refusals.into_iter().find(|(is_refused, _)| *is_refused).map_or(Ok(()), |(_, why)| Err(failure!(Usage, "{why}")))
+}

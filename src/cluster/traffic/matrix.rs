@@ -1,0 +1,122 @@
+//! A matrix in the format of nixl's kvbench: a row for each sender, and in each cell the bytes for that column's receiver.
+
+pub const MAX_RANKS: usize = 1024;
+const MAX_CELL: u64 = 1 << 40;
+
+/// It is square.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Matrix(pub Vec<Vec<u64>>);
+
+/// Spreadsheets and Python write these between cells.
+fn separates(character: char) -> bool {
+    character.is_whitespace() || ",;[]\"".contains(character)
+}
+
+/// Each cell with its column, counted in characters from 1.
+fn cells(line: &str) -> impl Iterator<Item = (usize, &str)> {
+    let columns = line
+        .split(separates)
+        .scan(1, |column, cell| Some((std::mem::replace(column, *column + cell.chars().count() + 1), cell)));
+    columns.filter(|(_, cell)| !cell.is_empty())
+}
+
+fn bytes(cell: &str) -> Result<u64, String> {
+    let shown: String = cell.chars().take(40).collect();
+    // The library overflows when it rounds up the highest number of 20 digits.
+    let parsed =
+        Some(cell).filter(|cell| cell.len() < 20).map(|cell| parse_size::Config::new().with_binary().parse_size(cell));
+    match parsed {
+        Some(Ok(bytes)) if bytes <= MAX_CELL => Ok(bytes),
+        Some(Ok(_)) => Err(format!("{shown:?} is past the limit of 1024G for one flow")),
+        _ if cell.ends_with(':') => Err(format!("{shown:?} looks like YAML; give the file that its matrix_file names")),
+        _ => Err(format!(
+            "{shown:?} is no count of bytes; write it as in 4096 or 64M, and 0 for no flow, with no headings"
+        )),
+    }
+}
+
+pub fn read(text: &str) -> Result<Matrix, String> {
+    let mut rows: Vec<Vec<u64>> = Vec::new();
+    let mut last = 0;
+    for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
+        let line = line.split('#').next().unwrap_or_default();
+        let at = |column: usize, why: String| format!("line {number}, column {column}: {why}");
+        let width = rows.first().map(Vec::len);
+        let mut row = Vec::new();
+        for (column, cell) in cells(line) {
+            let bytes = bytes(cell).map_err(|why| at(column, why))?;
+            match width {
+                None if row.len() == MAX_RANKS => {
+                    return Err(at(column, format!("a row holds at most {MAX_RANKS} cells")));
+                }
+                Some(width) if rows.len() == width => {
+                    return Err(at(
+                        column,
+                        format!("a matrix of {width} columns has {width} rows, and this is one more"),
+                    ));
+                }
+                Some(width) if row.len() == width => {
+                    return Err(at(column, format!("the first row has only {width} cells")));
+                }
+                _ => row.push(bytes),
+            }
+        }
+        if let Some(width) = width.filter(|width| (1..*width).contains(&row.len())) {
+            let why = format!("the row ends after {} of {width} cells; write 0 for no flow", row.len());
+            return Err(at(line.trim_end().chars().count() + 1, why));
+        }
+        if !row.is_empty() {
+            rows.push(row);
+            last = number;
+        }
+    }
+    let has_flows =
+        rows.iter().enumerate().any(|(from, row)| row.iter().enumerate().any(|(to, bytes)| from != to && *bytes > 0));
+    match rows.first().map(Vec::len) {
+        Some(width) if rows.len() < width => Err(format!(
+            "line {}, column 1: the matrix ends after {} of {width} rows; each sender has one",
+            last + 1,
+            rows.len()
+        )),
+        _ if !has_flows => Err("it has no flow from one rank to another".into()),
+        _ => Ok(Matrix(rows)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_matrix_is_read_however_it_was_typed() {
+        for text in [
+            "0 1536K\n4096 0\n",
+            "# bytes\r\n\r\n  0\t1.5M  # to n2\r\n4k\u{a0}0M",
+            "0,1.5MB,\r4KiB,0.0,\r",
+            "\"0\";\"1572864\"\n\"4K\";\"0\"\n;;\n",
+            "[[0, 1536k],\n [4.096e3, 0]]",
+        ] {
+            assert_eq!(read(text), Ok(Matrix(vec![vec![0, 1536 << 10], vec![4096, 0]])), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_wrong_one_gets_its_line_and_column() {
+        for (text, start) in [
+            ("0 1M\n\n1X 0", "line 3, column 1: \"1X\" is no count"),
+            ("0\u{a0} -1\n1 0", "line 1, column 4: \"-1\""),
+            ("0 1 M\n1 0", "line 1, column 5: \"M\""),
+            ("0 1 1\n1 0\n1 1 0", "line 2, column 4: the row ends after 2 of 3"),
+            ("0 1\n1,000 0", "line 2, column 7: the first row has only 2"),
+            ("0 1\n1 0\n1 1", "line 3, column 1: a matrix of 2 columns"),
+            ("0 1 1\n1 0 1\n", "line 3, column 1: the matrix ends after 2 of 3"),
+            ("0 2T\n0 0", "line 1, column 3: \"2T\" is past"),
+            ("iters: 10", "line 1, column 1: \"iters:\" looks like YAML"),
+            ("5 0\n0 5", "it has no flow"),
+            ("", "it has no flow"),
+            (&"1 ".repeat(5000), "line 1, column 2049: a row holds at most"),
+        ] {
+            assert!(read(text).unwrap_err().starts_with(start), "{:?}", read(text));
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! What `traffic` gives.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::moe::Moe;
+use crate::cluster::evidence::{Failure, NicId};
+use crate::cluster::settings::Settings;
+use crate::failure::Status;
+use crate::machine::counters::Rise;
+use crate::measure::row::{Distribution, Probe};
+use crate::plan::Limits;
+use crate::plan::units::show_number;
+
+/// A flow under this share of what it should get is called slow.
+pub const SLOW_SHARE: f64 = 0.9;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct TrafficResult {
+    pub pattern: String,
+    /// The length of the window in which all flows send.
+    pub seconds: f64,
+    pub settings: Settings,
+    pub seed: u64,
+    pub moe: Option<Moe>,
+    /// The most that each NIC sends.
+    pub rate_gbps: Option<f64>,
+    /// In the order in which they were given.
+    pub hosts: Vec<String>,
+    pub flows: Vec<FlowRate>,
+    pub total_gbps: Option<f64>,
+    pub expected_total_gbps: Option<f64>,
+    /// Jain's index of the flows' rates: 1 when all are equal.
+    pub fairness: Option<f64>,
+    pub expected_fairness: Option<f64>,
+    /// The place in `flows` of the one with the least of what it should get.
+    pub slowest: Option<usize>,
+    /// For a ring, the bus bandwidth to expect of an all-reduce: the sum of each rail's slowest flow.
+    pub bus_gbps: Option<f64>,
+    pub expected_bus_gbps: Option<f64>,
+    pub rounds: Vec<Rounds>,
+    /// Of several, the one with the highest ratio at p50.
+    pub probe: Option<PlacedProbe>,
+    /// Null when the payload was not checked.
+    pub verified: Option<bool>,
+    /// The window was ended early, and not all flows may have sent until then.
+    pub cut_short: bool,
+    /// Hosts and NICs that took no part, or not to the end.
+    pub missing: Vec<Missing>,
+    /// The counters that rose during the window and its margins.
+    pub counters: Vec<NicCounters>,
+    /// Set when NICs are software, so that the figures are not those of hardware.
+    pub emulated: Option<String>,
+    pub notes: Vec<String>,
+    pub limits: Limits,
+    pub violations: Vec<String>,
+    pub error: Option<Failure>,
+}
+
+/// `from` and `to` are those of the payload.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct FlowRate {
+    pub from: NicId,
+    pub to: NicId,
+    /// Of its messages.
+    pub size: u64,
+    pub gbps: Option<f64>,
+    pub worst_interval_gbps: Option<f64>,
+    /// Its max-min fair share of a sound fabric.
+    pub expected_gbps: Option<f64>,
+    pub verified: Option<bool>,
+    pub error: Option<Failure>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Rounds {
+    /// `matrix`; or `dispatch`, `combine`, and `both` for their sum.
+    pub name: String,
+    pub count: u64,
+    /// What all flows move in one.
+    pub bytes: u64,
+    /// The slowest rank's time.
+    pub round_us: Distribution,
+    /// What the busiest port or link needs for its bytes.
+    pub expected_us: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PlacedProbe {
+    /// The reader.
+    pub from: NicId,
+    pub to: NicId,
+    #[serde(flatten)]
+    pub figures: Probe,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Missing {
+    pub host: String,
+    /// Null for the whole host.
+    pub nic: Option<String>,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct NicCounters {
+    #[serde(flatten)]
+    pub nic: NicId,
+    pub rose: Vec<Rise>,
+}
+
+fn jain(rates: &[f64]) -> Option<f64> {
+    let (sum, squares) = (rates.iter().sum::<f64>(), rates.iter().map(|rate| rate * rate).sum::<f64>());
+    (squares > 0.0).then(|| sum * sum / (rates.len() as f64 * squares))
+}
+
+impl FlowRate {
+    /// A flow that failed before the window moved nothing in it.
+    pub fn moved_gbps(&self) -> Option<f64> {
+        self.gbps.or(self.error.as_ref().map(|_| 0.0))
+    }
+
+    pub fn share(&self) -> Option<f64> {
+        Some(self.moved_gbps()? / self.expected_gbps?)
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.share().is_some_and(|share| share < SLOW_SHARE)
+    }
+
+    pub fn label(&self) -> String {
+        format!("{} to {}", self.from, self.to)
+    }
+}
+
+impl TrafficResult {
+    /// The places of the flows that have a figure, the slowest first.
+    pub fn slowest_first(&self) -> Vec<usize> {
+        let has_shares = self.flows.iter().all(|flow| flow.expected_gbps.is_some());
+        let figure = |(place, flow): (usize, &FlowRate)| {
+            Some((place, if has_shares { flow.share() } else { flow.moved_gbps() }?))
+        };
+        let mut figures: Vec<(usize, f64)> = self.flows.iter().enumerate().filter_map(figure).collect();
+        figures.sort_by(|a, b| a.1.total_cmp(&b.1));
+        figures.into_iter().map(|(place, _)| place).collect()
+    }
+
+    /// A sum or an index needs every flow, over one window.
+    pub(super) fn sum_up(&mut self) {
+        let all = |figure: fn(&FlowRate) -> Option<f64>| {
+            self.flows.iter().map(figure).collect::<Option<Vec<f64>>>().filter(|all| !all.is_empty())
+        };
+        let is_whole = !self.cut_short && self.flows.iter().all(|flow| flow.error.is_none());
+        let figures = [all(|flow| flow.gbps).filter(|_| is_whole), all(|flow| flow.expected_gbps)];
+        [self.total_gbps, self.expected_total_gbps] = figures.each_ref().map(|all| Some(all.as_ref()?.iter().sum()));
+        [self.fairness, self.expected_fairness] = figures.each_ref().map(|all| jain(all.as_ref()?));
+        self.slowest = self.slowest_first().first().copied();
+    }
+
+    /// Holds each flow and the probe against `limits`. A window that was cut short is not judged.
+    pub fn judge(&mut self) {
+        self.violations.clear();
+        if self.cut_short {
+            return;
+        }
+        let Limits { min_gbps, min_interval_gbps, max_latency_us } = self.limits;
+        let under = |flag: &str, limit: Option<f64>, figure: fn(&FlowRate) -> Option<f64>| {
+            let limit = limit?;
+            let short = self.flows.iter().filter_map(|flow| Some((flow, figure(flow).filter(|gbps| *gbps < limit)?)));
+            let (flow, gbps) = short.clone().min_by(|a, b| a.1.total_cmp(&b.1))?;
+            let (short, all) = (short.count(), self.flows.len());
+            Some(format!(
+                "{short} of {all} flows are under {flag} {limit}; {} has {} Gb/s",
+                flow.label(),
+                show_number(gbps)
+            ))
+        };
+        let late = max_latency_us.zip(self.probe.as_ref()).and_then(|(most, probe)| match &probe.figures.loaded_us {
+            Some(loaded) if loaded.p50 <= most => None,
+            Some(loaded) => Some(format!(
+                "the probe takes {} µs under the load, over --max-latency {most} µs",
+                show_number(loaded.p50)
+            )),
+            None => Some("no read of the probe came back under the load".into()),
+        });
+        let rates = under("--min-gbps", min_gbps, FlowRate::moved_gbps);
+        let intervals = under("--min-interval-gbps", min_interval_gbps, |flow| flow.worst_interval_gbps);
+        self.violations = [rates, intervals, late].into_iter().flatten().collect();
+    }
+
+    pub fn outcome(&self) -> Status {
+        let has_failed = self.verified == Some(false) || !self.violations.is_empty();
+        let of_errors =
+            self.error.iter().map(Failure::status).chain((!self.missing.is_empty()).then_some(Status::Incomplete));
+        of_errors.chain(has_failed.then_some(Status::Failed)).max().unwrap_or(Status::Passed)
+    }
+}

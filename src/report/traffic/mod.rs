@@ -1,0 +1,253 @@
+//! A pattern's flows as text, as rows and as a page.
+
+mod heat_map;
+
+use askama::Template;
+
+use super::html::Table;
+use super::run::page::verdict;
+use super::run::text::{describe_probe, labelled_lines};
+use super::{Cell, Report, Sheet, table};
+use crate::cluster::traffic::result::{FlowRate, Rounds, TrafficResult};
+use crate::failure::Status;
+use crate::plan::units::{show_number, show_size};
+use crate::text::count;
+use heat_map::HeatMap;
+
+/// Of more flows, only the slowest are listed.
+const FLOWS_IN_TEXT: usize = 24;
+const FLOWS_IN_A_PAGE: usize = 256;
+const LINES_OF_A_KIND: usize = 8;
+
+const COLUMNS: [&str; 11] = [
+    "pattern",
+    "from_host",
+    "from_nic",
+    "to_host",
+    "to_nic",
+    "size",
+    "gbps",
+    "worst_interval_gbps",
+    "expected_gbps",
+    "verified",
+    "error",
+];
+
+#[derive(Template)]
+#[template(path = "traffic.html")]
+struct Page<'a> {
+    class: &'static str,
+    verdict: &'static str,
+    facts: Vec<(&'static str, String)>,
+    heat_map: HeatMap<'a>,
+    tables: Vec<(String, Table)>,
+}
+
+impl Report for TrafficResult {
+    const KIND: &'static str = "traffic";
+
+    fn status(&self) -> Status {
+        self.outcome()
+    }
+
+    fn text(&self) -> String {
+        let tables = tables(self, FLOWS_IN_TEXT)
+            .into_iter()
+            .map(|(title, sheet)| format!("\n{title}\n{}", table::write(&sheet)));
+        format!(
+            "{}{}\n{}",
+            labelled_lines(head(self)),
+            tables.collect::<String>(),
+            labelled_lines([figures(self), incidents(self)].concat())
+        )
+    }
+
+    fn sheet(&self) -> Sheet {
+        let row = |flow: &FlowRate| {
+            let words = [&self.pattern, &flow.from.host, &flow.from.nic, &flow.to.host, &flow.to.nic].map(Cell::text);
+            let rates = [flow.gbps, flow.worst_interval_gbps, flow.expected_gbps].map(Cell::from);
+            let rest = [flow.verified.into(), flow.error.as_ref().map(Cell::text).into()];
+            words.into_iter().chain([flow.size.into()]).chain(rates).chain(rest).collect()
+        };
+        let last = self.error.iter().map(|error| {
+            [vec![Cell::text(&self.pattern)], vec![Cell::Empty; COLUMNS.len() - 2], vec![Cell::text(error)]].concat()
+        });
+        Sheet::new(&COLUMNS, self.flows.iter().map(row).chain(last))
+    }
+
+    fn html(&self) -> impl Template {
+        let (class, verdict) = verdict(self.outcome(), self.limits.any());
+        let tables =
+            tables(self, FLOWS_IN_A_PAGE).into_iter().map(|(title, sheet)| (title, Table::new(sheet))).collect();
+        Page {
+            class,
+            verdict,
+            facts: [head(self), figures(self), incidents(self)].concat(),
+            heat_map: HeatMap::new(self),
+            tables,
+        }
+    }
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+fn describe(flow: &FlowRate) -> String {
+    let rate = match (&flow.error, flow.gbps) {
+        (Some(_), _) => "failed".into(),
+        (_, None) => "not measured".into(),
+        (_, Some(gbps)) => format!(
+            "{} Gb/s{}",
+            show_number(gbps),
+            flow.share().map_or(String::new(), |share| format!(", {} of its share", percent(share)))
+        ),
+    };
+    format!("{}: {rate}", flow.label())
+}
+
+fn head(result: &TrafficResult) -> Vec<(&'static str, String)> {
+    let settings = &result.settings;
+    let (flows, hosts) = (count(result.flows.len(), "flow"), count(result.hosts.len(), "host"));
+    let size = result.flows.iter().map(|flow| flow.size).max().unwrap_or(settings.size);
+    let most = if result.flows.iter().all(|flow| flow.size == size) { "" } else { "up to " };
+    let what = format!(
+        "{}s of {most}{} in {} memory, for {} s",
+        settings.op(),
+        show_size(size),
+        settings.memory,
+        result.seconds
+    );
+    let experts = result.moe.map(|moe| {
+        let tokens = format!("{} tokens of {} numbers from each rank", moe.tokens, moe.hidden);
+        (
+            "experts",
+            format!(
+                "{tokens}, each to {} of {} experts; skew {}, seed {}",
+                moe.top_k, moe.experts, moe.skew, result.seed
+            ),
+        )
+    });
+    let emulated =
+        result.emulated.iter().map(|by| ("note", format!("emulated by a {by}: these are not the figures of hardware")));
+    [("pattern", format!("{}: {flows} among {hosts}; {what}", result.pattern))]
+        .into_iter()
+        .chain(experts)
+        .chain(emulated)
+        .collect()
+}
+
+fn figures(result: &TrafficResult) -> Vec<(&'static str, String)> {
+    let beside = |expected: Option<f64>, show: fn(f64) -> String| {
+        expected.map_or(String::new(), |it| format!("; a sound fabric gives {}", show(it)))
+    };
+    let index = |fairness: f64| format!("{fairness:.3}");
+    let slow = result.flows.iter().filter(|flow| flow.is_slow()).count();
+    let others = if slow > 1 { format!("; {slow} flows are under 90% of theirs") } else { String::new() };
+    let bus = |gbps: f64| {
+        format!(
+            "expect an all-reduce's bus bandwidth to be {} Gb/s ({} GB/s)",
+            show_number(gbps),
+            show_number(gbps / 8.0)
+        )
+    };
+    let lines = [
+        (
+            "total",
+            result
+                .total_gbps
+                .map(|gbps| format!("{} Gb/s{}", show_number(gbps), beside(result.expected_total_gbps, show_number))),
+        ),
+        ("slowest", result.slowest.and_then(|place| result.flows.get(place)).map(|flow| describe(flow) + &others)),
+        ("fairness", result.fairness.map(|fairness| index(fairness) + &beside(result.expected_fairness, index))),
+        (
+            "ring",
+            result
+                .bus_gbps
+                .map(|gbps| bus(gbps) + &beside(result.expected_bus_gbps, |gbps| show_number(gbps) + " Gb/s")),
+        ),
+        (
+            "probe",
+            result
+                .probe
+                .as_ref()
+                .map(|probe| format!("from {} to {}, {}", probe.from, probe.to, describe_probe(&probe.figures))),
+        ),
+        (
+            "payload",
+            Some(
+                result.verified.map_or("not checked", |is_intact| if is_intact { "intact" } else { "DAMAGED" }).into(),
+            ),
+        ),
+    ];
+    lines.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
+}
+
+fn incidents(result: &TrafficResult) -> Vec<(&'static str, String)> {
+    let some = |label: &'static str, mut lines: Vec<String>| {
+        if lines.len() > LINES_OF_A_KIND {
+            let more = lines.len() - LINES_OF_A_KIND + 1;
+            lines.splice(LINES_OF_A_KIND - 1.., [format!("and {more} more, which the JSON lists")]);
+        }
+        lines.into_iter().map(move |line| (label, line))
+    };
+    let counters = result.counters.iter().map(|of| {
+        format!(
+            "{}: {}",
+            of.nic,
+            of.rose.iter().map(|rise| format!("{} +{}", rise.name, rise.by)).collect::<Vec<_>>().join(", ")
+        )
+    });
+    let missing = result.missing.iter().map(|it| {
+        format!("{}{}: {}", it.host, it.nic.as_ref().map_or(String::new(), |nic| format!(" {nic}")), it.reason)
+    });
+    let cut = result
+        .cut_short
+        .then(|| ("note", "the window was cut short, so these rates are not those of all flows at once".into()));
+    some("counters", counters.collect())
+        .chain(some("note", result.notes.clone()))
+        .chain(cut)
+        .chain(some("missing", missing.collect()))
+        .chain(some("FAIL", result.violations.clone()))
+        .chain(result.error.iter().map(|error| ("error", error.message.clone())))
+        .collect()
+}
+
+fn tables(result: &TrafficResult, most_flows: usize) -> Vec<(String, Sheet)> {
+    let (title, places) = match result.flows.len() {
+        flows if flows <= most_flows => ("Flows".into(), Vec::from_iter(0..flows)),
+        flows => (
+            format!("The {most_flows} slowest of {flows} flows"),
+            result.slowest_first().into_iter().take(most_flows).collect(),
+        ),
+    };
+    let flow = |place: usize| {
+        let flow = &result.flows[place];
+        let remark = if flow.error.is_some() {
+            "failed"
+        } else if flow.is_slow() {
+            "slow"
+        } else {
+            ""
+        };
+        let share = flow.share().map(|share| 100.0 * share);
+        let figures = [flow.gbps, flow.expected_gbps, share, flow.worst_interval_gbps].map(Cell::from);
+        [Cell::text(&flow.from), Cell::text(&flow.to)].into_iter().chain(figures).chain([remark.into()]).collect()
+    };
+    let rounds = |rounds: &Rounds| {
+        let time = &rounds.round_us;
+        let figures = [Some(rounds.bytes as f64 / 1e6), Some(time.p50), time.p99, Some(time.max), rounds.expected_us]
+            .map(Cell::from);
+        [Cell::text(&rounds.name), rounds.count.into()].into_iter().chain(figures).collect()
+    };
+    let flows =
+        Sheet::new(&["from", "to", "Gb/s", "fair share", "% of it", "worst Gb/s", ""], places.into_iter().map(flow));
+    let rounds = Sheet::new(
+        &["round", "count", "MB", "p50 µs", "p99 µs", "max µs", "wire µs"],
+        result.rounds.iter().map(rounds),
+    );
+    [(title, flows), ("The slowest rank's time".into(), rounds)]
+        .into_iter()
+        .filter(|(_, sheet)| !sheet.rows.is_empty())
+        .collect()
+}

@@ -1,0 +1,144 @@
+//! Many flows at once: `traffic`, and the incast stage of `accept`.
+
+use std::fs;
+use std::process::Command;
+
+use nix::sys::signal::{Signal, kill};
+use serde_json::Value;
+
+use crate::model::{Model, assert_found, evidence, of_process};
+use crate::one_switch::{SOUND, cluster};
+use crate::support::{BINARY, Lab, Ran, Running, number, run};
+
+fn command(model: &Model, arguments: &str) -> Command {
+    let mut command = model.lab.program(None, BINARY, &format!("traffic {arguments} --no-discovery --format json"));
+    command.arg(format!("--launch={} {{host}}", model.launcher()));
+    command
+}
+
+fn traffic(model: &Model, arguments: &str) -> Ran {
+    run(&mut command(model, &format!("{arguments} --duration 600ms")))
+}
+
+/// A busy machine may cost a flow some of its rate, and never gives it more.
+#[track_caller]
+fn assert_rates(result: &Value, expected: &[f64]) {
+    let rates: Vec<f64> = result["flows"].as_array().unwrap().iter().map(|flow| number(flow, "/gbps")).collect();
+    let is_near = |(rate, expected): (&f64, &f64)| (0.8..1.1).contains(&(rate / expected));
+    assert!(rates.len() == expected.len() && rates.iter().zip(expected).all(is_near), "{rates:?}");
+    assert_eq!(result["verified"], true);
+}
+
+#[test]
+fn a_ring_names_its_slow_flow_in_every_format() {
+    let model = cluster(1, |host| [if host == 3 { 40 } else { 100 }; 2]);
+    let result = traffic(&model, "ring --hosts n[1-4] --min-gbps 60 --out ring.json --out ring.html --out ring.csv")
+        .exits(1)
+        .json();
+    assert_rates(&result, &[100.0, 40.0, 100.0, 100.0]);
+    assert_eq!((&result["slowest"], &result["bus_gbps"]), (&1.into(), &result["flows"][1]["gbps"]));
+    assert!((number(&result, "/expected_bus_gbps") - 99.4).abs() < 0.1 && number(&result, "/fairness") < 0.95);
+    let saved = |name: &str| fs::read_to_string(model.lab.path(name)).unwrap();
+    assert!(saved("ring.html").contains("class=\"is-fail\" title=\"n2 model_0 to n3 model_0: "));
+    assert!(saved("ring.csv").lines().nth(2).unwrap().starts_with("ring,n2,model_0,n3,model_0,1048576,"));
+    let text = model.lab.run_without_nic("report ring.json --min-gbps 20").exits(0).stdout;
+    assert!(text.contains("slowest  n2 model_0 to n3 model_0: "), "{text}");
+}
+
+#[test]
+fn a_matrix_gets_its_fair_shares_and_its_time() {
+    let model = cluster(1, SOUND);
+    fs::write(model.lab.path("kv.txt"), "0 0 0 100M\r\n0 0 0 100M\r\n0 100M 0 100M\r\n0 0 0 0\r\n").unwrap();
+    let result = traffic(&model, "--matrix kv.txt --hosts n[1-4] --op read --mem mlu --iters 5").exits(0).json();
+    assert_rates(&result, &[33.3, 33.3, 33.3, 66.7]);
+    assert!((number(&result, "/flows/3/expected_gbps") - 66.2).abs() < 0.1);
+    // 300 MiB take 25.2 ms into one port.
+    assert!((number(&result, "/rounds/0/expected_us") - 25_325.0).abs() < 50.0 && result["rounds"][0]["count"] == 5);
+    // Without the switch, only a sender's port is shared, and the model times a burst exactly: n3 has 200 MiB.
+    model.plant("all", "gbps=100 nap=500");
+    let result = traffic(&model, "--matrix kv.txt --hosts n[1-4] --iters 5").exits(0).json();
+    assert!(number(&result, "/rounds/0/round_us/min") > 16_700.0, "{}", result["rounds"]);
+}
+
+#[test]
+fn a_paced_incast_is_probed_and_all_to_all_shares_evenly() {
+    let model = cluster(1, SOUND);
+    let result = traffic(&model, "incast --hosts n[3,1,2] --rate 20 --probe").exits(0).json();
+    assert_rates(&result, &[20.0; 2]);
+    assert!(result["probe"]["to"]["host"] == "n3" && number(&result, "/probe/p50_ratio") > 0.0);
+    assert_rates(&traffic(&model, "all-to-all --hosts n[1-5]").exits(0).json(), &[25.0; 20]);
+}
+
+#[test]
+fn experts_are_timed_out_and_back_on_both_providers() {
+    for provider in ["mlx5", "efa"] {
+        let model = Model::new(0);
+        model.plant("all", &format!("provider={provider} nics=1 abort=1"));
+        let result = run(&mut command(&model, "moe --hosts n[1-3] --tokens 4 --iters 3 --skew 1 --duration 50ms"))
+            .exits(0)
+            .json();
+        let rounds = result["rounds"].as_array().unwrap();
+        assert_eq!(Vec::from_iter(rounds.iter().map(|it| &it["name"])), ["dispatch", "combine", "both"]);
+        assert_eq!(number(&rounds[0], "/bytes") / 7392.0, number(&rounds[1], "/bytes") / 14336.0);
+        assert!(result["verified"] == true && rounds[2]["count"] == 3);
+    }
+}
+
+#[test]
+fn a_dead_link_fails_its_flows_and_a_damaged_payload_the_run() {
+    let model = cluster(1, |host| [if host == 2 { 0 } else { 100 }; 2]);
+    let result = traffic(&model, "ring --hosts n[1-4] --timeout 2s").exits(3).json();
+    let failed = result["flows"].as_array().unwrap().iter().map(|flow| !flow["error"].is_null());
+    assert!(failed.eq([true, true, false, false]) && result["total_gbps"].is_null(), "{result:#}");
+    model.plant("n4", "corrupt=1");
+    let result = traffic(&model, "permutation --hosts n[3-5]").exits(1).json();
+    assert!(result["verified"] == false && result["error"]["code"] == "mismatch");
+}
+
+#[test]
+fn a_host_that_dies_or_hangs_is_named_and_the_others_stop_with_what_they_have() {
+    for (signal, only_worker, words) in [
+        (Signal::SIGKILL, false, "n2 fell away"),
+        (Signal::SIGSTOP, false, "n2 fell away"),
+        (Signal::SIGSTOP, true, "n2 model_0: it hangs"),
+    ] {
+        let model = cluster(1, SOUND);
+        let mut running = Running::start(&mut command(&model, "ring --hosts n[1-4] --duration 1h --timeout 2s"));
+        running.wait_for("all flows at once");
+        std::thread::sleep(std::time::Duration::from_millis(1500));
+        let is_hit = |pid: &_| !only_worker || of_process(*pid, "cmdline").contains("--worker");
+        model.processes("n2").into_iter().filter(is_hit).for_each(|pid| _ = kill(pid, signal));
+        let result = running.finish().exits(3).json();
+        assert!(result["error"]["message"].as_str().unwrap().contains(words), "{}", result["error"]);
+        assert!(result["cut_short"] == true && number(&result, "/flows/2/gbps") > 10.0, "{result:#}");
+        model.leaves_nothing_running();
+    }
+}
+
+#[test]
+fn what_cannot_run_is_refused_before_any_host_is_asked() {
+    let lab = Lab::new();
+    fs::write(lab.path("m.txt"), "0 1M\n1Q 0\n").unwrap();
+    for (arguments, words) in [
+        ("--matrix m.txt --hosts a,b", "m.txt: line 2, column 1"),
+        ("moe --hosts n[1-300]", "299 peers, and the limit is 255"),
+        ("ring --hosts a", "two hosts"),
+        ("ring --hosts a,b --op send", "--op write or read"),
+        ("ring --hosts a,b --skew 1", "concern only moe"),
+        ("moe --hosts a,b --top-k 300", "lower --top-k"),
+    ] {
+        let ran = run(lab.program(None, BINARY, &format!("traffic {arguments}")).arg("--launch=false {host}")).exits(2);
+        assert!(ran.stderr.contains(words), "{}", ran.stderr);
+    }
+}
+
+#[test]
+fn accept_finds_a_crowded_receiver_and_clears_it_only_by_another_incast() {
+    let flags = "--test bw --no-discovery --duration 120ms --qps 1 --depth 512 --fail-percent 50 --warn-percent 0";
+    let model = cluster(1, |host| [100, if host == 3 { 20 } else { 100 }]);
+    let result = run(&mut model.command(&format!("--hosts n[1-4] {flags} --out first.json"))).exits(1).json();
+    assert_found(&result, &["fail n3 model_0 port"], 3);
+    assert!(result["findings"][0]["cause"] == "congestion" && evidence(&result, 0).contains("from 3 senders together"));
+    let result = run(&mut model.command("--retest first.json --exclude n1,n2 --no-discovery")).exits(1).json();
+    assert!(evidence(&result, 0).contains("not repeated"), "{:#}", result["findings"]);
+}

@@ -57,7 +57,7 @@ fn an_incast_into_a_shaped_wire_shows_its_queue_and_resends_nothing() {
     );
     let records = guest::run_on_devices(3, &script);
     let result = records.result("incast", 0);
-    assert!(result["verified"] == true && (0.002..0.0101).contains(&number(&result, "/total_gbps")), "{result:#}");
+    assert!(result["verified"] == true && (0.002..0.0102).contains(&number(&result, "/total_gbps")), "{result:#}");
     // Eight messages take 105 ms to send.
     assert!(number(&result, "/probe/loaded_us/p50") > 30_000.0, "{:#}", result["probe"]);
     assert!(

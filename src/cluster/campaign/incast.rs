@@ -80,7 +80,8 @@ impl Campaign<'_> {
         }
 
         let graded = self.analysis().graded;
-        let suspects = incast::suspects(&graded).into_iter().filter_map(|receiver| planned.get(&receiver).cloned());
+        let suspects =
+            incast::suspects(&graded).into_iter().filter_map(|(receiver, _)| planned.get(&receiver).cloned());
         // A group that may cross links between switches has the whole fabric to itself.
         let (near, far): (Vec<_>, Vec<_>) =
             suspects.partition(|it| it.senders.iter().all(|nic| graded.wiring.share_no_link(*nic, it.receiver)));
@@ -91,11 +92,10 @@ impl Campaign<'_> {
             near.into_iter().take(MOST_REPEATS).chain(far.into_iter().take(MOST_REPEATS).map(|it| vec![it])).collect();
         for repeat in repeats {
             self.run_incasts(Stage::IncastAlone, &repeat, "incasts that fell short, with nothing else on their paths")?;
-            let still = incast::suspects(&self.analysis().graded);
-            let single = repeat
-                .iter()
-                .filter(|it| still.contains(&it.receiver))
-                .map(|it| Incast { senders: it.senders[..1].into(), ..*it });
+            // If one sender's own path is thin or dead, it is as slow by itself, and the receiver is cleared.
+            let still: HashMap<usize, usize> = incast::suspects(&self.analysis().graded).into_iter().collect();
+            let single =
+                repeat.iter().filter_map(|it| Some(Incast { senders: vec![*still.get(&it.receiver)?], ..*it }));
             self.run_incasts(Stage::IncastAlone, &single.collect::<Vec<_>>(), "the same receivers with one sender")?;
         }
         Ok(())

@@ -81,7 +81,8 @@ pub fn of_measurements<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec<Note
 
 pub fn of_incasts<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Option<Note<'a>> {
     let blamed: BTreeSet<usize> = faults.all().flat_map(|fault| fault.place.nics(graded.fleet)).collect();
-    let nics: Vec<usize> = incast::suspects(graded).into_iter().filter(|nic| !blamed.contains(nic)).collect();
+    let nics: Vec<usize> =
+        incast::suspects(graded).into_iter().map(|(nic, _)| nic).filter(|nic| !blamed.contains(nic)).collect();
     (!nics.is_empty()).then_some(Note::UnrepeatedIncasts(nics))
 }
 

@@ -22,12 +22,24 @@ fn cells(line: &str) -> impl Iterator<Item = (usize, &str)> {
 
 fn bytes(cell: &str) -> Result<u64, String> {
     let shown: String = cell.chars().take(40).collect();
-    // The library overflows when it rounds up the highest number of 20 digits.
-    let parsed =
-        Some(cell).filter(|cell| cell.len() < 20).map(|cell| parse_size::Config::new().with_binary().parse_size(cell));
+    let parsed = match cell.parse::<f64>() {
+        Ok(number) if number >= 0.0 && number.is_finite() => {
+            let may_be_thousands =
+                cell.split_once('.').is_some_and(|(whole, rest)| whole.len() <= 3 && rest.len() == 3);
+            if number.fract() != 0.0 || may_be_thousands && number > 0.0 && !cell.contains(['e', 'E']) {
+                return Err(format!(
+                    "{shown:?} is no whole count of bytes; write it without a point, or with K, M or G"
+                ));
+            }
+            Some(number as u64)
+        }
+        // The library overflows when it rounds up the highest number of 20 digits.
+        Err(_) if cell.len() < 20 => parse_size::Config::new().with_binary().parse_size(cell).ok(),
+        _ => None,
+    };
     match parsed {
-        Some(Ok(bytes)) if bytes <= MAX_CELL => Ok(bytes),
-        Some(Ok(_)) => Err(format!("{shown:?} is past the limit of 1024G for one flow")),
+        Some(bytes) if bytes <= MAX_CELL => Ok(bytes),
+        Some(_) => Err(format!("{shown:?} is past the limit of 1024G for one flow")),
         _ if cell.ends_with(':') => Err(format!("{shown:?} looks like YAML; give the file that its matrix_file names")),
         _ => Err(format!(
             "{shown:?} is no count of bytes; write it as in 4096 or 64M, and 0 for no flow, with no headings"
@@ -94,7 +106,7 @@ mod tests {
             "# bytes\r\n\r\n  0\t1.5M  # to n2\r\n4k\u{a0}0M",
             "0,1.5MB,\r4KiB,0.0,\r",
             "\"0\";\"1572864\"\n\"4K\";\"0\"\n;;\n",
-            "[[0, 1536k],\n [4.096e3, 0]]",
+            "[[0, 1536k],\n [4.096000000000000000e+03, 0]]",
         ] {
             assert_eq!(read(text), Ok(Matrix(vec![vec![0, 1536 << 10], vec![4096, 0]])), "{text:?}");
         }
@@ -111,6 +123,8 @@ mod tests {
             ("0 1\n1 0\n1 1", "line 3, column 1: a matrix of 2 columns"),
             ("0 1 1\n1 0 1\n", "line 3, column 1: the matrix ends after 2 of 3"),
             ("0 2T\n0 0", "line 1, column 3: \"2T\" is past"),
+            ("0;4.096\n1;0", "line 1, column 3: \"4.096\" is no whole"),
+            ("0;64.000\n1;0", "line 1, column 3: \"64.000\" is no whole"),
             ("iters: 10", "line 1, column 1: \"iters:\" looks like YAML"),
             ("5 0\n0 5", "it has no flow"),
             ("", "it has no flow"),

@@ -47,7 +47,7 @@ pub struct TrafficResult {
     pub cut_short: bool,
     /// Hosts and NICs that took no part, or not to the end.
     pub missing: Vec<Missing>,
-    /// The counters that rose during the window and its margins.
+    /// The counters that rose from the warm-up to the end of the window.
     pub counters: Vec<NicCounters>,
     /// Set when NICs are software, so that the figures are not those of hardware.
     pub emulated: Option<String>,

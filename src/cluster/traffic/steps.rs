@@ -77,11 +77,30 @@ impl Steps<'_> {
         Ok(!self.ranks.are_ended)
     }
 
+    /// Gives the longest that a queue pair waited for a completion.
+    fn warm_up(&mut self) -> Result<Duration> {
+        let steps =
+            self.ranks.start().into_iter().map(|at| Step::Stream { at, window: Window::WARM_UP, probes: false });
+        let (mut all_posted, mut longest_wait) = (vec![None; self.result.flows.len()], Duration::ZERO);
+        for (rank, answer) in self.ranks.take(steps)?.into_iter().enumerate() {
+            let Some(Answer::Streamed { streamed, posted, .. }) = answer else { continue };
+            for ((place, rate), posted) in self.mesh.posted_by(rank).zip(streamed.rates).zip(posted) {
+                all_posted[place] = rate.error.is_none().then_some(posted);
+                self.result.flows[place].error = rate.error;
+            }
+            longest_wait = longest_wait.max(streamed.longest_wait);
+        }
+        self.check(&all_posted).map(|()| longest_wait)
+    }
+
     pub fn stream(&mut self) -> Result<()> {
+        let longest_wait = self.warm_up()?;
+        // Only damage is kept of the warm-up's check.
+        self.result.flows.iter_mut().for_each(|flow| _ = flow.verified.take_if(|is_intact| *is_intact));
         let settings = &self.result.settings;
-        let window =
-            Window::new(duration(settings.seconds), settings.traffic.min_dip_seconds.map_or(USUAL_INTERVAL, duration));
-        let steps = self.ranks.start().into_iter().map(|at| Step::Stream { at, window });
+        let interval = settings.traffic.min_dip_seconds.map_or(USUAL_INTERVAL, duration);
+        let window = Window::new(duration(settings.seconds), interval, longest_wait);
+        let steps = self.ranks.start().into_iter().map(|at| Step::Stream { at, window, probes: true });
         let answers = self.ranks.take(steps)?;
         self.result.cut_short = self.ranks.are_ended;
         let mut all_posted: Posted = vec![None; self.result.flows.len()];
@@ -91,7 +110,8 @@ impl Steps<'_> {
             for ((place, rate), posted) in self.mesh.posted_by(rank).zip(streamed.rates).zip(posted) {
                 all_posted[place] = rate.error.is_none().then_some(posted);
                 let flow = &mut self.result.flows[place];
-                (flow.gbps, flow.worst_interval_gbps, flow.error) = (rate.gbps, rate.worst_interval_gbps, rate.error);
+                (flow.gbps, flow.worst_interval_gbps) = (rate.gbps, rate.worst_interval_gbps);
+                flow.error = flow.error.take().or(rate.error);
             }
             let nic = self.ids[rank].clone();
             held_up.extend((streamed.off_cpu_share > OFF_CPU_SHARE).then_some(&self.ids[rank].host[..]));
@@ -133,7 +153,7 @@ impl Steps<'_> {
             let Some(Answer::Checked(mismatches)) = answer else { continue };
             for (place, mismatch) in mesh.flows_of(rank).zip(mismatches).filter(|(place, _)| posted[*place].is_some()) {
                 let flow = &mut self.result.flows[place];
-                if flow.to == *self.ids[rank] {
+                if flow.to == *self.ids[rank] && flow.verified != Some(false) {
                     flow.verified = Some(mismatch.is_none());
                     flow.error = mismatch.map(|message| Failure::new(Code::Mismatch, message));
                 }

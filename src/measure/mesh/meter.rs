@@ -9,7 +9,8 @@ use crate::plan::units::gbps;
 const MOST_INTERVALS: u128 = 1000;
 /// Longer than hosts differ in their start, and than queues take to fill.
 const SHORTEST_MARGIN: Duration = Duration::from_millis(100);
-const LONGEST_MARGIN: Duration = Duration::from_secs(1);
+const LONGEST_USUAL_MARGIN: Duration = Duration::from_secs(1);
+const LONGEST_MARGIN: Duration = Duration::from_secs(30);
 
 /// In nanoseconds. Flows send for a margin before it and after it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -27,9 +28,13 @@ pub struct Meter {
 }
 
 impl Window {
-    pub fn new(length: Duration, least_interval: Duration) -> Self {
+    pub const WARM_UP: Self = Self { margin: 20_000_000, interval: 60_000_000, intervals: 1 };
+
+    /// A queue pair's first and last completions come sooner than the rest, so the margins outlast the `longest_wait` for one.
+    pub fn new(length: Duration, least_interval: Duration, longest_wait: Duration) -> Self {
         let intervals = (length.as_nanos() / least_interval.as_nanos()).clamp(1, MOST_INTERVALS) as u64;
-        let margin = (length / 10).clamp(SHORTEST_MARGIN, LONGEST_MARGIN).as_nanos() as u64;
+        let margin = (length / 10).clamp(SHORTEST_MARGIN, LONGEST_USUAL_MARGIN);
+        let margin = (2 * longest_wait).clamp(margin, LONGEST_MARGIN).as_nanos() as u64;
         Self { margin, interval: length.as_nanos() as u64 / intervals, intervals }
     }
 
@@ -82,7 +87,7 @@ mod tests {
 
     /// In Mb/s, for messages of 1 Mb that complete at these milliseconds. The window is from 100 to 1,100.
     fn read(completions: impl Iterator<Item = u64>, until: u64) -> [Option<f64>; 2] {
-        let mut meter = Meter::new(Window::new(Duration::from_secs(1), Duration::from_millis(100)));
+        let mut meter = Meter::new(Window::new(Duration::from_secs(1), Duration::from_millis(100), Duration::ZERO));
         completions.map(|time| time * 1_000_000).fold(0, |last, time| {
             meter.credit(last, time, 1);
             time

@@ -18,8 +18,6 @@ pub use meter::Window;
 
 /// Unless a depth is given, a queue pair holds what it moves in this many nanoseconds, so that no queue outlasts an ACK timeout.
 const QUEUED: u64 = 50_000_000;
-/// Batches are chosen for this depth, since a flow may have a small share of its NIC.
-const SHALLOW: u32 = 32;
 /// A thread that does not look at its queues for this many nanoseconds has lost its CPU.
 const HELD_UP: u64 = 20_000_000;
 
@@ -31,6 +29,8 @@ pub struct Sender<Q> {
     queues: Q,
     row: RowPlan,
     lanes: Vec<Lane>,
+    /// A flow that has failed sends no more.
+    error: Option<Failure>,
     timeout: Duration,
 }
 
@@ -57,6 +57,8 @@ pub struct Streamed {
     /// By sender.
     pub rates: Vec<Rate>,
     pub off_cpu_share: f64,
+    /// From one completion of a queue pair to its next.
+    pub longest_wait: Duration,
 }
 
 /// One sender's part in a stream. Times are nanoseconds since that began.
@@ -67,13 +69,14 @@ struct Stream<'a, Q> {
     least_window: u32,
     /// Since when it has waited for a completion.
     waiting: u64,
+    longest_wait: u64,
     /// How it ended.
     outcome: Option<Result<()>>,
 }
 
 impl<Q: Queues> Sender<Q> {
     pub fn new(queues: Q, row: RowPlan, timeout: Duration) -> Self {
-        Self { lanes: vec![Lane::default(); queues.queues()], queues, row, timeout }
+        Self { lanes: vec![Lane::default(); queues.queues()], queues, row, error: None, timeout }
     }
 
     /// On each queue pair.
@@ -81,8 +84,10 @@ impl<Q: Queues> Sender<Q> {
         (0..self.lanes.len()).map(|queue| self.queues.posted(queue)).collect()
     }
 
+    /// For the windows that the last stream found.
     fn batching(&self) -> Batching {
-        self.row.batching(self.row.tuning.depth.unwrap_or(SHALLOW))
+        let found = self.lanes.iter().map(|lane| lane.window).min().unwrap_or(0);
+        self.row.batching(self.row.tuning.depth.unwrap_or(found.max(1)))
     }
 
     fn is_idle(&self) -> bool {
@@ -111,10 +116,15 @@ fn await_completions(queues: &mut impl Queues, mut left: u32, timeout: Duration,
 }
 
 /// Keeps every sender busy through `window` and its margins. A flow that fails leaves the others running.
+/// The window counts from `began`, also if this thread is late.
 /// If `pulse` fails, the rates are those until then, and requests are left in flight.
-pub fn stream<Q: Queues>(senders: &mut [Sender<Q>], window: Window, pulse: Pulse) -> (Streamed, Result<()>) {
+pub fn stream<Q: Queues>(
+    senders: &mut [Sender<Q>],
+    began: Instant,
+    window: Window,
+    pulse: Pulse,
+) -> (Streamed, Result<()>) {
     let mut streams: Vec<_> = senders.iter_mut().map(|sender| Stream::new(sender, window)).collect();
-    let began = Instant::now();
     let clock = || began.elapsed().as_nanos() as u64;
     let (mut outcome, mut looked, mut held_up) = (Ok(()), 0, 0);
     while outcome.is_ok() && streams.iter().any(|stream| stream.outcome.is_none()) {
@@ -130,8 +140,9 @@ pub fn stream<Q: Queues>(senders: &mut [Sender<Q>], window: Window, pulse: Pulse
         }
         outcome = pulse();
     }
+    let longest_wait = Duration::from_nanos(streams.iter().map(|stream| stream.longest_wait).max().unwrap_or(0));
     let rates = streams.into_iter().map(Stream::rate).collect();
-    (Streamed { rates, off_cpu_share: held_up as f64 / looked.max(1) as f64 }, outcome)
+    (Streamed { rates, longest_wait, off_cpu_share: held_up as f64 / looked.max(1) as f64 }, outcome)
 }
 
 impl<'a, Q: Queues> Stream<'a, Q> {
@@ -143,14 +154,15 @@ impl<'a, Q: Queues> Stream<'a, Q> {
             row.tuning.depth.unwrap_or(batching.least_depth() * 2_u32.div_ceil(row.qps)).min(row.depth());
         sender.lanes.fill(Lane { window: least_window, ..Lane::default() });
         let pacer = row.rate.map(|rate| Pacer::new(1e9 / rate, 0.0, QUEUED, batching.batch));
-        Self { sender, meter: Meter::new(window), pacer, least_window, waiting: 0, outcome: None }
+        let outcome = sender.error.clone().map(|error| Err(error.into()));
+        Self { sender, meter: Meter::new(window), pacer, least_window, waiting: 0, longest_wait: 0, outcome }
     }
 
     fn turn(&mut self, now: u64, sends: bool, clock: &impl Fn() -> u64) -> Result<()> {
         if self.sender.is_idle() {
             self.waiting = now;
         }
-        let Sender { queues, row, lanes, timeout } = &mut *self.sender;
+        let Sender { queues, row, lanes, timeout, .. } = &mut *self.sender;
         let mut batch = CompletionBatch::default();
         let filled = queues.poll(&mut batch)?;
         if filled == 0 && u128::from(now.saturating_sub(self.waiting)) > timeout.as_nanos() {
@@ -165,6 +177,7 @@ impl<'a, Q: Queues> Stream<'a, Q> {
         for done in done.chunk_by(|a, b| a.queue == b.queue) {
             let (lane, count) = (&mut lanes[done[0].queue as usize], done.iter().map(|done| done.count).sum());
             self.meter.credit(lane.heard, self.waiting, count);
+            self.longest_wait = self.longest_wait.max(self.waiting - lane.heard);
             lane.in_flight -= count;
             lane.completed += u64::from(count);
             lane.heard = self.waiting;
@@ -181,6 +194,9 @@ impl<'a, Q: Queues> Stream<'a, Q> {
                 }
                 _ => 0,
             };
+            if lane.in_flight == 0 && lane.completed == 0 {
+                lane.heard = now;
+            }
             lane.in_flight += posted;
             self.pacer.iter_mut().for_each(|pacer| pacer.spend(posted.into()));
         }
@@ -191,6 +207,7 @@ impl<'a, Q: Queues> Stream<'a, Q> {
         let heard = self.sender.lanes.iter().map(|lane| lane.heard).max().unwrap_or(0);
         let until = if matches!(self.outcome, Some(Ok(()))) { u64::MAX } else { heard };
         let [gbps, worst_interval_gbps] = self.meter.gbps(self.sender.row.size, until);
-        Rate { gbps, worst_interval_gbps, error: self.outcome.and_then(Result::err).map(|error| Failure::of(&error)) }
+        self.sender.error = self.outcome.and_then(Result::err).map(|error| Failure::of(&error));
+        Rate { gbps, worst_interval_gbps, error: self.sender.error.clone() }
     }
 }

@@ -131,7 +131,7 @@ impl<'a> Rank<'a> {
     fn take(&mut self, step: Step, pulse: Pulse) -> Result<Answer> {
         match step {
             Step::Idle => self.prober.as_mut().map_or(Ok(()), Prober::measure_idle).map(|()| Answer::Idled),
-            Step::Stream { at, window } => self.stream(at, window, pulse),
+            Step::Stream { at, window, probes } => self.stream(at, window, probes, pulse),
             Step::Rounds { amounts, count } => self.time_rounds(&amounts, count, pulse),
             Step::Check(posted) => {
                 let check = |(flow, posted): (&mut FlowEnd, _)| pulse().and_then(|()| flow.check(posted));
@@ -142,16 +142,17 @@ impl<'a> Rank<'a> {
     }
 
     /// A stream that is stopped still gives what it has measured.
-    fn stream(&mut self, at: Duration, window: Window, pulse: Pulse) -> Result<Answer> {
+    fn stream(&mut self, at: Duration, window: Window, probes: bool, pulse: Pulse) -> Result<Answer> {
         std::thread::sleep(at.saturating_sub(monotonic()));
+        let began = Instant::now() - monotonic().saturating_sub(at);
         let mut load = || {
-            let outcome = mesh::stream(&mut self.senders, window, pulse);
-            if monotonic() < at + window.until_end() {
+            let outcome = mesh::stream(&mut self.senders, began, window, pulse);
+            if began.elapsed() < window.until_end() {
                 self.probe_stop.raise_alarm();
             }
             outcome
         };
-        let (mut streamed, outcome) = match &mut self.prober {
+        let (mut streamed, outcome) = match self.prober.as_mut().filter(|_| probes) {
             Some(prober) => prober.beside(window.until_end(), load),
             None => load(),
         };
@@ -168,7 +169,7 @@ impl<'a> Rank<'a> {
         Ok(Answer::Streamed {
             streamed,
             posted: self.senders.iter().map(Sender::posted).collect(),
-            probe: self.prober.as_ref().and_then(Prober::figures).map(Box::new),
+            probe: self.prober.as_ref().filter(|_| probes).and_then(Prober::figures).map(Box::new),
             counters: self.monitor.diagnostics(self.endpoint, false).counters.unwrap_or_default(),
         })
     }

@@ -58,6 +58,7 @@ pub enum Step {
     Stream {
         at: Duration,
         window: Window,
+        probes: bool,
     },
     /// By flow.
     Rounds {

@@ -29,9 +29,10 @@ pub struct Collapse<'a> {
 /// A receiver's last round with several senders.
 struct Trial<'a> {
     receiver: usize,
+    slowest_sender: usize,
     stage: Stage,
     figures: Collapse<'a>,
-    /// It has since been measured with one of those senders, in the same quiet.
+    /// It has since been measured with the slowest of those senders, in the same quiet.
     has_reference: bool,
 }
 
@@ -103,7 +104,10 @@ fn trials<'a>(graded: &Graded<'a>) -> Vec<Trial<'a>> {
             pauses,
             marks,
         };
-        Some(Trial { receiver, stage: flows[0].stage, figures, has_reference: reference.is_some() })
+        let gbps = |flow: &Measurement| flow.reading.gbps.filter(|_| flow.reading.error.is_none()).unwrap_or(0.0);
+        let slowest = flows.iter().min_by(|a, b| gbps(a).total_cmp(&gbps(b)))?;
+        let slowest_sender = graded.fleet.find(slowest.end(side.other()))?;
+        Some(Trial { receiver, slowest_sender, stage: flows[0].stage, figures, has_reference: reference.is_some() })
     };
     rounds.into_iter().filter_map(trial).collect()
 }
@@ -112,11 +116,11 @@ fn is_short(graded: &Graded, trial: &Trial) -> bool {
     trial.figures.gbps < graded.limits.least_of(trial.figures.single_gbps)
 }
 
-/// The receivers that fell short in their last round, the worst first.
-pub fn suspects(graded: &Graded) -> Vec<usize> {
+/// The receivers that fell short in their last round, the worst first, each with its slowest sender.
+pub fn suspects(graded: &Graded) -> Vec<(usize, usize)> {
     let mut short: Vec<Trial> = trials(graded).into_iter().filter(|trial| is_short(graded, trial)).collect();
     short.sort_by(|a, b| (a.figures.gbps / a.figures.single_gbps).total_cmp(&(b.figures.gbps / b.figures.single_gbps)));
-    short.iter().map(|trial| trial.receiver).collect()
+    short.iter().map(|trial| (trial.receiver, trial.slowest_sender)).collect()
 }
 
 /// Those that have had a round with several senders.

@@ -9,8 +9,8 @@ use super::flags::{Atomic, Flags, RateUnit};
 use super::refusals::refuse_what_does_not_apply;
 use crate::failure::fail;
 use crate::plan::{
-    ATOMIC_BYTES, Abilities, Accelerator, Class, Connect, Length, Memory, NicChoice, Notify, Op, PathOptions,
-    Placement, QpType, Register, Role, RowPlan, Test, Tuning, Verify,
+    ATOMIC_BYTES, Abilities, Accelerator, Connect, Length, Memory, NicChoice, Notify, Op, PathOptions, Placement,
+    QpType, Register, Role, RowPlan, Test, Tuning, Verify,
 };
 use crate::text::warn;
 use crate::transport::Guarantees;
@@ -223,7 +223,7 @@ impl Invocation {
             min_dip: None,
             blocks: None,
             probe: None,
-            class: Class::default(),
+            class: None,
             rate: flags.rate_limit.map(|limit| match flags.rate_units {
                 RateUnit::Gigabits => limit * 1e9 / 8.0 / size as f64,
                 RateUnit::Mebibytes => limit * f64::from(1 << 20) / size as f64,

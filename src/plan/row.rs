@@ -59,8 +59,8 @@ pub struct RowPlan {
     pub blocks: Option<u32>,
     /// Latency is measured beside this row, in this class.
     pub probe: Option<Class>,
-    /// For the row of a probe, in place of the run's.
-    pub class: Class,
+    /// Only the row of a probe has one, in place of the run's.
+    pub class: Option<Class>,
     /// The payload's pattern is computed from it.
     pub seed: u64,
 }
@@ -209,7 +209,7 @@ impl RowPlan {
             min_dip: None,
             rate: None,
             probe: None,
-            class: self.probe?,
+            class: Some(self.probe?),
             seed: !self.seed,
             ..*self
         })
@@ -270,7 +270,7 @@ impl RowPlan {
             rate: None,
             blocks: None,
             probe: None,
-            class: Class::default(),
+            class: None,
             seed: 0,
         }
     }

@@ -181,7 +181,7 @@ impl Sweep {
             rate: self.rate_gbps.filter(|_| bandwidth).map(|gbps| gbps * 1e9 / 8.0 / size as f64),
             blocks: (test == Test::Transfer).then_some(self.blocks.unwrap_or(USUAL_BLOCKS)),
             probe: self.probe.filter(|_| bandwidth),
-            class: Class::default(),
+            class: None,
             seed: 0,
         };
         if let Some(blocks) = row.blocks {

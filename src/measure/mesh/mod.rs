@@ -16,7 +16,7 @@ use crate::transport::{CompletionBatch, Queues};
 use meter::Meter;
 pub use meter::Window;
 
-/// Unless a depth is given, a queue pair holds what it moves in this many nanoseconds, so that no queue outlasts an ACK timeout.
+/// Unless a depth is given, a flow holds about what it moves in this many nanoseconds, so that no queue outlasts an ACK timeout.
 const QUEUED: u64 = 50_000_000;
 /// A thread that does not look at its queues for this many nanoseconds has lost its CPU.
 const HELD_UP: u64 = 20_000_000;
@@ -29,6 +29,9 @@ pub struct Sender<Q> {
     queues: Q,
     row: RowPlan,
     lanes: Vec<Lane>,
+    /// The most requests in flight on each queue pair, and on all.
+    window: u32,
+    whole_window: u32,
     /// A flow that has failed sends no more.
     error: Option<Failure>,
     timeout: Duration,
@@ -38,10 +41,7 @@ pub struct Sender<Q> {
 #[derive(Clone, Copy, Default)]
 struct Lane {
     in_flight: u32,
-    /// The most that may be.
-    window: u32,
-    completed: u64,
-    /// When the last did.
+    /// Since when it has waited for its next completion.
     heard: u64,
 }
 
@@ -66,7 +66,11 @@ struct Stream<'a, Q> {
     sender: &'a mut Sender<Q>,
     meter: Meter,
     pacer: Option<Pacer>,
-    least_window: u32,
+    /// The fewest requests that give a completion.
+    group: u32,
+    completed: u64,
+    /// The queue pair that posts first.
+    next: usize,
     /// Since when it has waited for a completion.
     waiting: u64,
     longest_wait: u64,
@@ -76,7 +80,15 @@ struct Stream<'a, Q> {
 
 impl<Q: Queues> Sender<Q> {
     pub fn new(queues: Q, row: RowPlan, timeout: Duration) -> Self {
-        Self { lanes: vec![Lane::default(); queues.queues()], queues, row, error: None, timeout }
+        Self {
+            lanes: vec![Lane::default(); queues.queues()],
+            window: 1,
+            whole_window: 1,
+            queues,
+            row,
+            error: None,
+            timeout,
+        }
     }
 
     /// On each queue pair.
@@ -86,8 +98,23 @@ impl<Q: Queues> Sender<Q> {
 
     /// For the windows that the last stream found.
     fn batching(&self) -> Batching {
-        let found = self.lanes.iter().map(|lane| lane.window).min().unwrap_or(0);
-        self.row.batching(self.row.tuning.depth.unwrap_or(found.max(1)))
+        self.row.batching(self.row.tuning.depth.unwrap_or(self.window))
+    }
+
+    /// For a flow that has `moved` so many messages in the time that may be queued, and completes them by the `group`.
+    fn fit_window(&mut self, moved: f64, group: u32) {
+        // Behind one queue, flows get rates in proportion to their windows. The root favours the slower, which evens them out.
+        let whole = ((moved + 3.0 * moved.sqrt()).round() as u32).max(1);
+        let given = self.row.tuning.depth;
+        self.window = given.unwrap_or((whole.div_ceil(self.row.qps) + group - 1).min(self.row.depth()));
+        // Unsignalled requests on several queue pairs could fill a window that they share.
+        self.whole_window = if given.is_none() && group == 1 { whole } else { u32::MAX };
+    }
+
+    fn room(&self, queue: usize) -> u32 {
+        let own = self.window.saturating_sub(self.lanes[queue].in_flight);
+        let all = || self.lanes.iter().map(|lane| lane.in_flight).sum();
+        if own == 0 { 0 } else { own.min(self.whole_window.saturating_sub(all())) }
     }
 
     fn is_idle(&self) -> bool {
@@ -149,20 +176,29 @@ impl<'a, Q: Queues> Stream<'a, Q> {
     fn new(sender: &'a mut Sender<Q>, window: Window) -> Self {
         let (row, batching) = (sender.row, sender.batching());
         sender.queues.tune(row.size, batching);
-        // A flow has two groups in flight, so that one is sent while the other is replaced.
-        let least_window =
-            row.tuning.depth.unwrap_or(batching.least_depth() * 2_u32.div_ceil(row.qps)).min(row.depth());
-        sender.lanes.fill(Lane { window: least_window, ..Lane::default() });
+        let group = batching.least_depth();
+        sender.fit_window(0.0, group);
+        sender.lanes.fill(Lane::default());
         let pacer = row.rate.map(|rate| Pacer::new(1e9 / rate, 0.0, QUEUED, batching.batch));
         let outcome = sender.error.clone().map(|error| Err(error.into()));
-        Self { sender, meter: Meter::new(window), pacer, least_window, waiting: 0, longest_wait: 0, outcome }
+        Self {
+            sender,
+            meter: Meter::new(window),
+            pacer,
+            group,
+            completed: 0,
+            next: 0,
+            waiting: 0,
+            longest_wait: 0,
+            outcome,
+        }
     }
 
     fn turn(&mut self, now: u64, sends: bool, clock: &impl Fn() -> u64) -> Result<()> {
         if self.sender.is_idle() {
             self.waiting = now;
         }
-        let Sender { queues, row, lanes, timeout, .. } = &mut *self.sender;
+        let Sender { queues, lanes, timeout, .. } = &mut *self.sender;
         let mut batch = CompletionBatch::default();
         let filled = queues.poll(&mut batch)?;
         if filled == 0 && u128::from(now.saturating_sub(self.waiting)) > timeout.as_nanos() {
@@ -179,14 +215,24 @@ impl<'a, Q: Queues> Stream<'a, Q> {
             self.meter.credit(lane.heard, self.waiting, count);
             self.longest_wait = self.longest_wait.max(self.waiting - lane.heard);
             lane.in_flight -= count;
-            lane.completed += u64::from(count);
             lane.heard = self.waiting;
-            let moved = lane.completed as f64 * QUEUED as f64 / lane.heard.max(QUEUED) as f64;
-            lane.window = (moved as u32).clamp(self.least_window, row.depth());
+            self.completed += u64::from(count);
         }
-        for (queue, lane) in lanes.iter_mut().enumerate() {
+        if filled > 0 {
+            let moved = self.completed as f64 * QUEUED as f64 / self.waiting.max(QUEUED) as f64;
+            self.sender.fit_window(moved, self.group);
+        }
+        self.post(now.max(self.waiting), sends)
+    }
+
+    /// Once it `sends` no more, one last request gives a completion for those that are unsignalled.
+    fn post(&mut self, now: u64, sends: bool) -> Result<()> {
+        let (first, count) = (self.next, self.sender.lanes.len());
+        for queue in (first..count).chain(0..first) {
             let due = self.pacer.as_mut().map_or(u64::MAX, |pacer| pacer.due(now));
-            let room = due.min(lane.window.saturating_sub(lane.in_flight).into()) as u32;
+            let room = due.min(self.sender.room(queue).into()) as u32;
+            let Sender { queues, row, lanes, .. } = &mut *self.sender;
+            let lane = &mut lanes[queue];
             let posted = match sends {
                 true if room > 0 => queues.post(queue, room, false)?,
                 false if queues.has_unsignalled(queue) && lane.in_flight < row.depth() => {
@@ -194,11 +240,12 @@ impl<'a, Q: Queues> Stream<'a, Q> {
                 }
                 _ => 0,
             };
-            if lane.in_flight == 0 && lane.completed == 0 {
-                lane.heard = now;
+            if posted > 0 {
+                lane.heard = if lane.in_flight == 0 { now } else { lane.heard };
+                lane.in_flight += posted;
+                self.next = (queue + 1) % count;
+                self.pacer.iter_mut().for_each(|pacer| pacer.spend(posted.into()));
             }
-            lane.in_flight += posted;
-            self.pacer.iter_mut().for_each(|pacer| pacer.spend(posted.into()));
         }
         Ok(())
     }

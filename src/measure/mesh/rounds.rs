@@ -88,10 +88,10 @@ fn send_all<Q: Queues>(senders: &mut [Sender<Q>], left: &mut [Vec<u64>], pulse: 
     let (mut batch, mut heard) = (CompletionBatch::default(), Instant::now());
     loop {
         for (sender, left) in senders.iter_mut().zip(&mut *left) {
-            for (queue, (lane, left)) in sender.lanes.iter_mut().zip(left).enumerate() {
-                let room = (*left).min((lane.window - lane.in_flight).into());
+            for (queue, left) in left.iter_mut().enumerate().filter(|(_, left)| **left > 0) {
+                let room = (*left).min(sender.room(queue).into());
                 let posted = if room == 0 { 0 } else { sender.queues.post(queue, room as u32, room == *left)? };
-                lane.in_flight += posted;
+                sender.lanes[queue].in_flight += posted;
                 *left -= u64::from(posted);
             }
         }

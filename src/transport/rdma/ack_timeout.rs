@@ -20,6 +20,8 @@ pub fn choose(row: &RowPlan, rate_gbps: Option<f64>, timeout: Duration) -> AckTi
     let bits = 8.0 * (messages * row.size).min(MOST_BYTES_ON_PATH) as f64;
     let queued =
         rate_gbps.and_then(|gbps| Duration::try_from_secs_f64(bits / (gbps * 1e9 * SLOWEST_SHARE_OF_RATE)).ok());
+    // A probe waits in queues that others fill.
+    let queued = queued.filter(|_| row.class.is_none());
     AckTimeout::at_least(queued.unwrap_or(LONGEST).clamp(SHORTEST, LONGEST)).retried_within(timeout)
 }
 

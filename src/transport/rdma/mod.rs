@@ -165,8 +165,8 @@ impl RdmaTransport {
             Some(_) => self.attrs.ack_timeout,
             None => ack_timeout::choose(row, slower, self.options.timeout),
         };
-        let traffic_class = row.class.traffic_class.or(self.attrs.traffic_class);
-        let service_level = row.class.service_level.unwrap_or(self.attrs.service_level);
+        let traffic_class = row.class.unwrap_or_default().traffic_class.or(self.attrs.traffic_class);
+        let service_level = row.class.unwrap_or_default().service_level.unwrap_or(self.attrs.service_level);
         QpAttrs { ack_timeout, traffic_class, service_level, ..self.attrs.clone() }
     }
 
@@ -206,7 +206,9 @@ impl RdmaTransport {
 
     /// This end's queue pairs for `row`, with `buffer` registered. They are not yet connected.
     pub fn create_queue_pairs(&self, row: &RowPlan, buffer: &Arc<dyn Buffer>) -> Result<Connection> {
-        if row.class.traffic_class.is_some() && (!self.path.global || self.near().port.efa.is_some()) {
+        if row.class.unwrap_or_default().traffic_class.is_some()
+            && (!self.path.global || self.near().port.efa.is_some())
+        {
             fail!(Unsupported, "these packets carry no traffic class, so --probe-tclass has no effect; use --probe-sl");
         }
         let config = config::config(row, self.role, &self.options, self.device(), buffer.host_pointer().is_some())?;

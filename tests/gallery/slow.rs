@@ -39,7 +39,7 @@ impl Cluster {
     }
 
     fn on_gpus(&self) -> Ran {
-        self.accept(&format!("--mem {}", self.machine.memory))
+        self.accept(&format!("--mem {} --no-incast", self.machine.memory))
     }
 
     /// `doctor` and `accept` pass, with so many rails at this rate, and every GPU measured.
@@ -89,6 +89,7 @@ fn hgx_h100() {
 }
 
 #[test]
+#[ignore = "a longer trial, which scripts/gallery runs"]
 fn hgx_b200() {
     let cluster = Cluster::of(machines::hgx_b200(true));
     let result = cluster.passes(8, 400.0, 8);
@@ -100,6 +101,7 @@ fn hgx_b200() {
 }
 
 #[test]
+#[ignore = "a longer trial, which scripts/gallery runs"]
 fn gh200() {
     let cluster = Cluster::of(machines::gh200());
     cluster.passes(1, 200.0, 1);
@@ -109,6 +111,7 @@ fn gh200() {
 }
 
 #[test]
+#[ignore = "a longer trial, which scripts/gallery runs"]
 fn gb200() {
     let cluster = Cluster::of(machines::gb200());
     assert_eq!(cluster.passes(4, 400.0, 4)["nics"][0]["gpus"], json!(["0000:2a:00.0"]));
@@ -132,6 +135,7 @@ fn mi300x_with_broadcom_nics() {
 }
 
 #[test]
+#[ignore = "a longer trial, which scripts/gallery runs"]
 fn mi300x_with_pollara_nics() {
     let cluster = Cluster::of(machines::mi300x("0x1dd8"));
     cluster.passes(8, 400.0, 8);
@@ -142,6 +146,7 @@ fn mi300x_with_pollara_nics() {
 }
 
 #[test]
+#[ignore = "a longer trial, which scripts/gallery runs"]
 fn a_virtual_machine_with_flat_pci() {
     let cluster = Cluster::of(machines::flat_virtual_machine());
     assert_eq!(cluster.passes(4, 200.0, 4)["rails"][0]["expected_gbps"].as_f64().unwrap().round(), 199.0);
@@ -149,6 +154,7 @@ fn a_virtual_machine_with_flat_pci() {
 }
 
 #[test]
+#[ignore = "a longer trial, which scripts/gallery runs"]
 fn a_pod_with_two_of_eight_nics() {
     let cluster = Cluster::of(machines::pod());
     assert_noted(&cluster.passes(2, 400.0, 2), "left out model_[2-7]: it was not passed in");
@@ -161,6 +167,7 @@ fn a_pod_with_two_of_eight_nics() {
 }
 
 #[test]
+#[ignore = "a longer trial, which scripts/gallery runs"]
 fn an_sr_iov_host() {
     let cluster = Cluster::of(machines::sr_iov_host());
     assert_noted(&cluster.passes(2, 400.0, 2), "left out model_[2-5]: another SR-IOV function");
@@ -168,6 +175,7 @@ fn an_sr_iov_host() {
 }
 
 #[test]
+#[ignore = "a longer trial, which scripts/gallery runs"]
 fn bonded_roce() {
     let cluster = Cluster::of(machines::bonded_roce());
     assert_eq!(cluster.passes(2, 400.0, 4)["nics"][1]["gpus"], json!(["0000:3a:00.0", "0000:4a:00.0"]));

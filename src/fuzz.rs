@@ -13,6 +13,7 @@ use crate::fabric::tiers::Tiers;
 use crate::fabric::{cabling, siblings};
 use crate::machine::config_space::ConfigSpace;
 use crate::machine::physical::{dcb, mlxlink, module};
+use crate::machine::vpd;
 use crate::perftest::keys::Key;
 use crate::plan::{Layout, Role, RowPlan, units};
 use crate::protocol::frame;
@@ -64,6 +65,7 @@ fn topology(text: &str) {
 }
 
 fn hardware(bytes: &[u8]) {
+    _ = vpd::serial(bytes);
     let space = ConfigSpace(bytes.into());
     _ = (space.is_upstream_port(), space.device_control(), space.ats_enabled(), space.acs_redirects());
     _ = (lldp::from_frame(bytes), dcb::FlowControl::of(bytes).map(|it| it.lossless_class()));

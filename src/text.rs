@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::io::Write;
 
+use crate::time::Timestamp;
+
 /// `text` on one line, with everything that could steer a terminal spelled out. For text from a peer, a file or sysfs.
 pub fn printable(text: &str) -> String {
     let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
@@ -16,6 +18,11 @@ pub fn printable(text: &str) -> String {
 /// One line on stderr. A closed stderr is no reason to stop.
 pub fn say(line: impl Display) {
     let _ = std::io::stderr().write_all((printable(&line.to_string()) + "\n").as_bytes());
+}
+
+/// One line on stderr, after the time in UTC.
+pub fn log(line: impl Display) {
+    say(format_args!("{} {line}", Timestamp::now().to_the_second()));
 }
 
 pub fn warn(line: impl Display) {

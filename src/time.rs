@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
@@ -21,6 +21,27 @@ impl Timestamp {
 
     pub fn of(time: SystemTime) -> Self {
         Self::from_unix(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+    }
+
+    pub fn now() -> Self {
+        Self::of(SystemTime::now())
+    }
+
+    pub fn of_instant(time: Instant) -> Self {
+        Self::of(SystemTime::now() - time.elapsed())
+    }
+
+    pub fn after(self, time: Duration) -> Self {
+        Self(self.0.saturating_add(time.as_micros() as u64))
+    }
+
+    /// What this machine's monotonic clock read then.
+    pub fn on_monotonic_clock(self) -> Duration {
+        monotonic().saturating_sub(Self::now().since(self))
+    }
+
+    pub fn to_the_millisecond(self) -> impl fmt::Display {
+        humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_micros(self.0))
     }
 
     /// For people to read.

@@ -3,7 +3,7 @@ use backends::Kind;
 
 use super::machine_flags::MachineFlags;
 use super::output_flags::OutputFlags;
-use crate::doctor::{Diagnosis, diagnose};
+use crate::doctor::{Diagnosis, GpuProof, diagnose};
 use crate::failure::{Status, fail};
 use crate::machine::probe::{Open, Probe};
 use crate::plan::NicChoice;
@@ -43,5 +43,5 @@ pub fn run(flags: Flags) -> Result<Status> {
     if let Some(unknown) = flags.nic.iter().find(|choice| !exists(choice)) {
         fail!(NoDevice, "there is no RDMA device {unknown}; see `rdma-gpu-bench devices`");
     }
-    output.finish(diagnose(&probe, &flags.nic, &pairs, flags.tclass).0)
+    output.finish(diagnose(&probe, &flags.nic, &pairs, flags.tclass, GpuProof::Doctor).0)
 }

@@ -36,6 +36,18 @@ pub struct LimitFlags {
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     #[serde(alias = "max_latency", deserialize_with = "time")]
     max_latency: Option<Duration>,
+    /// Fail a host with fewer NICs on the fabric
+    #[arg(long, value_name = "N")]
+    #[serde(alias = "expect_nics")]
+    expect_nics: Option<usize>,
+    /// Fail a host with fewer GPUs
+    #[arg(long, value_name = "N")]
+    #[serde(alias = "expect_gpus")]
+    expect_gpus: Option<usize>,
+    /// Fail a figure that has fallen further than this from the baseline's [default: 5]
+    #[arg(long, value_name = "PERCENT", value_parser = |text: &str| text.trim_end_matches('%').parse::<f64>())]
+    #[serde(alias = "max_drop")]
+    pub max_drop: Option<f64>,
     /// A TOML file with these flags as its keys; a flag outranks it
     #[arg(long = "limits", value_name = "FILE")]
     #[serde(skip)]
@@ -57,9 +69,9 @@ impl LimitFlags {
         *self != Self::default()
     }
 
-    /// Whether any is given but `--max-latency`, which a single run has too.
+    /// Whether any is given but `--max-latency` and `--max-drop`, which a single run has too.
     pub fn need_a_cluster(&self) -> bool {
-        *self != Self { max_latency: self.max_latency, ..Self::default() }
+        *self != Self { max_latency: self.max_latency, max_drop: self.max_drop, ..Self::default() }
     }
 
     pub fn max_latency_us(&self) -> Option<f64> {
@@ -88,6 +100,9 @@ impl LimitFlags {
             warn_percent: self.warn_percent.unwrap_or(limits.warn_percent),
             latency_factor: self.latency_factor.unwrap_or(limits.latency_factor),
             max_latency_us: self.max_latency_us().or(limits.max_latency_us),
+            max_drop_percent: self.max_drop.or(limits.max_drop_percent),
+            expect_nics: self.expect_nics.or(limits.expect_nics),
+            expect_gpus: self.expect_gpus.or(limits.expect_gpus),
         }
     }
 }

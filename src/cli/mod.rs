@@ -2,6 +2,8 @@
 
 mod accept;
 mod agent;
+mod baseline_flags;
+mod check;
 mod client;
 mod copy;
 mod devices;
@@ -15,6 +17,7 @@ mod path_flags;
 mod perftest;
 mod report;
 mod run_flags;
+mod saved;
 mod server;
 mod traffic;
 mod watcher;
@@ -36,7 +39,8 @@ use crate::text::say;
   rdma-gpu-bench server                                         on one machine
   rdma-gpu-bench client node2 --mem rocm                        on another: GPU to GPU
   rdma-gpu-bench doctor                                         why it may be slow
-  rdma-gpu-bench accept --hosts 'gpu[001-128]' --mem rocm       a cluster in, a repair list out"
+  rdma-gpu-bench accept --hosts 'gpu[001-128]' --mem rocm       a cluster in, a repair list out
+  rdma-gpu-bench check --expect-nics 8 --expect-gpus 8          one node, before each job"
 )]
 enum Command {
     /// Wait for clients, and run what each one asks for
@@ -51,6 +55,8 @@ enum Command {
     Copy(copy::Flags),
     /// Look for what on this machine would spoil GPU RDMA
     Doctor(doctor::Flags),
+    /// Test this node alone in seconds, as a prolog or a health check
+    Check(Box<check::Flags>),
     /// Test every NIC of a cluster and name the bad parts
     Accept(Box<accept::Flags>),
     /// Run many flows at once among a cluster's hosts, as jobs do
@@ -85,6 +91,7 @@ fn run() -> anyhow::Result<Status> {
         Command::Devices(flags) => devices::run(flags),
         Command::Copy(flags) => copy::run(flags),
         Command::Doctor(flags) => doctor::run(flags),
+        Command::Check(flags) => check::run(*flags),
         Command::Accept(flags) => accept::run(*flags),
         Command::Traffic(flags) => traffic::run(*flags),
         Command::Report(flags) => report::run(flags),

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use crate::failure::fail;
 use crate::report::{Format, Output, Report};
 
 #[derive(clap::Args)]
@@ -32,5 +33,22 @@ impl OutputFlags {
             Stdout::Csv => Format::Csv,
         };
         Output::open::<R>(stdout, &self.out)
+    }
+}
+
+/// For the commands whose results have findings.
+#[derive(clap::Args)]
+pub struct RepairListFlags {
+    /// Also write a row for each part to repair, for a technician: FILE.csv, or FILE.md for a ticket (may be repeated)
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    repair_list: Vec<PathBuf>,
+}
+
+impl RepairListFlags {
+    pub fn add_to<R: Report>(&self, output: Output) -> Result<Output> {
+        if !self.repair_list.is_empty() && R::repair_lists().is_empty() {
+            fail!(Usage, "--repair-list needs a result of `accept` or `check`, and this is of kind {:?}", R::KIND);
+        }
+        output.with_files("--repair-list", &self.repair_list, &R::repair_lists())
     }
 }

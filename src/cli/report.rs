@@ -1,27 +1,29 @@
 //! `report`: a saved result in another format, or judged anew.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::accept::fabric_flags::read_plan;
+use super::baseline_flags::{self, BaselineFlags};
+use super::check;
 use super::limit_flags::LimitFlags;
-use super::output_flags::OutputFlags;
-use crate::cluster::evidence::Evidence;
+use super::output_flags::{OutputFlags, RepairListFlags};
+use super::saved::Saved;
 use crate::cluster::limits::ClusterLimits;
 use crate::cluster::traffic::result::TrafficResult;
-use crate::cluster::verdict::Acceptance;
-use crate::cluster::{cabling, hosts, journal, judge};
+use crate::cluster::verdict::{Acceptance, NodeCheck};
+use crate::cluster::{cabling, journal, judge};
 use crate::doctor::Diagnosis;
 use crate::doctor::inventory::Inventory;
-use crate::failure::{Status, fail, failure};
-use crate::files::read_text;
+use crate::failure::{Status, fail};
 use crate::measure::copy::CopyResult;
+use crate::measure::drift;
 use crate::measure::result::RunResult;
 use crate::plan::units::parse_gbps;
 use crate::plan::{Limits, Test};
 use crate::report::Report;
-use crate::report::json::{self, Head};
+use crate::report::json::Head;
 
 const EXAMPLES: &str = "\
 For a cluster, --out also takes .xml (JUnit), .prom (Prometheus) and .exclude (the hosts that Slurm should avoid).
@@ -30,11 +32,9 @@ Limits that are not given stay as they were. The exit status is that of the resu
 Examples:
   rdma-gpu-bench report result.json --out sign-off.html
   rdma-gpu-bench report result.json --expect-gbps 400 --fail-percent 95
+  rdma-gpu-bench report result.json --baseline sign-off.json --repair-list ticket.md
   rdma-gpu-bench report run.json --min-gbps 360 --max-latency 5us
   rdma-gpu-bench report accept-20270104T091500Z-4242.jsonl --out result.json";
-
-/// All pairs of a thousand hosts come to about half of it.
-const MAX_MEBIBYTES: u64 = 8192;
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -44,6 +44,8 @@ pub struct Flags {
     result: PathBuf,
     #[command(flatten)]
     limits: LimitFlags,
+    #[command(flatten)]
+    baseline: BaselineFlags,
     /// For a cluster: hold its NICs' switch ports against this plan, as `accept --cabling` does
     #[arg(long, value_name = "FILE")]
     cabling: Option<PathBuf>,
@@ -55,34 +57,27 @@ pub struct Flags {
     min_interval_gbps: Option<f64>,
     #[command(flatten)]
     output: OutputFlags,
+    #[command(flatten)]
+    repair_list: RepairListFlags,
 }
 
 pub fn run(flags: Flags) -> Result<Status> {
     let saved = Saved::open(&flags.result)?;
     let of_a_run = flags.min_gbps.or(flags.min_interval_gbps).is_some();
-    let of_a_cluster = flags.limits.are_given() || flags.cabling.is_some();
+    let of_a_cluster = flags.limits.are_given() || flags.cabling.is_some() || flags.baseline.baseline.is_some();
     match saved.head.kind.as_str() {
-        kind if flags.cabling.is_some() && ![Acceptance::KIND, journal::KIND].contains(&kind) => {
+        kind if flags.cabling.is_some() && ![Acceptance::KIND, NodeCheck::KIND, journal::KIND].contains(&kind) => {
             fail!(Usage, "--cabling needs a result of `accept`, and this is of kind {kind:?}")
         }
         RunResult::KIND if !flags.limits.need_a_cluster() => flags.show(&saved, flags.judge_run(saved.body()?)?),
-        TrafficResult::KIND if !flags.limits.need_a_cluster() => {
+        TrafficResult::KIND if !flags.limits.need_a_cluster() && !flags.compares() => {
             flags.show(&saved, flags.judge_traffic(saved.body()?)?)
         }
-        Acceptance::KIND | journal::KIND if of_a_run => {
+        Acceptance::KIND | NodeCheck::KIND | journal::KIND if of_a_run => {
             fail!(Usage, "a cluster's limits are --expect-gbps and --fail-percent")
         }
-        Acceptance::KIND if !of_a_cluster => flags.show(&saved, saved.acceptance()?),
-        Acceptance::KIND | journal::KIND => {
-            let (mut evidence, limits) = saved.evidence()?;
-            if let Some(path) = &flags.cabling {
-                evidence.cabling = read_plan(path)?;
-                cabling::check(&evidence)?;
-            }
-            let limits = flags.limits.apply(limits)?;
-            limits.check_cover(&evidence.settings)?;
-            flags.show(&saved, judge::judge(evidence, limits))
-        }
+        Acceptance::KIND | NodeCheck::KIND if !of_a_cluster => flags.show_cluster(&saved, saved.acceptance()?),
+        Acceptance::KIND | NodeCheck::KIND | journal::KIND => flags.show_cluster(&saved, flags.judge_cluster(&saved)?),
         kind if of_a_run || of_a_cluster => fail!(Usage, "these limits do not apply to a result of kind {kind:?}"),
         Inventory::KIND => flags.show(&saved, saved.body::<Inventory>()?),
         Diagnosis::KIND => flags.show(&saved, saved.body::<Diagnosis>()?),
@@ -92,6 +87,32 @@ pub fn run(flags: Flags) -> Result<Status> {
 }
 
 impl Flags {
+    fn compares(&self) -> bool {
+        self.baseline.baseline.is_some() || self.limits.max_drop.is_some()
+    }
+
+    fn judge_cluster(&self, saved: &Saved) -> Result<Acceptance> {
+        let (mut evidence, limits) = saved.evidence()?;
+        if let Some(path) = &self.cabling {
+            evidence.cabling = read_plan(path)?;
+            cabling::check(&evidence)?;
+        }
+        evidence.baseline = self.baseline.read()?.or(evidence.baseline);
+        let limits = self.limits.apply(limits)?;
+        limits.check_cover(&evidence.settings)?;
+        if self.compares() {
+            baseline_flags::check(&evidence, &limits)?;
+        }
+        Ok(judge::judge(evidence, limits))
+    }
+
+    fn show_cluster(&self, saved: &Saved, result: Acceptance) -> Result<Status> {
+        match result.evidence.settings.is_a_check {
+            true => self.show(saved, check::concluded(result)),
+            false => self.show(saved, Acceptance { retest_words: vec![self.result.display().to_string()], ..result }),
+        }
+    }
+
     fn judge_run(&self, mut run: RunResult) -> Result<RunResult> {
         let max_latency_us = self.limits.max_latency_us();
         let given = [(self.min_gbps.or(self.min_interval_gbps), Test::Bw), (max_latency_us, Test::Lat)];
@@ -101,7 +122,17 @@ impl Flags {
             }
         }
         run.limits = self.over(run.limits);
-        run.results.iter_mut().for_each(|row| row.judge(&run.limits));
+        // Without new limits, what a baseline showed stands.
+        if self.compares() || given.iter().any(|(limit, _)| limit.is_some()) {
+            run.results.iter_mut().for_each(|row| row.judge(&run.limits));
+        }
+        if self.compares() {
+            let Some(path) = &self.baseline.baseline else {
+                fail!(Usage, "max-drop covers nothing without --baseline")
+            };
+            let max_drop = self.limits.apply(ClusterLimits::default())?.max_drop();
+            drift::compare(&mut run, &Saved::open(path)?.body()?, max_drop)?;
+        }
         Ok(run)
     }
 
@@ -123,57 +154,8 @@ impl Flags {
     }
 
     fn show<R: Report>(&self, saved: &Saved, body: R) -> Result<Status> {
-        let mut output = self.output.open::<R>()?;
+        let mut output = self.repair_list.add_to::<R>(self.output.open::<R>()?)?;
         output.head = Head { kind: R::KIND.into(), ..saved.head.clone() };
         output.finish(body)
-    }
-}
-
-/// A result or a journal that this version can read.
-pub struct Saved<'a> {
-    path: &'a Path,
-    head: Head,
-    text: String,
-}
-
-impl<'a> Saved<'a> {
-    pub fn open(path: &'a Path) -> Result<Self> {
-        let text = read_text(path, MAX_MEBIBYTES)?;
-        // A journal's head is its first line. A result's is the whole of it, on one line or on many.
-        let first_line = text.trim_start().lines().next().unwrap_or_default();
-        let is_whole = serde_json::from_str::<serde::de::IgnoredAny>(first_line).is_ok();
-        let head = Head::read(if is_whole { first_line } else { &text }).with_context(|| path.display().to_string())?;
-        Ok(Self { path, head, text })
-    }
-
-    fn name(&self) -> String {
-        self.path.display().to_string()
-    }
-
-    fn body<R: Report>(&self) -> Result<R> {
-        Ok(json::read(&self.text).with_context(|| self.name())?.body)
-    }
-
-    fn acceptance(&self) -> Result<Acceptance> {
-        let result: Acceptance = self.body()?;
-        self.check(&result.evidence).map(|()| result)
-    }
-
-    /// What a cluster's run learned, and the limits that it was judged under.
-    pub fn evidence(&self) -> Result<(Evidence, ClusterLimits)> {
-        if self.head.kind != journal::KIND {
-            return self.acceptance().map(|result| (result.evidence, result.limits));
-        }
-        let (evidence, limits) = journal::read(&self.text).with_context(|| self.name())?;
-        self.check(&evidence).map(|()| (evidence, limits))
-    }
-
-    /// Its hosts go on to ssh and into exclude lists, like those that are typed.
-    fn check(&self, evidence: &Evidence) -> Result<()> {
-        if evidence.fabric.as_ref().is_some_and(|fabric| !fabric.is_whole()) {
-            fail!(Usage, "{}: its `fabric` speaks of a switch or a link that it does not list", self.name());
-        }
-        let checked = evidence.hosts.iter().try_for_each(|host| hosts::check(&host.name));
-        checked.map_err(|why| failure!(Usage, "{}: {why}", self.name()))
     }
 }

@@ -18,6 +18,8 @@ const USUAL_DURATION: Duration = Duration::from_millis(250);
 /// Behind a full queue a read takes milliseconds, and p99 needs a hundred of them.
 const PROBE_DURATION: Duration = Duration::from_secs(2);
 
+const USUAL_INTERVALS: u32 = 10;
+
 /// An alias, so that clap takes it for one value.
 type Cpus = Vec<usize>;
 
@@ -48,7 +50,7 @@ struct What {
     #[arg(long, value_delimiter = ',')]
     op: Vec<Op>,
     /// Bandwidth, latency, the cost of registering, and the time of a transfer of scattered blocks
-    /// [default: bw,lat; bw with several NICs, --rate or --probe]
+    /// [default: bw,lat; bw with several NICs, --rate, --probe or --interval]
     #[arg(long, value_delimiter = ',')]
     test: Vec<Test>,
     /// One size, a list, LOW..HIGH doubling, or all; K, M and G are binary [default: 8,64,512,4K,64K,1M,8M]
@@ -62,7 +64,10 @@ struct What {
     rate: Option<f64>,
     #[command(flatten)]
     probe: ProbeFlags,
-    /// How long each row is measured [default: 250ms, and 2s with --probe]
+    /// Print the bandwidth this often while a row runs, and save that series and its dips
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    interval: Option<Duration>,
+    /// How long each row is measured [default: 250ms; 2s with --probe; ten intervals with --interval]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     duration: Option<Duration>,
     /// An exact count of messages for each row, in place of a duration
@@ -159,15 +164,16 @@ impl RunFlags {
         let [threads, qps, depth, batch] =
             [Setting::Threads, Setting::Qps, Setting::Depth, Setting::Batch].map(|it| tuning.single(it));
         let nics = Nics { local: std::mem::take(&mut ends.nic), peer: std::mem::take(&mut ends.peer_nic) };
-        let is_of_load = nics.may_be_several() || what.probe.class().is_some() || what.rate.is_some();
+        let is_of_load =
+            nics.may_be_several() || what.probe.class().is_some() || what.rate.is_some() || what.interval.is_some();
         let tests = match what.test.is_empty() {
             true if what.blocks.is_some() => vec![Test::Transfer],
             true if is_of_load => vec![Test::Bw],
             true => vec![Test::Bw, Test::Lat],
             false => what.test,
         };
-        let duration =
-            what.duration.unwrap_or(if what.probe.class().is_some() { PROBE_DURATION } else { USUAL_DURATION });
+        let usual = if what.probe.class().is_some() { PROBE_DURATION } else { USUAL_DURATION };
+        let duration = what.duration.unwrap_or(usual.max(what.interval.unwrap_or_default() * USUAL_INTERVALS));
         let (local, peer) = ends.placements();
         let any_op = what.op.is_empty();
         let mut ops = Vec::from_iter(any_op.then_some(Op::Write));
@@ -206,6 +212,7 @@ impl RunFlags {
                 verify: what.verify,
                 tuning: Tuning { depth, batch, signal_every, inline, span, receive_depth: None },
                 min_dip: limits.min_dip,
+                interval: what.interval,
                 rate_gbps: what.rate,
                 blocks: what.blocks,
                 probe: what.probe.class(),

@@ -7,6 +7,7 @@ pub use backends::Kind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::drift::SavedBaseline;
 use super::fabric_record::FabricRecord;
 use super::fleet::Fleet;
 use super::schedule::{Flow, Round};
@@ -18,7 +19,9 @@ use crate::fabric::cabling::PlannedCable;
 use crate::fabric::graph::Path;
 pub use crate::failure::{Code, Failure};
 pub use crate::machine::counters::Class;
+use crate::machine::counters::{Rise, show_rises};
 pub use crate::machine::port::Port;
+use crate::measure::dips::Dip;
 use crate::plan::Op;
 use crate::time::Timestamp;
 pub use crate::verbs::{LinkLayer, PortState};
@@ -48,6 +51,39 @@ pub struct Evidence {
     /// After `--retest`, the failures that it set out to clear. Those that stand are among the findings.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub open_findings: Vec<OpenFinding>,
+    /// The dips of the soak's flows.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dips: Vec<FlowDip>,
+    /// The soak over time.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub series: Vec<SoakPoint>,
+    /// What `--baseline` held.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<SavedBaseline>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct FlowDip {
+    pub from: Arc<NicId>,
+    pub to: Arc<NicId>,
+    /// That of its measurement.
+    pub round: u32,
+    #[serde(flatten)]
+    pub dip: Dip,
+    /// The error counters of `to` that rose within about a second of it.
+    pub peer_counters: Vec<Rise>,
+}
+
+/// One interval of all the flows that ran in it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct SoakPoint {
+    /// When it began, in RFC 3339.
+    #[schemars(with = "String")]
+    pub time: Timestamp,
+    pub flows: usize,
+    /// Their sum.
+    pub gbps: f64,
+    pub slowest_gbps: f64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -59,6 +95,10 @@ pub struct Host {
     /// Set when its NICs are software, so that the figures are not those of hardware.
     pub emulated: Option<String>,
     pub survey: Option<Survey>,
+    /// When it was surveyed or lost, in RFC 3339.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub time: Option<Timestamp>,
 }
 
 /// A failure that an earlier run found.
@@ -133,7 +173,7 @@ pub struct Measurement {
     /// How many flows that round had.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub at_once: Option<usize>,
-    /// Absent where no test was timed, and in the results of release 0.1.0.
+    /// Where no test was timed, they span the attempt. Absent in the results of release 0.1.0.
     #[serde(flatten)]
     pub times: Option<Times>,
     #[serde(flatten)]
@@ -251,6 +291,16 @@ impl Evidence {
         }
     }
 
+    pub fn dips_of<'e>(&'e self, measurement: &'e Measurement) -> impl Iterator<Item = &'e FlowDip> {
+        let dips = if measurement.stage.is_soak() { &self.dips[..] } else { &[] };
+        dips.iter()
+            .filter(|it| (Some(it.round), &it.from, &it.to) == (measurement.round, &measurement.from, &measurement.to))
+    }
+
+    pub fn worst_dip_of<'e>(&'e self, measurement: &'e Measurement) -> Option<&'e FlowDip> {
+        self.dips_of(measurement).max_by(|a, b| a.dip.cost().total_cmp(&b.dip.cost()))
+    }
+
     /// Those by which NICs are judged.
     pub fn all_measurements(&self) -> impl Iterator<Item = &Measurement> {
         self.earlier_measurements.iter().chain(&self.measurements)
@@ -280,6 +330,11 @@ impl Measurement {
         }
     }
 
+    /// Its times, if they are those of a test that ran.
+    pub fn timed(&self) -> Option<Times> {
+        self.times.filter(|_| self.reading.gbps.or(self.reading.latency_us).is_some())
+    }
+
     pub fn end(&self, side: Side) -> &NicId {
         if side == Side::From { &self.from } else { &self.to }
     }
@@ -299,6 +354,17 @@ impl Reading {
 
     pub fn code(&self) -> Option<Code> {
         self.error.as_ref().map(|error| error.code)
+    }
+}
+
+impl fmt::Display for FlowDip {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.dip)?;
+        if self.peer_counters.is_empty() {
+            Ok(())
+        } else {
+            write!(f, ", and on {} {}", self.to, show_rises(&self.peer_counters))
+        }
     }
 }
 

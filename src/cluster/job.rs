@@ -10,9 +10,10 @@ use super::fleet::Fleet;
 use super::schedule::{Flow, Round};
 use super::settings::{Settings, duration};
 use crate::failure::fail;
-use crate::plan::units::show_size;
+use crate::plan::units::{show_duration, show_size};
 use crate::plan::{
-    Accelerator, Length, Limits, Memory, PathOptions, Placement, Plan, QpType, Role, Sweep, Test, Verify,
+    Accelerator, Length, Limits, Memory, PathOptions, Placement, Plan, QpType, Role, SHORTEST_INTERVAL, Sweep, Test,
+    Verify,
 };
 
 const LATENCY_BYTES: u64 = 8;
@@ -20,6 +21,7 @@ const LATENCY_BYTES: u64 = 8;
 const QPS_OF_A_MEMBER: u32 = 8;
 /// With so many, a RoCE flow that loads a leaf is hashed to every uplink. On InfiniBand they would all go one way.
 const QPS_OF_A_LOAD: u32 = 16;
+const MOST_SOAK_POINTS: f64 = 100_000.0;
 /// The same as a server allows by default.
 pub(super) const MAX_BUFFER_BYTES: u64 = 16 << 30;
 
@@ -32,6 +34,8 @@ pub struct FlowTraffic {
 pub struct Job {
     traffic: FlowTraffic,
     pub flows: Vec<PlacedFlow>,
+    /// Its flows tell of their rates and their dips as they run.
+    pub is_watched: bool,
 }
 
 /// `from` posts the requests.
@@ -51,9 +55,10 @@ pub struct FlowEnd {
 impl FlowTraffic {
     pub fn new(settings: &Settings, round: &Round, timeout: Duration) -> Self {
         let length = Length::Time(duration(round.seconds));
+        let interval = round.interval.filter(|interval| *interval >= SHORTEST_INTERVAL);
         let sweep = |test: &Test| match test {
             Test::Lat => Sweep::single(settings.latency_op(), Test::Lat, LATENCY_BYTES, length),
-            Test::Bw | Test::Reg | Test::Transfer => settings.bandwidth_sweep(length),
+            Test::Bw | Test::Reg | Test::Transfer => Sweep { interval, ..settings.bandwidth_sweep(length) },
         };
         Self { options: settings.path_options(timeout), sweeps: round.tests.iter().map(sweep).collect() }
     }
@@ -84,7 +89,11 @@ impl Job {
             label: flow.label,
             fewest_qps: (round.stage == Stage::Load && is_hashed(flow)).then_some(QPS_OF_A_LOAD),
         });
-        let job = Self { traffic: FlowTraffic::new(settings, round, timeout), flows: flows.collect() };
+        let job = Self {
+            traffic: FlowTraffic::new(settings, round, timeout),
+            flows: flows.collect(),
+            is_watched: round.interval.is_some(),
+        };
         (0..job.flows.len()).try_for_each(|flow| check_plan(&job.plan(flow)))?;
         Ok(job)
     }
@@ -121,6 +130,14 @@ pub fn check(settings: &Settings, timeout: Duration) -> Result<()> {
     let end = settings.placement(Memory::any(settings.memory));
     if settings.traffic.verify == Some(Verify::Every) && soak.is_some() {
         fail!(Usage, "--soak judges the worst interval, and --verify every has no intervals");
+    }
+    if let Some(interval) = settings.interval_seconds {
+        let least = (settings.soak_seconds.unwrap_or_default() / MOST_SOAK_POINTS).max(SHORTEST_INTERVAL.as_secs_f64());
+        if settings.soak_interval(interval).is_none() {
+            fail!(Usage, "--interval concerns a --soak over RC or SRD");
+        } else if interval < least {
+            fail!(Usage, "--interval is too short for this soak; give {} or more", show_duration(duration(least)));
+        }
     }
     if settings.memory == Kind::Host && settings.traffic.pool.is_some() {
         fail!(Usage, "--pool concerns device memory, and this is host memory; add --mem");

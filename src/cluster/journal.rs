@@ -8,7 +8,8 @@ use std::io::{self, Write};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::evidence::{Code, Evidence, Failure, Host, Measurement, OpenFinding};
+use super::drift::SavedBaseline;
+use super::evidence::{Code, Evidence, Failure, FlowDip, Host, Kind, Measurement, OpenFinding, SoakPoint};
 use super::fabric_record::FabricRecord;
 use super::limits::ClusterLimits;
 use super::settings::Settings;
@@ -36,6 +37,9 @@ enum Entry<'a> {
     Measurement(Cow<'a, Measurement>),
     EarlierMeasurement(Cow<'a, Measurement>),
     OpenFinding(Cow<'a, OpenFinding>),
+    Baseline(Cow<'a, SavedBaseline>),
+    Dip(Cow<'a, FlowDip>),
+    Point(SoakPoint),
     End {
         error: Option<Failure>,
     },
@@ -63,6 +67,8 @@ impl Journal {
         let kept = evidence.link_measurements.iter().chain(&evidence.incast_measurements);
         let earlier = earlier.chain(kept.map(Cow::Borrowed).map(Entry::Measurement));
         let earlier = earlier.chain(evidence.cabling.iter().map(Cow::Borrowed).map(Entry::Cabling));
+        let earlier = earlier.chain(evidence.baseline.iter().map(Cow::Borrowed).map(Entry::Baseline));
+        let earlier = earlier.chain(evidence.dips.iter().map(Cow::Borrowed).map(Entry::Dip));
         write_line(&mut file, head)?;
         for entry in [plan].into_iter().chain(known.map(Cow::Borrowed).map(Entry::Host)).chain(earlier) {
             write_line(&mut file, &entry)?;
@@ -82,6 +88,21 @@ impl Journal {
     /// It follows from the surveys, so it is not written.
     pub fn settle_op(&mut self) {
         self.evidence.settle_op();
+    }
+
+    /// Only `check` leaves it to the survey, and that has no file.
+    pub fn settle_memory(&mut self, memory: Kind) {
+        self.evidence.settings.memory = memory;
+    }
+
+    pub fn record_dip(&mut self, dip: FlowDip) {
+        append(&mut self.file, &Entry::Dip(Cow::Borrowed(&dip)));
+        self.evidence.dips.push(dip);
+    }
+
+    pub fn record_point(&mut self, point: SoakPoint) {
+        append(&mut self.file, &Entry::Point(point));
+        self.evidence.series.push(point);
     }
 
     pub fn update_fabric(&mut self, change: impl FnOnce(&mut FabricRecord)) {
@@ -141,6 +162,9 @@ pub fn read(text: &str) -> Result<(Evidence, ClusterLimits)> {
             Entry::Cabling(row) => evidence.cabling.push(row.into_owned()),
             Entry::EarlierMeasurement(measurement) => evidence.earlier_measurements.push(measurement.into_owned()),
             Entry::OpenFinding(finding) => evidence.open_findings.push(finding.into_owned()),
+            Entry::Baseline(baseline) => evidence.baseline = Some(baseline.into_owned()),
+            Entry::Dip(dip) => evidence.dips.push(dip.into_owned()),
+            Entry::Point(point) => evidence.series.push(point),
             Entry::End { error } => evidence.error = error,
         }
     }

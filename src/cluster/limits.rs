@@ -8,6 +8,8 @@ use super::settings::Settings;
 use crate::failure::fail;
 use crate::plan::Test;
 
+const USUAL_MAX_DROP_PERCENT: f64 = 5.0;
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ClusterLimits {
     /// Null is what each rail's ports and PCIe links should carry.
@@ -19,11 +21,28 @@ pub struct ClusterLimits {
     /// Times the rail's median latency.
     pub latency_factor: f64,
     pub max_latency_us: Option<f64>,
+    /// How far a figure may fall from the baseline's. Absent is 5.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_drop_percent: Option<f64>,
+    /// Of each host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expect_nics: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expect_gpus: Option<usize>,
 }
 
 impl Default for ClusterLimits {
     fn default() -> Self {
-        Self { expect_gbps: None, fail_percent: 90.0, warn_percent: 95.0, latency_factor: 2.0, max_latency_us: None }
+        Self {
+            expect_gbps: None,
+            fail_percent: 90.0,
+            warn_percent: 95.0,
+            latency_factor: 2.0,
+            max_latency_us: None,
+            max_drop_percent: None,
+            expect_nics: None,
+            expect_gpus: None,
+        }
     }
 }
 
@@ -31,6 +50,10 @@ impl ClusterLimits {
     /// The least that passes where `gbps` is expected.
     pub fn least_of(&self, gbps: f64) -> f64 {
         gbps * self.fail_percent / 100.0
+    }
+
+    pub fn max_drop(&self) -> f64 {
+        self.max_drop_percent.unwrap_or(USUAL_MAX_DROP_PERCENT)
     }
 
     /// A limit that nothing is held against would pass silently.
@@ -57,6 +80,10 @@ impl ClusterLimits {
         }
         if let Some(gbps) = self.expect_gbps.filter(|gbps| !(gbps.is_finite() && *gbps > 0.0)) {
             fail!(Usage, "expect-gbps is {gbps}; give a number above zero");
+        }
+        // 0.05 is a share that was meant as 5, and would fail everything.
+        if !(1.0..=100.0).contains(&self.max_drop()) {
+            fail!(Usage, "max-drop is {}; give a percentage from 1 to 100, as in 5", self.max_drop());
         }
         Ok(self)
     }

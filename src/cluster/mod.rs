@@ -9,6 +9,7 @@ pub mod cabling;
 pub mod campaign;
 pub mod coordinator;
 pub mod discovery;
+pub mod drift;
 pub mod evidence;
 pub mod fabric_record;
 pub mod fleet;

@@ -13,10 +13,12 @@ use super::evidence::{Failure, Kind, Reading, Survey};
 use super::question::Question;
 use super::secret::Secret;
 use super::settings::kind_name;
+use crate::machine::counters::Rise;
+use crate::measure::dips::Dip;
 use crate::plan::{Placement, Plan};
 use crate::session::mesh::{Answer, RankPlan, Step};
 
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// What is not behind this mark is a login banner or the like.
 const MARK: &str = "@rdma-gpu-bench@";
@@ -45,6 +47,8 @@ pub enum Order {
     Listen {
         flow: FlowId,
         placement: Placement,
+        /// Tell of each rise of the port's error counters.
+        watches_counters: bool,
     },
     /// Be the sending end. Without a peer the flow is a loopback, and both ends are here.
     Connect {
@@ -76,7 +80,7 @@ pub enum Order {
 #[serde(rename_all = "kebab-case")]
 pub enum Reply {
     Hello(AgentHello),
-    Surveyed(Box<Survey>),
+    Surveyed(Box<Survey>, #[serde(with = "kind_name")] Kind),
     /// Together, the parts are the answer's JSON.
     Answer {
         number: usize,
@@ -91,6 +95,11 @@ pub enum Reply {
     Ready {
         flow: FlowId,
         so_far: FlowResult,
+    },
+    /// While a flow of a soak runs.
+    Live {
+        flow: FlowId,
+        news: News,
     },
     Measured {
         flow: FlowId,
@@ -112,12 +121,36 @@ pub enum Reply {
     Alive(Duration),
 }
 
+/// Times are on the monotonic clock of the host that tells it.
+#[derive(Serialize, Deserialize)]
+pub enum News {
+    /// The flow's interval of this number.
+    Rate {
+        number: u64,
+        at: Duration,
+        gbps: f64,
+    },
+    Dip {
+        at: Duration,
+        dip: Dip,
+    },
+    /// At the receiving end.
+    Counted {
+        during: Range<Duration>,
+        rises: Vec<Rise>,
+    },
+}
+
 /// What a host's checks are held against.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct SurveyScope {
     #[serde(with = "kind_name")]
     pub memory: Kind,
+    /// The host's own accelerators take the place of `memory`, if it has any.
+    pub finds_memory: bool,
     pub traffic_class: Option<u8>,
+    /// It must be quick, and spare what a job is using.
+    pub is_of_a_check: bool,
 }
 
 /// The first line. Every release begins with it, and keeps its first three fields.

@@ -7,7 +7,7 @@ use super::judge;
 use super::judge::rules::incast::receiving_side;
 use super::limits::ClusterLimits;
 use super::schedule::PARTNERS;
-use super::verdict::{Acceptance, Grade, NicVerdict};
+use super::verdict::{Acceptance, Finding, Grade, NicVerdict};
 
 /// Where a run starts from.
 pub struct ResumeState {
@@ -58,8 +58,17 @@ impl ResumeState {
         let mates = leaf_mates(&earlier, &open);
         let partners: HashSet<&String> = partners.into_iter().chain(&mates).collect();
         let Evidence {
-            settings, mut hosts, mut fabric, mut link_measurements, mut incast_measurements, cabling, ..
+            settings,
+            mut hosts,
+            mut fabric,
+            mut link_measurements,
+            mut incast_measurements,
+            cabling,
+            baseline,
+            mut dips,
+            ..
         } = earlier.evidence;
+        dips.retain(|it| !stale.contains(&*it.from) && !stale.contains(&*it.to));
         incast_measurements.retain(|it| !stale.contains(it.end(receiving_side(settings.op()))));
         let says_nothing_of_its_nics = |it: &Measurement| it.reading.error.is_none() && it.reading.counters.is_empty();
         link_measurements.retain(|it| is_kept(&it) || says_nothing_of_its_nics(it));
@@ -81,6 +90,8 @@ impl ResumeState {
             link_measurements,
             incast_measurements,
             cabling,
+            baseline,
+            dips,
             ..Evidence::default()
         };
         Self { evidence, hosts: started, passed }
@@ -109,8 +120,9 @@ fn leaf_mates(earlier: &Acceptance, open: &HashSet<NicId>) -> Vec<String> {
 /// Those that somebody may have worked on, or that were not tested.
 fn troubled_hosts(earlier: &Acceptance, allowed: &Allowed) -> HashSet<String> {
     let by_nic = earlier.nics.iter().filter(|nic| nic.status != Grade::Pass && (allowed.rail)(&nic.rail));
-    let by_name =
-        earlier.findings.iter().filter(|finding| finding.nic.is_none()).filter_map(|found| found.host.as_ref());
+    let listed: HashSet<_> = earlier.nics.iter().map(|nic| (Some(&nic.host), Some(&nic.nic))).collect();
+    let is_of_no_nic = |found: &&Finding| !listed.contains(&(found.host.as_ref(), found.nic.as_ref()));
+    let by_name = earlier.findings.iter().filter(is_of_no_nic).filter_map(|found| found.host.as_ref());
     by_nic.map(|nic| &nic.host).chain(by_name).filter(|host| (allowed.host)(host)).cloned().collect()
 }
 

@@ -1,6 +1,7 @@
 //! Who measures with whom, and when. No NIC has two flows in one round, but for the receiver of an incast.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use backends::Kind;
 
@@ -50,6 +51,8 @@ pub struct Round {
     /// Of each test.
     pub seconds: f64,
     pub flows: Vec<Flow>,
+    /// How often the flows of a soak tell their rates. The campaign fills it in.
+    pub interval: Option<Duration>,
     /// By flow, where that is known. The campaign fills it in, and the number.
     pub paths: Vec<Option<Path>>,
     pub number: u32,
@@ -60,13 +63,13 @@ impl Round {
     pub fn new(stage: Stage, settings: &Settings, flows: Vec<Flow>) -> Self {
         let tests =
             if stage.is_of_links() && settings.measures_bandwidth() { vec![Test::Bw] } else { settings.tests.clone() };
-        Self { stage, tests, seconds: settings.seconds, flows, paths: Vec::new(), number: 0 }
+        Self { stage, tests, seconds: settings.seconds, flows, interval: None, paths: Vec::new(), number: 0 }
     }
 
     /// One of `rounds` that share a soak's length.
     pub fn of_soak(seconds: f64, rounds: usize, flows: Vec<Flow>) -> Self {
         let seconds = seconds / rounds as f64;
-        Self { stage: Stage::Soak, tests: vec![Test::Bw], seconds, flows, paths: Vec::new(), number: 0 }
+        Self { stage: Stage::Soak, tests: vec![Test::Bw], seconds, flows, interval: None, paths: Vec::new(), number: 0 }
     }
 
     pub fn of_incast(stage: Stage, settings: &Settings, flows: Vec<Flow>) -> Self {
@@ -215,7 +218,9 @@ pub fn cross_rail(fleet: &Fleet, rails: &[Vec<usize>], memory: Kind) -> Vec<Vec<
 /// A NIC's loopbacks: through host memory, and in a run on accelerators through each of its GPUs.
 pub fn loopbacks(fleet: &Fleet, nic: usize, memory: Kind) -> impl Iterator<Item = Flow> + use<> {
     let gpus = match &fleet.nics[nic].port {
-        Some(port) if memory != Kind::Host && !port.has_only_hidden_gpus() => port.gpus.len().max(1),
+        Some(port) if memory != Kind::Host && !port.has_only_hidden_gpus() && port.in_use.is_none() => {
+            port.gpus.len().max(1)
+        }
         _ => 0,
     };
     let on_gpus = (0..gpus).map(move |gpu| Flow { gpu, ..Flow::new(nic, nic, memory) });

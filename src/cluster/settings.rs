@@ -12,6 +12,9 @@ use crate::plan::{
     Connect, Length, Memory, Op, PathOptions, Placement, Post, QpType, Register, Sweep, Test, Tuning, Verify,
 };
 
+/// About as many as a chart has columns.
+const USUAL_SOAK_POINTS: f64 = 500.0;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "ClusterSettings")]
 pub struct Settings {
@@ -39,6 +42,12 @@ pub struct Settings {
     #[serde(default = "had_no_incast")]
     pub no_incast: bool,
     pub soak_seconds: Option<f64>,
+    /// Between two points of the soak's series.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interval_seconds: Option<f64>,
+    /// It is `check`'s run: one node, in loopback alone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_a_check: bool,
 }
 
 /// The further flags of a run, by their names there. Null is the default of `client`.
@@ -87,6 +96,8 @@ impl Default for Settings {
             cross_rail: false,
             no_incast: false,
             soak_seconds: None,
+            interval_seconds: None,
+            is_a_check: false,
         }
     }
 }
@@ -97,6 +108,27 @@ impl Settings {
         let mut kinds = vec![Kind::Host, self.memory];
         kinds.dedup();
         kinds
+    }
+
+    /// The flags on which `other` differs, each with its value here.
+    pub fn flags_unlike(&self, other: &Self) -> Vec<(String, serde_json::Value)> {
+        let [own, other] = [self, other].map(|settings| serde_json::to_value(settings).unwrap_or_default());
+        let flag = |field: &str| match field {
+            "memory" => "mem".into(),
+            "tests" => "test".into(),
+            "seconds" => "duration".into(),
+            field => field.trim_end_matches("_seconds").replace('_', "-"),
+        };
+        let fields = own.as_object().into_iter().flatten();
+        let unlike = fields.filter(|(field, value)| !field.ends_with("nics") && other[field] != **value);
+        unlike.map(|(field, value)| (flag(field), value.clone())).collect()
+    }
+
+    /// These, but with all that shapes a flow's figures taken from `other`.
+    pub fn with_flows_of(&self, other: &Self) -> Self {
+        let Self { memory, size, depth, qps, tclass, sl, .. } = *other;
+        let traffic = Traffic { min_dip_seconds: self.traffic.min_dip_seconds, ..other.traffic.clone() };
+        Self { memory, size, depth, qps, tclass, sl, traffic, ..self.clone() }
     }
 
     pub fn op(&self) -> Op {
@@ -120,6 +152,13 @@ impl Settings {
     pub fn has_incast(&self) -> bool {
         let fills_a_port = !self.op().needs().is_atomic && self.measures_bandwidth();
         !self.no_incast && fills_a_port && self.traffic.qp_type.unwrap_or_default().is_reliable()
+    }
+
+    /// How often the flows of a soak's round of `seconds` tell their rates. UC and UD cannot tell what has arrived.
+    pub fn soak_interval(&self, seconds: f64) -> Option<Duration> {
+        let usual = (self.soak_seconds? / USUAL_SOAK_POINTS).ceil();
+        let interval = duration(self.interval_seconds.unwrap_or(usual).min(seconds));
+        self.traffic.qp_type.unwrap_or_default().is_reliable().then_some(interval)
     }
 
     /// A latency is that of both ways.

@@ -8,11 +8,16 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::kind_name;
 use crate::checks::Check;
+use crate::machine::left_out::LeftOut;
 use crate::machine::pairing::Distance;
 use crate::machine::physical::PhysicalPort;
 use crate::machine::port::Port;
 use crate::machine::route::RouteLink;
 use crate::plan::NicChoice;
+use crate::words::words;
+
+/// The name of the one fact that is not of the machine.
+pub const OWN_VERSION: &str = "version of rdma-gpu-bench";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Survey {
@@ -38,6 +43,24 @@ pub struct SurveyedGpu {
     #[schemars(with = "String")]
     pub kind: Kind,
     pub pci: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub serial: Option<String>,
+    /// What the firmware calls its slot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slot: Option<String>,
+    /// It is in sysfs, and no longer answers.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_off_the_bus: bool,
+}
+
+words! {
+    /// Why `check` leaves a NIC and its GPUs alone.
+    InUse {
+        /// A job holds memory on one of its GPUs.
+        Gpu,
+        /// Its port carries traffic.
+        Traffic,
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -46,6 +69,21 @@ pub struct SurveyedPort {
     pub nic: String,
     pub pci: Option<String>,
     pub place: Option<String>,
+    /// The NIC's own GUID, which it has on every link layer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_guid: Option<String>,
+    /// Of its card. Only root can read it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub serial: Option<String>,
+    /// What the firmware calls its slot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slot: Option<String>,
+    /// Of the transceiver or the cable in it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cable_serial: Option<String>,
+    /// Only `check` looks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub in_use: Option<InUse>,
     /// libibverbs lists it.
     pub usable: bool,
     #[serde(flatten)]
@@ -92,10 +130,28 @@ pub struct GpuRoute {
     pub route: Vec<RouteLink>,
 }
 
+impl Survey {
+    /// It is of a container that was given only some NICs, and says nothing of the rest or of their GPUs.
+    pub fn is_of_a_part(&self) -> bool {
+        self.ports.iter().any(|port| port.link.left_out == Some(LeftOut::NotPassedIn))
+    }
+
+    /// Listed by their runtime or not, as long as they answer on the bus.
+    pub fn gpus_present(&self) -> usize {
+        let answering = self.gpus.iter().filter(|gpu| !gpu.is_off_the_bus).count();
+        if answering < self.gpus.len() { answering } else { answering.max(self.accelerators.unwrap_or(0)) }
+    }
+}
+
 impl SurveyedPort {
     /// The port as `--nic` would name it.
     pub fn choice(&self) -> NicChoice {
         self.nic.parse().unwrap_or_else(|_| NicChoice { name: self.nic.clone(), port: None })
+    }
+
+    /// The port's on InfiniBand, and elsewhere the NIC's.
+    pub fn guid(&self) -> Option<&String> {
+        self.link.guid.as_ref().or(self.node_guid.as_ref())
     }
 
     pub fn physical(&self) -> PhysicalPort {

@@ -1,4 +1,4 @@
-//! The result of `accept`, as it is saved.
+//! The results of `accept` and `check`, as they are saved.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::evidence::Evidence;
 use super::limits::ClusterLimits;
+use super::survey::{SurveyedGpu, SurveyedPort};
 use crate::fabric::graph::End;
 use crate::time::Timestamp;
 use crate::words::words;
@@ -31,6 +32,9 @@ pub struct Acceptance {
     pub nics: Vec<NicVerdict>,
     #[serde(flatten)]
     pub evidence: Evidence,
+    /// What follows `accept --retest` or `check` in a command that tests it again.
+    #[serde(skip)]
+    pub retest_words: Vec<String>,
 }
 
 words! {
@@ -116,6 +120,34 @@ pub struct Finding {
     pub labels: BTreeMap<String, String>,
     pub evidence: String,
     pub action: String,
+    /// When it was seen, in RFC 3339. Null where release 0.1.0 measured it.
+    #[schemars(with = "Option<String>")]
+    pub time: Option<Timestamp>,
+    /// Of its GPU if it names one, and else of its NIC.
+    #[serde(flatten)]
+    pub identity: Identity,
+}
+
+/// What a technician finds a part by. Null is unknown.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Identity {
+    /// That of the port on InfiniBand, and elsewhere the NIC's.
+    pub guid: Option<String>,
+    /// Of the card. Only root can read a NIC's.
+    pub serial: Option<String>,
+    /// What the host's firmware calls the slot.
+    pub slot: Option<String>,
+    /// Of the transceiver or the cable in the port.
+    pub cable_serial: Option<String>,
+}
+
+/// The result of `check`.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct NodeCheck {
+    /// One line of at most 200 characters.
+    pub reason: String,
+    #[serde(flatten)]
+    pub result: Acceptance,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -147,8 +179,8 @@ pub struct NicVerdict {
     /// Its name, or else its GUID, chassis id or address.
     pub switch: Option<String>,
     pub switch_port: Option<String>,
-    /// On InfiniBand, that of its port.
-    pub guid: Option<String>,
+    #[serde(flatten)]
+    pub identity: Identity,
     /// The index of the finding that gave it its status.
     pub finding: Option<usize>,
     pub send_gbps: Option<f64>,
@@ -194,6 +226,22 @@ impl Acceptance {
         let unfit: HashSet<&String> =
             by_nic.map(|nic| &nic.host).chain(by_name.filter_map(|finding| finding.host.as_ref())).collect();
         self.evidence.hosts.iter().filter(|host| unfit.contains(&host.name)).map(|host| host.name.as_str()).collect()
+    }
+}
+
+impl Identity {
+    pub fn of_port(port: &SurveyedPort) -> Self {
+        let SurveyedPort { serial, slot, cable_serial, .. } = port;
+        Self {
+            guid: port.guid().cloned(),
+            serial: serial.clone(),
+            slot: slot.clone(),
+            cable_serial: cable_serial.clone(),
+        }
+    }
+
+    pub fn of_gpu(gpu: &SurveyedGpu) -> Self {
+        Self { serial: gpu.serial.clone(), slot: gpu.slot.clone(), ..Self::default() }
     }
 }
 

@@ -18,12 +18,23 @@ pub struct Diagnosis {
     pub checks: Vec<Check>,
 }
 
+/// Who proves that each GPU's memory can be registered and reached.
+#[derive(Clone, Copy)]
+pub enum GpuProof<'a> {
+    Doctor,
+    /// Loopbacks follow. The GPUs at these addresses are in use, and nothing may be allocated on them.
+    Loopbacks {
+        in_use: &'a [&'a String],
+    },
+}
+
 /// Every check, on the `chosen` NICs or on all, and what was read of their physical layer. It changes nothing.
 pub fn diagnose(
     probe: &Probe,
     chosen: &[NicChoice],
     map: &PairMap,
     traffic_class: Option<u8>,
+    proof: GpuProof,
 ) -> (Diagnosis, physical::Readings) {
     let machine = &probe.machine;
     let is_named = !chosen.is_empty();
@@ -37,7 +48,11 @@ pub fn diagnose(
     };
     let nics = machine.nics.iter().filter(|nic| is_chosen(nic)).collect();
     let scope = Scope { machine, nics, gpus, pairs, is_named };
-    let registrations = registration::routes(&scope, probe, map);
+    let (registrations, in_use) = match proof {
+        GpuProof::Doctor => (registration::routes(&scope, probe, map), &[][..]),
+        GpuProof::Loopbacks { in_use } => (Vec::new(), in_use),
+    };
+    let idle: Vec<_> = scope.gpus.iter().copied().filter(|gpu| !in_use.contains(&&gpu.pci)).collect();
     let readings = physical::Readings::of(&scope);
     let mut checks = [
         port::drivers(&scope, probe),
@@ -50,7 +65,7 @@ pub fn diagnose(
         network::arp(&scope),
         network::traffic_classes(&scope),
         physical::checks(&scope, &readings, traffic_class),
-        load::with_busy_gpus(probe, &scope.gpus, |busy| on_path(&scope, busy)),
+        load::with_busy_gpus(probe, &idle, |busy| on_path(&scope, busy)),
         peer_to_peer::pairing(&scope),
         peer_to_peer::bars(&scope, probe, &registrations),
         registration::runtimes(&scope, probe),

@@ -58,6 +58,11 @@ impl ConfigSpace {
         Err(Unreadable)
     }
 
+    /// A function that has fallen off the bus stays in sysfs, and reads as all ones.
+    pub fn is_off_the_bus(&self) -> bool {
+        self.0.first_chunk() == Some(&[0xff; 16])
+    }
+
     pub fn is_upstream_port(&self) -> bool {
         matches!(self.capability(EXPRESS), Ok(Some(at)) if self.word(at + 2).is_ok_and(|word| word >> 4 & 0xf == 5))
     }

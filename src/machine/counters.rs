@@ -33,6 +33,12 @@ impl Rise {
     }
 }
 
+/// As in "symbol_error +3, link_downed +1".
+pub fn show_rises(rises: &[Rise]) -> String {
+    let of = |rise: &Rise| rise.of.map_or(String::new(), |sent| format!(" of {sent} sent"));
+    Vec::from_iter(rises.iter().map(|rise| format!("{} +{}{}", rise.name, rise.by, of(rise)))).join(", ")
+}
+
 /// No limit is published. Under a thousandth, resends cost no bandwidth that a run could measure.
 pub fn is_routine(resent: u64, sent: u64) -> bool {
     resent.saturating_mul(1000) < sent

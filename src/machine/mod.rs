@@ -15,6 +15,8 @@ pub mod port;
 pub mod probe;
 pub mod route;
 pub mod sysfs;
+pub mod usage;
+pub mod vpd;
 
 use backends::Kind;
 use nic::Nic;

@@ -122,6 +122,12 @@ impl Nic {
         members.filter_map(|member| member.pci.as_deref()).any(|pci| Some(slot_of(pci)) != self.slot())
     }
 
+    /// Its kernel module, with the version if that gives one.
+    pub fn driver(&self) -> Option<String> {
+        let module = Folder(self.folder.join("device/driver/module").0.canonicalize().ok()?);
+        Some(module.text("version").map_or(module.name(), |version| format!("{} {version}", module.name())))
+    }
+
     pub fn numa_node(&self) -> Option<u32> {
         self.function.as_ref()?.numa_node
     }

@@ -6,7 +6,8 @@ use std::io::Read;
 use backends::Kind;
 
 use super::config_space::ConfigSpace;
-use super::sysfs::Folder;
+use super::sysfs::{Folder, Sysfs};
+use super::vpd;
 use crate::plan::units::parse_pci;
 
 /// ATI's ES1000 and Rage XL, which servers carry for their consoles.
@@ -110,12 +111,36 @@ impl Function {
         (0..8).map(numbered).filter(is_sibling).collect()
     }
 
-    pub fn vpd_holds(&self, text: &[u8]) -> bool {
+    /// Only root can read it.
+    fn vpd(&self) -> Vec<u8> {
         let mut vpd = Vec::new();
         // What was read before an error still counts.
         let _ =
             std::fs::File::open(self.folder.0.join("vpd")).and_then(|file| file.take(VPD_BYTES).read_to_end(&mut vpd));
-        vpd.windows(text.len()).any(|window| window == text)
+        vpd
+    }
+
+    pub fn vpd_holds(&self, text: &[u8]) -> bool {
+        self.vpd().windows(text.len()).any(|window| window == text)
+    }
+
+    /// The serial number on its card's label, from the VPD or from amdgpu.
+    pub fn serial(&self) -> Option<String> {
+        let card = self.physical();
+        vpd::serial(&card.vpd()).or_else(|| card.folder.text("serial_number"))
+    }
+
+    /// What the firmware calls the slot that it is in, or that the nearest bridge above it is in.
+    pub fn slot_name(&self, sysfs: &Sysfs) -> Option<String> {
+        let slots: Vec<Folder> = sysfs.root.join("bus/pci/slots").children().collect();
+        let Self { address, bridges, .. } = self.physical();
+        let holding = |address: &String| {
+            slots
+                .iter()
+                .find(|slot| slot.text("address").is_some_and(|own| address.starts_with(&own)))
+                .map(Folder::name)
+        };
+        [address].into_iter().chain(bridges.iter().rev()).find_map(holding)
     }
 
     pub fn is_under_emulated_bridge(&self) -> bool {

@@ -4,6 +4,7 @@
 //! opens once the first messages have come through. Where messages are too few for that, or are counted, the window
 //! runs from the first post to the last completion, so that no message is partly inside it.
 
+use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -14,6 +15,7 @@ use super::pacer::Pacer;
 use super::progress::Progress;
 use super::send_window::SendWindow;
 use super::stop::{LoopContext, QUIET, stalled};
+use super::tap::{Cell, Tap};
 use crate::plan::{Batching, Length, RowPlan};
 use crate::transport::{CompletionBatch, MOST_COMPLETIONS, Queues};
 
@@ -81,6 +83,7 @@ enum Phase {
 pub struct BandwidthLoop {
     credits: Vec<Credit>,
     progress: Progress,
+    tap: Option<Tap>,
     goal: Goal,
     phase: Phase,
     /// The ticks that one of its messages is expected to take.
@@ -101,7 +104,7 @@ pub struct BandwidthLoop {
     pub share_on_cpu: f64,
 }
 
-fn grid(row: &RowPlan) -> Duration {
+pub(super) fn grid(row: &RowPlan) -> Duration {
     row.min_dip.map_or(GRID, |least| least.min(GRID))
 }
 
@@ -158,6 +161,7 @@ impl BandwidthLoop {
         Self {
             credits: (0..queues).map(credit).collect(),
             progress,
+            tap: None,
             goal,
             phase: match goal {
                 Goal::Count(_) => Phase::Draining,
@@ -175,6 +179,13 @@ impl BandwidthLoop {
             off_cpu: Duration::ZERO,
             share_on_cpu: 0.0,
         }
+    }
+
+    /// Sends its progress as it goes, in cells of `width` ticks.
+    pub fn tap(&mut self, cells: SyncSender<Cell>, width: u64) {
+        let partly_sent = self.credits.len() as f64 * f64::from(self.batching.signal_every);
+        let quiet = (2.0 * partly_sent * self.pace) as u64 + self.round_trip;
+        self.tap = Some(Tap::new(cells, width, quiet));
     }
 
     pub fn trim(&mut self, margin: u64) {
@@ -272,6 +283,9 @@ impl BandwidthLoop {
             }
             if self.phase != Phase::Cut {
                 self.progress.look(now, completed, in_flight);
+                if let Some(tap) = self.tap.as_mut().filter(|_| self.phase != Phase::Filling) {
+                    tap.look(&self.progress);
+                }
             }
             context.stop.check()?;
             match self.phase {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::row::Distribution;
 use crate::failure::Failure;
+use crate::time::Timestamp;
 pub use matrix::{CopyPlan, measure};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -49,6 +50,9 @@ pub struct CopyRow {
     pub way: Way,
     /// Bytes in one copy.
     pub size: u64,
+    /// In RFC 3339. Null in the results of release 0.1.0.
+    #[schemars(with = "Option<String>")]
+    pub started: Option<Timestamp>,
     /// With nothing else running.
     #[serde(flatten)]
     pub one_way: Rate,
@@ -74,6 +78,8 @@ pub struct CopyLatency {
     #[serde(flatten)]
     pub way: Way,
     pub size: u64,
+    #[schemars(with = "Option<String>")]
+    pub started: Option<Timestamp>,
     pub samples: u64,
     pub latency_us: Distribution,
     pub method: String,

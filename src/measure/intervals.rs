@@ -22,6 +22,7 @@ pub struct Timeline {
     /// For each cell of the grid, the ticks in which the queues may have stood empty because the thread was away.
     starved_cells: Vec<u64>,
     starved: u64,
+    starved_until: u64,
 }
 
 /// Rates are messages per tick.
@@ -44,6 +45,7 @@ impl Timeline {
             is_cut: false,
             starved_cells: vec![0; MARKS],
             starved: 0,
+            starved_until: 0,
         }
     }
 
@@ -84,6 +86,7 @@ impl Timeline {
     /// The thread was away, so `during` says nothing of the link. Its queues stood empty for `idle` ticks of that.
     pub fn starve(&mut self, during: Range<u64>, idle: u64) {
         self.starved += idle;
+        self.starved_until = self.starved_until.max(during.end);
         for cell in during.start / self.width..during.end.div_ceil(self.width).min(MARKS as u64) {
             let overlap = during.end.min((cell + 1) * self.width) - during.start.max(cell * self.width);
             self.starved_cells[cell as usize] += overlap;
@@ -126,6 +129,11 @@ impl Timeline {
 
     pub fn starved(&self) -> u64 {
         self.starved
+    }
+
+    /// The end of the last time that says nothing of the link.
+    pub fn unsure_until(&self) -> u64 {
+        self.starved_until.max(self.opened())
     }
 
     pub fn total(&self) -> u64 {

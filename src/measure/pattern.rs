@@ -3,12 +3,19 @@
 //! Both ends of a run compute it, which makes it part of the control protocol.
 
 use std::ops::Range;
+use std::thread;
 
 use anyhow::Result;
 use backends::Buffer;
 
+use crate::spawn::no_thread;
+
 /// Buffers are filled and checked through a piece of host memory of this size.
 const PIECE: u64 = 1 << 20;
+/// One thread generates and copies a few GB/s, so a larger range is shared out, with at least this much for each.
+const LEAST_SHARE: u64 = 64 << 20;
+/// So many fill a GPU's PCIe link.
+const MOST_THREADS: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Pattern {
@@ -89,12 +96,15 @@ impl Pattern {
 
     /// Writes the pattern's `range` to `buffer`, whose byte `base` stands for the pattern's first.
     pub fn fill(self, buffer: &dyn Buffer, base: u64, range: Range<u64>) -> Result<()> {
-        let mut scratch = scratch(&range);
-        for (offset, length) in pieces(range) {
-            self.generate(offset, &mut scratch[..length]);
-            buffer.write(base.wrapping_add(offset), &scratch[..length])?;
-        }
-        Ok(())
+        let fill = |share: Range<u64>| {
+            let mut scratch = scratch(&share);
+            for (offset, length) in pieces(share) {
+                self.generate(offset, &mut scratch[..length]);
+                buffer.write(base.wrapping_add(offset), &scratch[..length])?;
+            }
+            Ok(())
+        };
+        in_shares(range, fill).map(drop)
     }
 
     /// Compares what [`Pattern::fill`] would have written with what is there.
@@ -112,23 +122,26 @@ impl Pattern {
         size: u64,
         stride: u64,
     ) -> Result<Option<Mismatch>> {
-        let mut expected = scratch(&range);
-        let mut found = scratch(&range);
-        for (offset, length) in pieces(range.clone()) {
-            self.generate(offset, &mut expected[..length]);
-            buffer.read(base.wrapping_add(offset), &mut found[..length])?;
-            let end = offset + length as u64;
-            for slot in (offset - (offset - range.start) % stride..end).step_by(stride as usize) {
-                let inside = |at: u64| (at.clamp(offset, end) - offset) as usize;
-                let mut part = inside(slot)..inside(slot + size);
-                if expected[part.clone()] != found[part.clone()]
-                    && let Some(at) = part.find(|at| self.is_wrong(expected[*at], found[*at]))
-                {
-                    return Ok(Some(Mismatch { offset: offset + at as u64, expected: expected[at], found: found[at] }));
+        let check = |share: Range<u64>| {
+            let (mut expected, mut found) = (scratch(&share), scratch(&share));
+            for (offset, length) in pieces(share) {
+                self.generate(offset, &mut expected[..length]);
+                buffer.read(base.wrapping_add(offset), &mut found[..length])?;
+                let end = offset + length as u64;
+                for slot in (offset - (offset - range.start) % stride..end).step_by(stride as usize) {
+                    let inside = |at: u64| (at.clamp(offset, end) - offset) as usize;
+                    let mut part = inside(slot)..inside(slot + size);
+                    if expected[part.clone()] != found[part.clone()]
+                        && let Some(at) = part.find(|at| self.is_wrong(expected[*at], found[*at]))
+                    {
+                        let (expected, found) = (expected[at], found[at]);
+                        return Ok(Some(Mismatch { offset: offset + at as u64, expected, found }));
+                    }
                 }
             }
-        }
-        Ok(None)
+            Ok(None)
+        };
+        Ok(in_shares(range.clone(), check)?.into_iter().flatten().next())
     }
 
     fn is_wrong(self, expected: u8, found: u8) -> bool {
@@ -140,6 +153,23 @@ fn mix(mut z: u64) -> u64 {
     z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     z ^ (z >> 31)
+}
+
+/// What `work` gives for each share of `range`, in their order.
+fn in_shares<T: Send>(range: Range<u64>, work: impl Fn(Range<u64>) -> Result<T> + Sync) -> Result<Vec<T>> {
+    let bytes = range.end.saturating_sub(range.start);
+    if bytes < 2 * LEAST_SHARE {
+        return Ok(vec![work(range)?]);
+    }
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+    let share = bytes.div_ceil(threads as u64).next_multiple_of(PIECE).max(LEAST_SHARE);
+    thread::scope(|scope| {
+        let work = &work;
+        let spawn =
+            |start| thread::Builder::new().spawn_scoped(scope, move || work(start..range.end.min(start + share)));
+        let threads: Vec<_> = range.clone().step_by(share as usize).map(spawn).collect();
+        threads.into_iter().map(|thread| thread.map_err(no_thread)?.join().expect("no share panics")).collect()
+    })
 }
 
 fn scratch(range: &Range<u64>) -> Vec<u8> {
@@ -176,6 +206,18 @@ mod tests {
         buffer.write(100 + offset, &[expected ^ 4]).unwrap();
         let found = pattern.check(&*buffer, 100, range).unwrap();
         assert_eq!(found, Some(Mismatch { offset, expected, found: expected ^ 4 }));
+    }
+
+    #[test]
+    fn of_wrong_bytes_in_several_shares_the_first_is_named() {
+        let range = 3..2 * LEAST_SHARE + 9;
+        let buffer = backends::open(Kind::Host).unwrap().allocate(&Request::new(0, range.end)).unwrap();
+        let pattern = Pattern::new(7);
+        pattern.fill(&*buffer, 0, range.clone()).unwrap();
+        for offset in [range.end - 1, LEAST_SHARE - 1] {
+            pattern.poison().fill(&*buffer, 0, offset..offset + 1).unwrap();
+            assert_eq!(pattern.check(&*buffer, 0, range.clone()).unwrap().map(|found| found.offset), Some(offset));
+        }
     }
 
     #[test]

@@ -102,6 +102,11 @@ impl Progress {
         self.backlog.is_some()
     }
 
+    /// The timeline has every completion that was polled.
+    pub fn has_recorded_all(&self) -> bool {
+        self.total == self.timeline.total()
+    }
+
     /// Brings the timeline up to the last look, although nothing completed then.
     pub fn record_silence(&mut self) {
         self.settle();

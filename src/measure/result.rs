@@ -36,6 +36,9 @@ pub struct RunResult {
     pub warnings: Vec<String>,
     /// Why the run ended early.
     pub error: Option<Failure>,
+    /// That was a signal to either end.
+    #[serde(skip)]
+    pub was_interrupted: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -104,6 +107,7 @@ impl RunResult {
             results: Vec::new(),
             warnings: Vec::new(),
             error: None,
+            was_interrupted: false,
         }
     }
 

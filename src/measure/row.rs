@@ -3,8 +3,11 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::dips::Dip;
+use super::series::Point;
 use crate::plan::units::show_number;
 use crate::plan::{Limits, Op, Post, QpType, Route, Setting, Test, Verify};
+use crate::time::Timestamp;
 use crate::words::words;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -13,13 +16,16 @@ pub struct Row {
     pub op: Option<Op>,
     /// Bytes in one message.
     pub size: u64,
+    /// When its timed part began, in RFC 3339. Null in the results of release 0.1.0.
+    #[schemars(with = "Option<String>")]
+    pub started: Option<Timestamp>,
     #[serde(flatten)]
     pub figures: Figures,
     pub settings: RowSettings,
     /// Null where the transport loses nothing. `reverse_loss` is of what the server sent under `--bidir`.
     pub loss: Option<Loss>,
     pub reverse_loss: Option<Loss>,
-    /// An interruption ended the row early. Its figures are those until then, and its payload was not checked.
+    /// An interruption, or under `--interval` an error, ended the row early. Its figures are those until then, and its payload was not checked.
     #[serde(default)]
     pub cut_short: bool,
     /// Null when the payload was not checked.
@@ -138,6 +144,29 @@ pub struct Bandwidth {
     pub per_nic: Vec<NicPart>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub probe: Option<Box<Probe>>,
+    #[serde(flatten)]
+    pub history: History,
+}
+
+/// What `--interval` records.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct History {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub series: Vec<Point>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub dips: Vec<NicDip>,
+    /// How many small dips after the hundredth were only counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub further_dips: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct NicDip {
+    /// The client's. Null over TCP.
+    pub nic: Option<String>,
+    #[serde(flatten)]
+    pub dip: Dip,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -231,6 +260,7 @@ impl Row {
         Self {
             op,
             size,
+            started: None,
             figures,
             settings,
             loss: None,

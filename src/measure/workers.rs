@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{Receiver, SyncSender};
 use std::sync::{Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
@@ -17,6 +18,7 @@ use super::row::{Distribution, Loss};
 use super::samples::Samples;
 use super::send_window::{self, Pace, SendWindow};
 use super::stop::{LoopContext, stalled};
+use super::tap::{self, Cell};
 use super::transfer::TransferLoop;
 use crate::failure::catch_panic;
 use crate::machine::cpus;
@@ -37,6 +39,8 @@ pub struct Workers<'a, Q> {
     pub margin: Duration,
     /// The ticks in which messages have been seen to arrive, since [`Workers::take_arrival_seconds`].
     arrivals: Option<Range<u64>>,
+    /// For each thread of the next stream, with the width of a cell.
+    taps: Vec<(SyncSender<Cell>, Duration)>,
 }
 
 /// What one direction moved.
@@ -79,9 +83,17 @@ impl Throughput {
     }
 }
 
+/// The messages and the time that an interval must hold for its rate to tell anything.
+pub(super) fn least_interval(row: &RowPlan, pace: Pace) -> (u64, Duration) {
+    // Queue pairs that share a link complete in bursts, which a short interval would take for a dip.
+    let messages = (10 * u64::from(row.qps)).max(20) * u64::from(row.batching(row.depth()).signal_every);
+    // Queues that cannot fill a long link complete in one burst each round trip.
+    (messages, Duration::from_secs_f64(2.0 * pace.round_trip).max(row.min_dip.unwrap_or_default()))
+}
+
 impl<'a, Q: Queues> Workers<'a, Q> {
     pub fn new(per_thread: Vec<Q>, row: RowPlan, cpus: &'a [usize], context: LoopContext<'a>) -> Self {
-        Self { per_thread, row, cpus, context, margin: Duration::ZERO, arrivals: None }
+        Self { per_thread, row, cpus, context, margin: Duration::ZERO, arrivals: None, taps: Vec::new() }
     }
 
     /// The requests that each of the row's queues has posted.
@@ -125,6 +137,14 @@ impl<'a, Q: Queues> Workers<'a, Q> {
         pace
     }
 
+    /// Each thread's progress in the next stream, in cells of `width`. They close when that ends.
+    pub fn tap(&mut self, width: Duration) -> Vec<Receiver<Cell>> {
+        let channels = self.per_thread.iter().map(|_| tap::channel()).map(|(cells, read)| ((cells, width), read));
+        let readers;
+        (self.taps, readers) = channels.unzip();
+        readers
+    }
+
     pub fn stream(&mut self, goal: Goal, window: &SendWindow) -> Result<Throughput> {
         let (throughput, outcome) = self.stream_until_error(goal, window);
         outcome.map(|()| throughput)
@@ -139,6 +159,9 @@ impl<'a, Q: Queues> Workers<'a, Q> {
             BandwidthLoop::new(goal, window, &row, thread, queues.queues(), context)
         };
         let mut streams: Vec<_> = self.per_thread.iter_mut().enumerate().map(prepare).collect();
+        for (stream, (cells, width)) in streams.iter_mut().zip(self.taps.drain(..)) {
+            stream.tap(cells, context.clock.ticks(width));
+        }
         let running = AtomicUsize::new(threads);
         let outcome =
             self.each(streams.iter_mut().collect(), &|| Ok(()), |stream: &mut BandwidthLoop, queues, start| {
@@ -237,12 +260,8 @@ impl<'a, Q: Queues> Workers<'a, Q> {
 
     fn throughput(&self, threads: &[&Timeline], pace: Pace) -> Throughput {
         let clock = self.context.clock;
-        // Queue pairs that share a link complete in bursts, which a short interval would take for a dip.
-        let least =
-            (10 * u64::from(self.row.qps)).max(20) * u64::from(self.row.batching(self.row.depth()).signal_every);
+        let (least, least_time) = least_interval(&self.row, pace);
         let rate = |per_tick: f64| gbps(per_tick * self.row.size as f64, clock.seconds(1));
-        // Queues that cannot fill a long link complete in one burst each round trip.
-        let least_time = Duration::from_secs_f64(2.0 * pace.round_trip).max(self.row.min_dip.unwrap_or_default());
         let opened = threads.iter().map(|thread| thread.opened()).min().unwrap_or(0);
         let closed = threads.iter().map(|thread| thread.end()).max().unwrap_or(0);
         Throughput {

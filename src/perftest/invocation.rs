@@ -221,6 +221,7 @@ impl Invocation {
                 receive_depth: flags.rx_depth,
             },
             min_dip: None,
+            interval: None,
             blocks: None,
             probe: None,
             class: None,

@@ -23,7 +23,7 @@ pub use layout::Layout;
 pub use limits::Limits;
 pub use operation::{ATOMIC_BYTES, Needs, Op, Timing};
 pub use options::{PathOptions, Placement};
-pub use row::{Class, Length, MAX_BATCH, MAX_DEPTH, MAX_QPS, MAX_THREADS, RowPlan, Tuning};
+pub use row::{Class, Length, MAX_BATCH, MAX_DEPTH, MAX_QPS, MAX_THREADS, RowPlan, SHORTEST_INTERVAL, Tuning};
 pub use run::{MAX_ROWS, Plan, Step};
 pub use scatter::Scatter;
 pub use sweep::Sweep;

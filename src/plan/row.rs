@@ -24,6 +24,7 @@ const BURST_SECONDS: f64 = 100e-6;
 /// Messages a second.
 const LEAST_RATE: f64 = 0.1;
 const SHORTEST_DIP: Duration = Duration::from_millis(1);
+pub const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 /// The specification's limit on a message.
 const MAX_SIZE: u64 = 1 << 31;
 const MAX_SPAN: u64 = 1 << 40;
@@ -53,6 +54,8 @@ pub struct RowPlan {
     pub tuning: Tuning,
     /// The least interval: how long a dip must last to count in full.
     pub min_dip: Option<Duration>,
+    /// The client records a point of the row's series this often.
+    pub interval: Option<Duration>,
     /// The most messages that one end sends in a second.
     pub rate: Option<f64>,
     /// How many messages make one transfer.
@@ -120,6 +123,11 @@ impl RowPlan {
         }
         if self.min_dip.is_some_and(|dip| !(SHORTEST_DIP..=MAX_DURATION).contains(&dip)) {
             fail!(Usage, "--min-dip is out of range; give 1ms or more");
+        }
+        if let Some(interval) = self.interval
+            && (interval < SHORTEST_INTERVAL || matches!(self.length, Length::Time(time) if interval > time))
+        {
+            fail!(Usage, "--interval is out of range; give 10ms or more, and no more than --duration");
         }
         if self.op.needs().is_atomic && size != ATOMIC_BYTES {
             fail!(Usage, "{} moves {ATOMIC_BYTES} bytes, and no other size; give --size {ATOMIC_BYTES}", self.op);
@@ -207,6 +215,7 @@ impl RowPlan {
             notify: None,
             tuning: Tuning::default(),
             min_dip: None,
+            interval: None,
             rate: None,
             probe: None,
             class: Some(self.probe?),
@@ -267,6 +276,7 @@ impl RowPlan {
             verify: Verify::End,
             tuning: Tuning::default(),
             min_dip: None,
+            interval: None,
             rate: None,
             blocks: None,
             probe: None,

@@ -85,8 +85,14 @@ impl Plan {
             &probe,
             "needs a load that lasts; give --duration, not --iters",
         )?;
-        let steady = [probe[0], ("--rate", sweep.rate_gbps.is_some())];
+        let steady = [probe[0], ("--rate", sweep.rate_gbps.is_some()), ("--interval", sweep.interval.is_some())];
         refuse_unless(sweep.verify != Verify::Every, &steady, "needs a steady load, which --verify every is not")?;
+        let interval = [("--interval", sweep.interval.is_some())];
+        refuse_unless(
+            is_reliable,
+            &interval,
+            "would count what is sent, and UC and UD do not tell what of it arrives",
+        )?;
         let level = [("--probe-sl", sweep.probe.is_some_and(|class| class.service_level.is_some()))];
         refuse_unless(self.options.connect != Some(Connect::Cm), &level, "is rdma_cm's to choose; leave it out")?;
         let for_bandwidth = [
@@ -94,6 +100,7 @@ impl Plan {
             probe[0],
             ("--min-interval-gbps", self.limits.min_interval_gbps.is_some()),
             ("--min-dip", sweep.min_dip.is_some()),
+            ("--interval", sweep.interval.is_some()),
             ("--bidir", sweep.bidir),
             ("--threads", sweep.most_threads() != 1),
         ];

@@ -34,6 +34,7 @@ pub struct Sweep {
     /// The least interval of a bandwidth row.
     #[serde(default)]
     pub min_dip: Option<Duration>,
+    pub interval: Option<Duration>,
     pub rate_gbps: Option<f64>,
     pub blocks: Option<u32>,
     pub probe: Option<Class>,
@@ -57,6 +58,7 @@ impl Sweep {
             verify: Verify::End,
             tuning: Tuning::default(),
             min_dip: None,
+            interval: None,
             rate_gbps: None,
             blocks: None,
             probe: None,
@@ -122,14 +124,15 @@ impl Sweep {
         let max_send = abilities.max_send.filter(|_| needs.is_some_and(|needs| needs.consumes_receive));
         let usual =
             &USUAL_SIZES[..USUAL_SIZES.partition_point(|size| max_send.is_none_or(|most| *size <= most)).max(1)];
+        let wants_the_largest = has_limits || self.interval.is_some();
         let has_atomic_size = self.sizes.as_ref().is_none_or(|sizes| sizes.contains(&ATOMIC_BYTES));
         match (&self.sizes, test) {
             _ if has_atomic_size && needs.is_some_and(|needs| needs.is_atomic) => &[ATOMIC_BYTES][..],
             (Some(sizes), _) => sizes,
             (None, Test::Transfer) => &BLOCK_SIZES[if has_limits { 2 } else { 0 }..],
             (None, Test::Bw) if !self.lists.is_empty() && !has_limits => return distinct_ends(usual),
-            (None, Test::Bw) if has_limits || self.probe.is_some() || self.rate_gbps.is_some() => {
-                return vec![self.load_size(usual, has_limits)];
+            (None, Test::Bw) if wants_the_largest || self.probe.is_some() || self.rate_gbps.is_some() => {
+                return vec![self.load_size(usual)];
             }
             (None, Test::Lat) if has_limits => &usual[..1],
             (None, _) => usual,
@@ -138,9 +141,9 @@ impl Sweep {
     }
 
     /// A load is smoother in smaller messages.
-    fn load_size(&self, usual: &[u64], has_limits: bool) -> u64 {
+    fn load_size(&self, usual: &[u64]) -> u64 {
         let largest = usual[usual.len() - 1];
-        if has_limits && self.probe.is_none() && self.rate_gbps.is_none() { largest } else { largest.min(LOAD_SIZE) }
+        if self.probe.is_none() && self.rate_gbps.is_none() { largest } else { largest.min(LOAD_SIZE) }
     }
 
     /// The row of a sweep that has one operation, test and size.
@@ -178,6 +181,7 @@ impl Sweep {
             verify: self.verify,
             tuning: self.tuning,
             min_dip: self.min_dip.filter(|_| bandwidth),
+            interval: self.interval.filter(|_| bandwidth),
             rate: self.rate_gbps.filter(|_| bandwidth).map(|gbps| gbps * 1e9 / 8.0 / size as f64),
             blocks: (test == Test::Transfer).then_some(self.blocks.unwrap_or(USUAL_BLOCKS)),
             probe: self.probe.filter(|_| bandwidth),

@@ -140,7 +140,7 @@ mirror! {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         probe: Option<Class>,
         seed: u64,
-    } local { qp_type, class };
+    } local { qp_type, class, interval };
 
     #[serde(deny_unknown_fields)]
     Tuning = plan::Tuning {

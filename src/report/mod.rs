@@ -1,6 +1,7 @@
 //! Results in each output format. `json`, `csv`, `html` and `table` serve every kind of result.
 
 pub mod accept;
+mod chart;
 mod copy;
 mod csv;
 mod devices;
@@ -62,7 +63,14 @@ pub trait Report: Serialize + DeserializeOwned + JsonSchema + 'static {
     /// The formats that `--out` can write it in, by their files' extensions.
     fn files() -> Vec<(&'static str, Format)> {
         let exports = Self::EXPORTS.iter().enumerate().map(|(place, export)| (export.extension, Format::Export(place)));
+        let exports = exports.filter(|(extension, _)| *extension != "csv");
         [("json", Format::Json), ("csv", Format::Csv), ("html", Format::Html)].into_iter().chain(exports).collect()
+    }
+
+    /// Those of `--repair-list`.
+    fn repair_lists() -> Vec<(&'static str, Format)> {
+        let exports = Self::EXPORTS.iter().enumerate().map(|(place, export)| (export.extension, Format::Export(place)));
+        exports.filter(|(extension, _)| ["csv", "md"].contains(extension)).collect()
     }
 }
 

@@ -28,12 +28,29 @@ pub struct Delivery {
 impl Output {
     /// Checks the files before anything is measured, and leaves what they hold until there is something new.
     pub fn open<R: Report>(stdout: Format, paths: &[PathBuf]) -> Result<Self> {
-        let files = paths.iter().map(|path| Ok((path.clone(), format_of::<R>(path)?))).collect::<Result<_>>()?;
+        Self { head: Head::now::<R>(), stdout, files: Vec::new() }.with_files("--out", paths, &R::files())
+    }
+
+    /// With further files, in the format of their extensions among `formats`.
+    pub fn with_files(mut self, flag: &str, paths: &[PathBuf], formats: &[(&str, Format)]) -> Result<Self> {
         for path in paths {
+            let format = format_of(path, formats)?;
+            if self.files.iter().any(|(file, its)| *its != format && file == path) {
+                fail!(Usage, "{} is named for two formats; choose another {flag}", path.display());
+            }
             files::check_writable(path)
-                .map_err(|error| failure!(Usage, "cannot write {}: {error}; choose another --out", path.display()))?;
+                .map_err(|error| failure!(Usage, "cannot write {}: {error}; choose another {flag}", path.display()))?;
+            self.files.push((path.clone(), format));
         }
-        Ok(Self { head: Head::now::<R>(), stdout, files })
+        Ok(self)
+    }
+
+    /// A file that will hold the result as JSON.
+    pub fn json_file(&self) -> Option<&Path> {
+        self.files
+            .iter()
+            .find(|(path, format)| *format == Format::Json && !files::is_stream(path))
+            .map(|(path, _)| &**path)
     }
 
     /// Whether `path` is one of the files, under any name.
@@ -60,6 +77,13 @@ impl Output {
         let printed = render(&document, self.stdout).and_then(|text| print(&text));
         is_saved_as_json |= printed.is_ok() && self.stdout == Format::Json && stdout_is_on_disk();
         Delivery { status: saved.and(printed).map(|()| document.body.status()), is_saved_as_json }
+    }
+
+    /// Writes the files that a later result can replace. What goes wrong is reported when that is written.
+    pub fn save_a_draft<R: Report>(&self, document: &Document<R>) {
+        for (path, format) in self.files.iter().filter(|(path, _)| !files::is_stream(path)) {
+            let _ = write(document, path, *format);
+        }
     }
 
     /// Writes the files alone. One that fails does not cost the others.
@@ -92,9 +116,8 @@ pub fn stdout_outcome(written: std::io::Result<()>) -> Result<()> {
     }
 }
 
-fn format_of<R: Report>(path: &Path) -> Result<Format> {
-    let files = R::files();
-    let offered = || files.iter();
+fn format_of(path: &Path, formats: &[(&str, Format)]) -> Result<Format> {
+    let offered = || formats.iter();
     match offered().find(|(name, _)| path.extension().is_some_and(|found| found.eq_ignore_ascii_case(name))) {
         Some((_, format)) => Ok(*format),
         None => {

@@ -7,7 +7,7 @@ use super::Report;
 use super::json::{Head, SCHEMA};
 use crate::cluster::forecast::Forecast;
 use crate::cluster::traffic::result::TrafficResult;
-use crate::cluster::verdict::Acceptance;
+use crate::cluster::verdict::{Acceptance, NodeCheck};
 use crate::doctor::Diagnosis;
 use crate::doctor::inventory::Inventory;
 use crate::measure::copy::CopyResult;
@@ -26,6 +26,7 @@ pub fn write() -> String {
         kind::<CopyResult>,
         kind::<Diagnosis>,
         kind::<Acceptance>,
+        kind::<NodeCheck>,
         kind::<Forecast>,
         kind::<TrafficResult>,
     ];

@@ -12,12 +12,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::locks::{self, MAX_CLIENTS, Slot};
-use super::{log, watchdog};
+use super::watchdog;
 use crate::failure::fail;
 use crate::protocol::frame;
 use crate::protocol::greeting::{self, Token};
 use crate::protocol::message::Message;
 use crate::strangers::Strangers;
+use crate::text::log;
 use crate::{interrupt, net, spawn};
 
 /// Strangers cannot fill the log faster than this.

@@ -2,8 +2,6 @@
 
 pub mod listener;
 pub mod locks;
-mod log;
 mod watchdog;
 
-pub use log::log;
 pub use watchdog::end_if_stuck;

@@ -9,8 +9,8 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
-use super::log;
 use crate::interrupt;
+use crate::text::log;
 
 /// A child that is still there this long after its client has gone is stuck in a driver.
 const GRACE: Duration = Duration::from_secs(30);

@@ -10,6 +10,7 @@ use super::candidates::Candidates;
 use super::endpoint::Endpoint;
 use super::reasons;
 use super::row::RowOutcome;
+pub use super::row::recorder::Live;
 use super::transports::OpenEnd;
 use crate::failure::{Code, Failure, fail};
 use crate::interrupt;
@@ -24,9 +25,10 @@ use crate::plan::{Memory, PathOptions, Placement, Plan, Post, QpType, Register, 
 use crate::protocol::channel::Channel;
 use crate::protocol::greeting::{self, Token};
 use crate::protocol::message::{Diagnostics, Grant, Message, Request, take};
+use crate::time::Timestamp;
 use crate::verbs::path::{Offer, Path};
 
-/// Hears of a run as it goes, between its timed parts.
+/// Hears of a run as it goes.
 pub trait Observer {
     /// Another run has this port of the server. An error ends the wait for it.
     fn waiting(&mut self, _port: &str) -> Result<()> {
@@ -39,6 +41,8 @@ pub trait Observer {
     fn barrier(&mut self) -> Result<()> {
         Ok(())
     }
+    /// With `--interval`, while the row runs.
+    fn live(&mut self, _live: Live) {}
     /// The row's timed part took this time.
     fn timed(&mut self, _window: Range<Instant>) {}
     /// The result has a new last row.
@@ -108,9 +112,10 @@ impl Client<'_> {
         if let Some(theirs) = theirs {
             theirs.note_in(&mut self.result.remote);
         }
-        if (interrupt::raised() || channel.peer_was_interrupted())
-            && let Some(row) = self.unfinished.take()
-        {
+        // A series tells when the error came.
+        let has_series = |row: &Row| matches!(&row.figures, Figures::Bw(bw) if !bw.history.series.is_empty());
+        self.result.was_interrupted = interrupt::raised() || channel.peer_was_interrupted();
+        if let Some(row) = self.unfinished.take().filter(|row| self.result.was_interrupted || has_series(row)) {
             self.keep(self.with_shares(*row));
         }
         // A peer that got the same signal may have gone first, which fails this end's requests.
@@ -206,7 +211,7 @@ impl Client<'_> {
             // A server that sends nothing needs no least interval and no rate, and an older one would refuse them.
             let for_server = if plan.bidir { plan } else { RowPlan { min_dip: None, rate: None, ..plan } };
             channel.send(Message::Row(for_server.into()))?;
-            match end.run_row(channel, &plan, &mut || self.observer.barrier()) {
+            match end.run_row(channel, &plan, self.observer) {
                 Ok(RowOutcome { needs_depth: Some(depth), .. }) => plan.tuning.depth = Some(depth),
                 Ok(outcome) => return Ok(outcome),
                 Err(failure) => {
@@ -240,8 +245,12 @@ impl Client<'_> {
         if let Ok(Some(diagnostics)) = &inspected {
             row.reasons = reasons::explain(&row, &self.result, diagnostics);
         }
-        let row = self.keep(row);
+        let mut row = self.keep(row);
         inspected?;
+        // No frame holds hours of it.
+        if let Figures::Bw(bandwidth) = &mut row.figures {
+            bandwidth.history = Default::default();
+        }
         channel.send(Message::Measured(Box::new(row)))?;
         if let Some(mismatch) = outcome.mismatch {
             fail!(Mismatch, "{mismatch}");
@@ -275,7 +284,9 @@ impl Client<'_> {
             for step in &steps {
                 if let Step::Register { size, length } = *step {
                     self.observer.starting(step);
-                    self.keep(registration::measure(&registrar, size, length, self.plan.options.relaxed_ordering)?);
+                    let started = Some(Timestamp::now());
+                    let row = registration::measure(&registrar, size, length, self.plan.options.relaxed_ordering)?;
+                    self.keep(Row { started, ..row });
                     interrupt::check()?;
                 }
             }

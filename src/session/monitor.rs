@@ -12,7 +12,7 @@ pub struct PortMonitor {
     events: Vec<String>,
 }
 
-fn snapshot(endpoint: &Endpoint) -> Snapshot {
+pub fn snapshot(endpoint: &Endpoint) -> Snapshot {
     let port = endpoint.nic().zip(endpoint.end.port);
     port.map(|(nic, port)| Snapshot::read(&endpoint.probe.machine.sysfs, nic, port)).unwrap_or_default()
 }

@@ -198,7 +198,7 @@ impl Serving<'_> {
                     {
                         fail!(Protocol, "a row needs more memory or threads than the client asked for");
                     }
-                    end.run_row(channel, &row, &mut || Ok(())).map_err(|failure| failure.error)?;
+                    end.run_row(channel, &row, &mut ()).map_err(|failure| failure.error)?;
                 }
                 Message::Measured(row) if self.result.results.len() < MAX_ROWS => self.result.results.push(*row),
                 Message::Inspect => channel.send(Message::Diagnostics(end.diagnostics(true)))?,

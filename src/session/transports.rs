@@ -3,9 +3,10 @@
 use anyhow::Result;
 use backends::Kind;
 
+use super::client::Observer;
 use super::endpoint::Endpoint;
 use super::monitor::PortMonitor;
-use super::row::{self, Barrier, RowFailure, RowOutcome};
+use super::row::{self, RowFailure, RowOutcome};
 use crate::failure::fail;
 use crate::machine::cpus;
 use crate::plan::{Connect, PathOptions, Role, RowPlan, TransportKind};
@@ -75,11 +76,16 @@ impl OpenEnd {
         }
     }
 
-    pub fn run_row(&mut self, channel: &Channel, row: &RowPlan, barrier: Barrier) -> Result<RowOutcome, RowFailure> {
+    pub fn run_row(
+        &mut self,
+        channel: &Channel,
+        row: &RowPlan,
+        observer: &mut dyn Observer,
+    ) -> Result<RowOutcome, RowFailure> {
         let Self { transport, endpoint, monitor } = self;
         match transport {
-            AnyTransport::Rdma(transport) => row::run(&**transport, endpoint, monitor, channel, row, barrier),
-            AnyTransport::Tcp(transport) => row::run(&*transport, endpoint, monitor, channel, row, barrier),
+            AnyTransport::Rdma(transport) => row::run(&**transport, endpoint, monitor, channel, row, observer),
+            AnyTransport::Tcp(transport) => row::run(&*transport, endpoint, monitor, channel, row, observer),
         }
     }
 

@@ -26,6 +26,12 @@ pub struct FabricFlags {
 }
 
 impl FabricFlags {
+    /// As they were given.
+    pub fn words(&self) -> Vec<String> {
+        let files = self.topology.iter().flat_map(|path| ["--topology".into(), path.display().to_string()]);
+        files.chain(self.no_discovery.then(|| "--no-discovery".into())).collect()
+    }
+
     pub fn discovery(&self) -> Result<Discovery> {
         let mut discovery = Discovery { is_off: self.no_discovery, ..Discovery::default() };
         for path in &self.topology {

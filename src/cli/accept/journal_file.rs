@@ -1,7 +1,7 @@
 //! Where the journal goes, and when it is removed.
 
 use std::fs::{self, File, OpenOptions};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
@@ -12,7 +12,7 @@ use crate::failure::{fail, failure};
 use crate::files;
 use crate::report::Output;
 use crate::report::json::Head;
-use crate::text::say;
+use crate::text::log;
 
 pub struct JournalFile {
     path: PathBuf,
@@ -39,6 +39,10 @@ impl JournalFile {
         Ok(Self { path, head, is_named, is_stream })
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn create(&self, evidence: Evidence, limits: ClusterLimits) -> Result<Journal> {
         let path = self.path.display();
         let unwritable = |error| failure!(Usage, "cannot write {path}: {error}; choose another --journal");
@@ -46,7 +50,7 @@ impl JournalFile {
             OpenOptions::new().write(true).create_new(!self.is_stream).open(&self.path).map_err(unwritable)?;
         let journal = Journal::begin(file, &self.head, evidence, limits).map_err(unwritable);
         let until = if self.is_named { "" } else { " until the result is saved as JSON" };
-        journal.inspect(|_| say(format_args!("the journal is {path}{until}"))).inspect_err(|_| self.remove())
+        journal.inspect(|_| log(format_args!("the journal is {path}{until}"))).inspect_err(|_| self.remove())
     }
 
     /// For a run that measured nothing.

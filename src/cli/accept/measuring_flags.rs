@@ -29,6 +29,9 @@ pub struct MeasuringFlags {
     /// Also keep all NICs busy for this long, and judge the worst interval and the counters
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     soak: Option<Duration>,
+    /// Print the soak's rates this often, and save that series [default: no lines, and about 500 points]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    interval: Option<Duration>,
     /// Leave out the stage in which several NICs send to one, on a fabric that others are using
     #[arg(long)]
     no_incast: bool,
@@ -41,7 +44,7 @@ pub struct MeasuringFlags {
 pub struct FlowFlags {
     /// host, rocm, mlu or cuda; every accelerator is measured through the NIC nearest to it [default: host]
     #[arg(long, value_name = "KIND")]
-    mem: Option<Kind>,
+    pub mem: Option<Kind>,
     /// The rails to test, by what most hosts call their NICs, as in 'mlx5_[0-7]' [default: all of the fabric]
     #[arg(long, value_name = "LIST")]
     nic: Vec<String>,
@@ -114,6 +117,7 @@ impl MeasuringFlags {
             cross_rail: self.cross_rail || settings.cross_rail,
             no_incast: self.no_incast || settings.no_incast,
             soak_seconds: self.soak.map(|soak| soak.as_secs_f64()).or(settings.soak_seconds),
+            interval_seconds: self.interval.map(|time| time.as_secs_f64()).or(settings.interval_seconds),
             ..settings
         })
     }
@@ -175,17 +179,4 @@ impl FlowFlags {
             ack_timeout_seconds: seconds(path.ack_timeout).or(usual.ack_timeout_seconds),
         }
     }
-}
-
-/// A result names one set of stages and settings, which must be true of the measurements that a retest keeps.
-pub fn changed_flag(old: &Settings, new: &Settings) -> Option<String> {
-    let [old, new] = [old, new].map(|settings| serde_json::to_value(settings).unwrap_or_default());
-    let mut fields = old.as_object()?.iter().filter(|(field, _)| !field.ends_with("nics"));
-    let (field, _) = fields.find(|(field, value)| new[field] != **value)?;
-    Some(match field.as_str() {
-        "memory" => "mem".into(),
-        "tests" => "test".into(),
-        "seconds" => "duration".into(),
-        field => field.trim_end_matches("_seconds").replace('_', "-"),
-    })
 }

@@ -10,10 +10,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::baseline_flags::{self, BaselineFlags};
 use super::limit_flags::LimitFlags;
-use super::output_flags::OutputFlags;
-use super::report::Saved;
+use super::output_flags::{OutputFlags, RepairListFlags};
+use super::saved::Saved;
 use crate::cluster::coordinator::Coordinator;
+use crate::cluster::drift::SavedBaseline;
 use crate::cluster::evidence::Evidence;
 use crate::cluster::forecast::Forecast;
 use crate::cluster::limits::ClusterLimits;
@@ -24,12 +26,12 @@ use crate::cluster::{cabling, campaign, job, judge};
 use crate::failure::{Code, Failure, Status, fail};
 use crate::report::json::Head;
 use crate::report::{Document, print, render};
-use crate::text::{say, warn};
+use crate::text::{log, say, warn};
 use fabric_flags::{FabricFlags, read_plan};
 use host_flags::{HostFlags, chosen};
 use journal_file::JournalFile;
 use launch_flags::LaunchFlags;
-use measuring_flags::{MeasuringFlags, changed_flag};
+use measuring_flags::MeasuringFlags;
 
 const EXAMPLES: &str = "\
 --out also takes .xml (JUnit), .prom (Prometheus) and .exclude (the hosts that Slurm should avoid).
@@ -39,7 +41,8 @@ Examples:
   salloc -N 64 --exclusive rdma-gpu-bench accept --mem cuda --exclude-nic mlx5_8
   rdma-gpu-bench accept --hostfile hosts --copy-binary --soak 2h --dry-run
   rdma-gpu-bench accept --hostfile hosts --topology ibnetdiscover.txt --cabling plan.csv
-  rdma-gpu-bench accept --retest result.json --out after-repairs.json
+  rdma-gpu-bench accept --retest result.json --out after-repairs.json --repair-list ticket.md
+  rdma-gpu-bench accept --hostfile hosts --baseline after-repairs.json
 
 Exit status: 0 pass, 1 fail, 2 wrong usage, 3 incomplete, 130 interrupted.";
 
@@ -59,6 +62,8 @@ pub struct Flags {
     #[command(flatten)]
     limits: LimitFlags,
     #[command(flatten)]
+    baseline: BaselineFlags,
+    #[command(flatten)]
     fabric: FabricFlags,
     /// A CSV with the columns host, and any of nic, switch and port; other columns go into the findings
     #[arg(long, value_name = "FILE", help_heading = "The fabric")]
@@ -67,6 +72,8 @@ pub struct Flags {
     launching: LaunchFlags,
     #[command(flatten)]
     output: OutputFlags,
+    #[command(flatten)]
+    repair_list: RepairListFlags,
     /// Where measurements go as they come; it must not exist
     /// [default: accept-TIME-PID.jsonl, which is removed once the result is saved as JSON]
     #[arg(long, value_name = "FILE")]
@@ -77,7 +84,7 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags) -> Result<Status> {
-    let output = flags.output.open::<Acceptance>()?;
+    let output = flags.repair_list.add_to::<Acceptance>(flags.output.open::<Acceptance>()?)?;
     let (ResumeState { mut evidence, hosts, passed }, limits) = flags.resume_state()?;
     let discovery = flags.fabric.discovery()?;
     discovery.check_hosts(&evidence.hosts.iter().map(|host| host.name.clone()).collect::<Vec<_>>())?;
@@ -90,9 +97,10 @@ pub fn run(flags: Flags) -> Result<Status> {
         fail!(Usage, "--all-pairs takes at most {MAX_HOSTS_IN_ALL_PAIRS} hosts; run it on parts of the cluster");
     }
     limits.check_cover(&evidence.settings)?;
+    baseline_flags::check(&evidence, &limits)?;
     let launch = flags.launching.launch(&names)?;
     job::check(&evidence.settings, launch.timeout)?;
-    let journal_file = JournalFile::choose(flags.journal, &output)?;
+    let journal_file = JournalFile::choose(flags.journal.clone(), &output)?;
     if flags.dry_run {
         let body = Forecast::new(names, launch.launcher.to_string(), evidence.settings, !discovery.is_off);
         print(&render(&Document { head: Head::now::<Forecast>(), body }, output.stdout)?)?;
@@ -108,7 +116,9 @@ pub fn run(flags: Flags) -> Result<Status> {
         journal_file.remove();
         return Err(error.into());
     }
-    let delivery = output.deliver(judge::judge(evidence, limits));
+    let result = output.json_file().unwrap_or(journal_file.path()).display().to_string();
+    let retest_words = [vec![result], flags.launching.words(), flags.fabric.words()].concat();
+    let delivery = output.deliver(Acceptance { retest_words, ..judge::judge(evidence, limits) });
     if delivery.is_saved_as_json {
         journal_file.remove_unless_named();
     }
@@ -120,18 +130,35 @@ pub fn run(flags: Flags) -> Result<Status> {
     Ok(written.max(error.map_or(Status::Passed, |error| error.status())))
 }
 
+/// What is not given is as it was in the baseline, so that the two can be compared.
+fn settings_like(baseline: &SavedBaseline) -> Settings {
+    let flags = baseline.flags_unlike(&Settings::default());
+    if !flags.is_empty() {
+        log(format_args!("unless given otherwise, flags are the baseline's: {}", flags.join(" ")));
+    }
+    Settings::default().with_flows_of(&baseline.settings)
+}
+
 impl Flags {
     fn resume_state(&self) -> Result<(ResumeState, ClusterLimits)> {
         let named = self.hosts.named()?;
         let excluded = self.hosts.excluded()?;
+        let baseline = self.baseline.read()?;
         let Some(path) = &self.retest else {
-            let evidence = Evidence::new(self.measuring.over(Settings::default())?, &chosen(named, &excluded)?);
+            let usual = baseline.as_ref().map_or(Settings::default(), settings_like);
+            let evidence =
+                Evidence { baseline, ..Evidence::new(self.measuring.over(usual)?, &chosen(named, &excluded)?) };
             return Ok((ResumeState::fresh(evidence), self.limits.apply(ClusterLimits::default())?));
         };
         let (evidence, limits) = Saved::open(path)?.evidence()?;
+        if evidence.settings.is_a_check {
+            fail!(Usage, "{} is a result of `check`; run that again", path.display());
+        }
+        let evidence = Evidence { baseline: baseline.or(evidence.baseline), ..evidence };
         let limits = self.limits.apply(limits)?;
         let (settings, is_meant) = self.measuring.over_earlier(evidence.settings.clone())?;
-        if let Some(flag) = changed_flag(&evidence.settings, &settings) {
+        // A result names one set of stages and settings, which must be true of the measurements that a retest keeps.
+        if let Some((flag, _)) = evidence.settings.flags_unlike(&settings).first() {
             let path = path.display();
             fail!(Usage, "a retest keeps what passed in {path}, so it keeps that run's --{flag}; start a new run");
         }

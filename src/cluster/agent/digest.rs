@@ -7,7 +7,8 @@ use crate::measure::row::{Bandwidth, Figures, Method};
 
 pub fn reading(result: &RunResult) -> Reading {
     let mut reading = Reading { error: result.error.clone().map(Box::new), ..Reading::default() };
-    for row in &result.results {
+    // A row that an error ended is kept for its series, and its figures say less than that error does.
+    for row in result.results.iter().filter(|row| !row.cut_short || result.was_interrupted) {
         reading.verified = reading.verified.into_iter().chain(row.verified).min();
         reading.cut_short |= row.cut_short;
         match &row.figures {

@@ -3,6 +3,7 @@
 mod address;
 mod answers;
 mod control;
+mod counter_watch;
 mod digest;
 mod pool;
 mod survey;
@@ -48,6 +49,7 @@ struct Agent {
 
 /// With `listen`, the standard streams carry only the hello, and the rest goes over a connection of its own.
 pub fn run(listen: bool, interface: Option<String>) -> Result<()> {
+    crate::process::restore_name()?;
     let (inputs, inbox) = mpsc::channel();
     let listener = listen.then(|| ControlListener::open(interface.as_deref())).transpose()?;
     let mut agent = Agent { interface, pad: Secret::random()?, inputs, pool: None, answerer: Answerer::default() };
@@ -91,7 +93,7 @@ pub fn run(listen: bool, interface: Option<String>) -> Result<()> {
         }
         for reply in agent.pool.iter_mut().flat_map(Pool::replies) {
             // The coordinator places a result's times by the clock, so it gets a fresh reading of that first.
-            if matches!(reply, Reply::Surveyed(_) | Reply::Ended) {
+            if matches!(reply, Reply::Surveyed(..) | Reply::Ended) {
                 send(&mut output, &Reply::Alive(monotonic()))?;
             }
             send(&mut output, &reply)?;
@@ -121,7 +123,9 @@ impl Agent {
                 let answer = move || drop(inputs.send(Input::Answered(answerer.replies(number, question))));
                 thread::Builder::new().spawn(answer).map(drop).map_err(crate::spawn::no_thread)
             }
-            Order::Listen { flow, placement } => self.pool().map(|pool| pool.listen(flow, &placement)),
+            Order::Listen { flow, placement, watches_counters } => {
+                self.pool().map(|pool| pool.listen(flow, &placement, watches_counters))
+            }
             Order::Connect { flow, plan, peer } => self.pool().map(|pool| pool.connect(flow, plan, peer)),
             Order::Open { rank, plan } => self.pool().map(|pool| pool.open(rank, plan)),
             Order::Step { rank, step } => self.pool().map(|pool| pool.step(rank, step)),

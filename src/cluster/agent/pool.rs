@@ -83,8 +83,9 @@ impl Pool {
         Ok(())
     }
 
-    pub fn listen(&mut self, flow: FlowId, placement: &Placement) {
-        self.assign(flow, placement, &Task::Listen(flow));
+    pub fn listen(&mut self, flow: FlowId, placement: &Placement, watches_counters: bool) {
+        let watched = placement.nic.clone().filter(|_| watches_counters);
+        self.assign(flow, placement, &Task::Listen { flow, watched });
     }
 
     pub fn connect(&mut self, flow: FlowId, plan: Box<Plan>, peer: Option<SocketAddr>) {
@@ -183,7 +184,7 @@ impl Pool {
         match event {
             Ok(WorkerReport::Reply(reply)) => {
                 // The survey opened every GPU, and must not keep them.
-                if let Reply::Surveyed(survey) = &reply {
+                if let Reply::Surveyed(survey, _) = &reply {
                     let gpus = survey.ports.iter().flat_map(|port| &port.gpus);
                     self.exclusive_gpus = gpus.filter(|gpu| gpu.is_exclusive).map(|gpu| gpu.index).collect();
                     self.dismiss(number);

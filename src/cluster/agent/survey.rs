@@ -8,39 +8,83 @@ use crate::checks::Health;
 use crate::checks::physical::{Readings, lossless_dscps, lossless_priorities};
 use crate::cluster::evidence::Kind;
 use crate::cluster::protocol::{RELEASE, SurveyScope};
-use crate::cluster::survey::{GpuRoute, Survey, SurveyedGpu, SurveyedPort};
-use crate::doctor::diagnose;
+use crate::cluster::survey::{GpuRoute, InUse, OWN_VERSION, Survey, SurveyedGpu, SurveyedPort};
 use crate::doctor::inventory::{Inventory, ListedNic};
+use crate::doctor::{GpuProof, diagnose};
 use crate::machine::Gpu;
+use crate::machine::config_space::ConfigSpace;
 use crate::machine::nic::{Access, Nic};
 use crate::machine::pairing::{Distance, PairMap};
 use crate::machine::physical::FecCounts;
 use crate::machine::port::Port;
 use crate::machine::probe::{Open, Probe};
+use crate::machine::usage::{self, TrafficWatch};
+use crate::statistics::commonest;
 use crate::verbs::GidType;
 
-pub fn survey(SurveyScope { memory, traffic_class }: SurveyScope, pairs: &PairMap) -> Result<Survey> {
+/// With the kind of memory that it is of.
+pub fn survey(scope: SurveyScope, pairs: &PairMap) -> Result<(Survey, Kind)> {
+    let memory = if scope.finds_memory { whichever_is_there(pairs)? } else { scope.memory };
     let probe = Probe::new(Some(memory), Open::All, pairs)?;
     let inventory = Inventory::of(&probe);
-    let (diagnosis, readings) = diagnose(&probe, &[], pairs, Some(traffic_class.unwrap_or(0)));
+    let traffic = scope.is_of_a_check.then(|| TrafficWatch::start(&probe.machine));
+    let states = usage::of_gpus(&probe.machine);
+    let in_use: Vec<&String> = states.iter().filter(|(_, state)| state.is_in_use).map(|(pci, _)| pci).collect();
+    let proof = if scope.is_of_a_check { GpuProof::Loopbacks { in_use: &in_use } } else { GpuProof::Doctor };
+    let (diagnosis, readings) = diagnose(&probe, &[], pairs, Some(scope.traffic_class.unwrap_or(0)), proof);
+
     let nics = probe.machine.nics.iter().zip(&inventory.nics);
     let mut ports: Vec<SurveyedPort> =
         nics.flat_map(|(nic, listed)| ports(&probe, nic, listed, &inventory, &readings)).collect();
     share_out_cards_without_an_address(&probe, &mut ports);
+    if let Some(traffic) = traffic {
+        for (surveyed, (nic, port)) in ports.iter_mut().zip(probe.machine.ports()) {
+            let paired = probe.pairs.iter().filter(|pair| pair.nic == nic.name).map(|pair| &pair.gpu);
+            let has_a_job = paired.chain(surveyed.gpus.iter().map(|gpu| &gpu.pci)).any(|gpu| in_use.contains(&gpu));
+            surveyed.in_use = has_a_job
+                .then_some(InUse::Gpu)
+                .or_else(|| traffic.has_seen_traffic(nic, port).then_some(InUse::Traffic));
+        }
+    }
     let is_meant = |gpu: &&Gpu| (memory == Kind::Host || gpu.kind == memory) && !probe.is_of_another_container(gpu);
-    let gpus = probe.machine.gpus.iter().filter(is_meant);
-    let mut facts = inventory.settings;
-    facts.insert("version of rdma-gpu-bench".into(), RELEASE.into());
-    facts.extend(probe.cards().map(|(_, card, _)| ("accelerators".into(), card.name.clone())));
-    Ok(Survey {
+    let surveyed = |gpu: &Gpu| SurveyedGpu {
+        kind: gpu.kind,
+        pci: gpu.pci.clone(),
+        serial: states[&gpu.pci].serial.clone(),
+        slot: gpu.function.as_ref().and_then(|function| function.slot_name(&probe.machine.sysfs)),
+        is_off_the_bus: gpu.function.as_ref().is_some_and(|it| ConfigSpace::read(&it.folder).is_off_the_bus()),
+    };
+    let facts = facts(&probe, &inventory);
+    let survey = Survey {
         ports,
         verbs_absent: inventory.verbs_absent,
         accelerators: (memory != Kind::Host).then(|| probe.cards().count()),
-        gpus: gpus.map(|gpu| SurveyedGpu { kind: gpu.kind, pci: gpu.pci.clone() }).collect(),
+        gpus: probe.machine.gpus.iter().filter(is_meant).map(surveyed).collect(),
         product: facts.get("product").cloned(),
         facts,
         checks: diagnosis.checks.into_iter().filter(|check| check.status >= Health::Warn).collect(),
-    })
+    };
+    Ok((survey, memory))
+}
+
+/// The kind that a runtime lists most of. A GPU on the bus whose runtime does not start must not be passed over either.
+fn whichever_is_there(pairs: &PairMap) -> Result<Kind> {
+    let probe = Probe::new(None, Open::None, pairs)?;
+    let on_the_bus = probe.machine.gpus.iter().map(|gpu| gpu.kind).filter(|_| probe.machine.sysfs.is_live());
+    Ok(commonest(probe.cards().map(|(kind, ..)| kind)).or(commonest(on_the_bus)).unwrap_or(Kind::Host))
+}
+
+fn facts(probe: &Probe, inventory: &Inventory) -> BTreeMap<String, String> {
+    let mut facts = inventory.settings.clone();
+    facts.insert(OWN_VERSION.into(), RELEASE.into());
+    facts.extend(probe.cards().map(|(_, card, _)| ("accelerators".into(), card.name.clone())));
+    let runtimes = inventory.runtimes.iter().filter_map(|runtime| runtime.details.get("version"));
+    facts.extend(runtimes.map(|version| ("accelerator runtime".into(), version.clone())));
+    for function in probe.machine.gpus.iter().filter_map(|gpu| gpu.function.as_ref()) {
+        let files = [("accelerator driver", "driver/module/version"), ("accelerator firmware", "vbios_version")];
+        facts.extend(files.into_iter().filter_map(|(name, file)| Some((name.into(), function.folder.text(file)?))));
+    }
+    facts
 }
 
 fn ports(
@@ -58,6 +102,7 @@ fn ports(
         let (pfc, dscps) = (control.map(lossless_priorities), control.map(lossless_dscps));
         let facts = [
             ("firmware", &listed.firmware),
+            ("driver", &nic.driver()),
             ("board", &listed.board),
             ("PCIe link", &link),
             ("MTU", &mtu),
@@ -67,10 +112,18 @@ fn ports(
         facts.into_iter().filter_map(|(name, value)| Some((name.into(), value.clone()?))).collect()
     };
     let (gpus, hidden_gpus) = if nic.access == Access::Usable { gpus_of(probe, nic) } else { Default::default() };
+    let node_guid = listed.guid.as_ref().and_then(|guid| u64::from_str_radix(&guid.replace(':', ""), 16).ok());
+    let node_guid = node_guid.filter(|guid| *guid != 0);
+    let serial = nic.function.as_ref().and_then(|function| function.serial());
     let ports = nic.ports.iter().map(|port| SurveyedPort {
         nic: if nic.ports.len() > 1 { format!("{}:{}", nic.name, port.number) } else { nic.name.clone() },
         pci: listed.pci.clone(),
         place: listed.place.clone(),
+        node_guid: node_guid.map(|guid| format!("{guid:#018x}")),
+        serial: serial.clone(),
+        slot: nic.function.as_ref().and_then(|function| function.slot_name(&probe.machine.sysfs)),
+        cable_serial: readings.get(nic, port).and_then(|layer| layer.module.as_ref().ok()?.serial.clone()),
+        in_use: None,
         usable: listed.usable,
         link: port.clone(),
         card: Some(nic.card.clone()).filter(|card| !card.is_empty()),

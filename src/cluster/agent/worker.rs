@@ -12,19 +12,21 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{digest, survey};
+use super::{counter_watch, digest, survey};
 use crate::cluster::evidence::{Code, Failure};
-use crate::cluster::protocol::{FlowId, FlowResult, Reply, SurveyScope};
+use crate::cluster::protocol::{FlowId, FlowResult, News, Reply, SurveyScope};
 use crate::cluster::secret::Secret;
 
 use crate::failure::{catch_panic, failure};
 use crate::machine::pairing::PairMap;
 use crate::measure::result::RunResult;
+use crate::measure::row::NicDip;
+use crate::measure::series::Point;
 use crate::measure::stop::StopSignal;
 use crate::net;
-use crate::plan::Plan;
+use crate::plan::{NicChoice, Plan};
 use crate::protocol::{frame, greeting};
-use crate::session::client::{self, Observer};
+use crate::session::client::{self, Live, Observer};
 use crate::session::loopback;
 use crate::session::mesh::{self, RankPlan, Step};
 use crate::session::server::{Defaults, Session};
@@ -43,7 +45,11 @@ pub(super) struct Setup {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Task {
     Survey(SurveyScope),
-    Listen(FlowId),
+    Listen {
+        flow: FlowId,
+        /// The port whose counters are told of.
+        watched: Option<NicChoice>,
+    },
     Connect {
         flow: FlowId,
         plan: Box<Plan>,
@@ -101,8 +107,13 @@ pub fn run(pairs: PairMap) -> Result<()> {
     let (mut flows, mut ranks) = (Vec::new(), HashMap::new());
     while let Ok(task) = frame::read(&socket, MAX_FRAME) {
         match task {
-            Task::Survey(scope) => worker.reply(Reply::Surveyed(Box::new(survey::survey(scope, &worker.pairs)?))),
-            Task::Listen(flow) => flows.push(worker.spawn(flow, move |worker, starts| worker.serve(flow, starts))?),
+            Task::Survey(scope) => {
+                let (survey, memory) = survey::survey(scope, &worker.pairs)?;
+                worker.reply(Reply::Surveyed(Box::new(survey), memory));
+            }
+            Task::Listen { flow, watched } => {
+                flows.push(worker.spawn(flow, move |worker, starts| worker.serve(flow, watched, starts))?);
+            }
             Task::Connect { flow, plan, peer } => {
                 flows.push(worker.spawn(flow, move |worker, starts| Ok(worker.send(flow, &plan, peer, starts)))?);
             }
@@ -160,7 +171,7 @@ impl Worker {
         Ok(handle)
     }
 
-    fn serve(&self, flow: FlowId, starts: Starts) -> Result<Option<Code>> {
+    fn serve(&self, flow: FlowId, watched: Option<NicChoice>, starts: Starts) -> Result<Option<Code>> {
         let listener = net::bind(Some(self.setup.address), 0)?;
         self.reply(Reply::Listening { flow, address: listener.local_addr()? });
         let is_cancelled = || starts.try_recv() == Err(TryRecvError::Disconnected);
@@ -168,12 +179,16 @@ impl Worker {
             return Ok(None);
         };
         drop(listener);
-        let result = Session::hear(socket, &Defaults::default())?.serve(&self.pairs, None, drop)?;
+        let serve = || Session::hear(socket, &Defaults::default())?.serve(&self.pairs, None, drop);
+        let result = match watched {
+            Some(port) => counter_watch::beside(&port, |news| self.reply(Reply::Live { flow, news }), serve)?,
+            None => serve()?,
+        };
         Ok(result.error.map(|error| error.code))
     }
 
     fn send(&self, flow: FlowId, plan: &Plan, peer: Option<SocketAddr>, starts: Starts) -> Option<Code> {
-        let mut sender = Sender { worker: self, flow, starts, so_far: FlowResult::default() };
+        let mut sender = Sender { worker: self, flow, starts, so_far: FlowResult::default(), points: 0 };
         let result = match peer {
             None => loopback::run(plan, &self.pairs, &mut sender),
             Some(peer) => {
@@ -194,6 +209,7 @@ struct Sender<'a> {
     flow: FlowId,
     starts: Starts,
     so_far: FlowResult,
+    points: u64,
 }
 
 impl Observer for Sender<'_> {
@@ -202,6 +218,17 @@ impl Observer for Sender<'_> {
         let at = self.starts.recv().map_err(|_| failure!(PeerLost, "its job was ended"))?;
         std::thread::sleep(at.saturating_sub(monotonic()));
         Ok(())
+    }
+
+    fn live(&mut self, live: Live) {
+        let news = match live {
+            Live::Point(Point { time, gbps, .. }) => {
+                self.points += 1;
+                News::Rate { number: self.points, at: time.on_monotonic_clock(), gbps }
+            }
+            Live::Dip(NicDip { dip, .. }) => News::Dip { at: dip.started.on_monotonic_clock(), dip },
+        };
+        self.worker.reply(Reply::Live { flow: self.flow, news });
     }
 
     fn timed(&mut self, window: Range<Instant>) {

@@ -3,6 +3,7 @@
 mod incast;
 mod leaf_loads;
 mod links;
+mod node;
 mod pairs;
 mod thinning;
 
@@ -17,6 +18,7 @@ use super::evidence::{Kind, NicId, Stage};
 use super::fleet::{self, Fleet};
 use super::journal::Journal;
 use super::judge::Analysis;
+use super::judge::rules::slower;
 use super::limits::ClusterLimits;
 use super::question::{Answer, Question};
 use super::retest;
@@ -29,10 +31,13 @@ use crate::fabric::graph::{Crossing, Path};
 use crate::fabric::routes::Routes;
 use crate::failure::fail;
 use crate::text::warn;
+pub use node::check_node;
 use pairs::Pairing;
 
 /// Each pass of retests can raise new questions; these many settle all that the planner asks.
 const RETEST_PASSES: usize = 5;
+/// Two for host memory, and once that is cleared two for the GPU's.
+const DRIFT_PASSES: usize = 4;
 
 /// Where rounds are run: real hosts, or a simulation.
 pub trait Testbed {
@@ -150,6 +155,9 @@ impl Campaign<'_> {
     /// Splits the flows of a round so that none share a PCIe link that they would fill, or a link that they are known to take.
     fn turns(&self, stage: Stage, flows: Vec<Flow>) -> Vec<Vec<Flow>> {
         let turns = uplinks::in_turns(&self.fleet, flows, self.settings.traffic.bidir);
+        if self.settings.is_a_check {
+            return node::with_a_cpu_each(turns);
+        }
         if stage == Stage::Sharing || self.paths == Paths::Spread {
             return turns;
         }
@@ -170,7 +178,8 @@ impl Campaign<'_> {
         let turns = self.turns(round.stage, std::mem::take(&mut round.flows));
         let count = turns.len();
         if round.stage.is_soak() {
-            round.seconds /= count as f64;
+            round.seconds /= count.max(1) as f64;
+            round.interval = self.settings.soak_interval(round.seconds);
         }
         for (flows, turn) in turns.into_iter().zip(1..) {
             self.round += 1;
@@ -212,16 +221,28 @@ impl Campaign<'_> {
 
     fn loopback(&mut self) -> Result<()> {
         let nics = 0..self.fleet.nics.len();
-        let mut all: Vec<Flow> =
-            nics.flat_map(|nic| schedule::loopbacks(&self.fleet, nic, self.settings.memory)).collect();
+        let all: Vec<Flow> = nics.flat_map(|nic| schedule::loopbacks(&self.fleet, nic, self.settings.memory)).collect();
         self.run_loopbacks("loopback", all.clone())?;
+        self.confirm_loopbacks(all)
+    }
 
+    /// Repeats those of `all` that are in doubt.
+    fn confirm_loopbacks(&mut self, mut all: Vec<Flow>) -> Result<()> {
         // The whole host goes again, so that a NIC that is slow only beside the others is so twice.
         let company = |flow: &Flow| (self.fleet.nics[flow.from].host, flow.memory, flow.gpu);
         let doubts: HashSet<_> = retest::loopbacks_together(&self.analysis()).iter().map(company).collect();
+        let may_run: HashSet<Flow> = all.iter().copied().collect();
         all.retain(|flow| doubts.contains(&company(flow)));
         self.run_loopbacks("loopback again on hosts in doubt", all)?;
-        self.run_alone("loopback of one NIC at a time", retest::loopbacks_alone(&self.analysis()))
+        let mut alone = retest::loopbacks_alone(&self.analysis());
+        alone.retain(|flow| may_run.contains(flow));
+        self.run_alone("loopback of one NIC at a time", alone)?;
+        if self.journal.evidence().baseline.is_some() {
+            for _ in 0..DRIFT_PASSES {
+                self.run_alone("loopbacks under their baseline", slower::loopbacks_to_confirm(&self.analysis()))?;
+            }
+        }
+        Ok(())
     }
 
     /// Each measurement that showed an earlier run's failure, in the company that it had then. The stages before have

@@ -28,7 +28,9 @@ impl<'a> Flows<'a> {
             let flow = first + index;
             match from.host == to.host {
                 true => (from.host, Order::Connect { flow, plan: Box::new(job.plan(index)), peer: None }),
-                false => (to.host, Order::Listen { flow, placement: to.placement.clone() }),
+                false => {
+                    (to.host, Order::Listen { flow, placement: to.placement.clone(), watches_counters: job.is_watched })
+                }
             }
         };
         Self {
@@ -43,7 +45,7 @@ impl<'a> Flows<'a> {
     }
 
     /// Its place in the job, unless it is over or of an earlier job.
-    fn open(&self, flow: FlowId) -> Option<usize> {
+    pub fn open(&self, flow: FlowId) -> Option<usize> {
         flow.checked_sub(self.first).filter(|index| self.busy.contains(index) || self.ready.contains(index))
     }
 

@@ -23,6 +23,7 @@ use crate::protocol::greeting;
 const HEARTBEAT: Duration = Duration::from_secs(10);
 /// For launchers to end by themselves, and again after SIGTERM.
 const GRACE: Duration = Duration::from_secs(3);
+const GRACE_HERE: Duration = Duration::from_millis(200);
 
 pub enum LinkEvent {
     Reply(Reply),
@@ -319,9 +320,10 @@ impl Drop for Links {
         let mut pipes: Vec<Pipe> =
             open.chain(self.closing.drain(..)).chain(std::mem::take(&mut self.slurm).into_pipes()).collect();
         pipes.iter_mut().for_each(Pipe::hang_up);
+        let grace = if self.launch.launcher == Launcher::Here { GRACE_HERE } else { GRACE };
         for signal in [Signal::SIGTERM, Signal::SIGKILL] {
             let began = Instant::now();
-            while began.elapsed() < GRACE && !pipes.iter().all(Pipe::has_ended) {
+            while began.elapsed() < grace && !pipes.iter().all(Pipe::has_ended) {
                 std::thread::sleep(Duration::from_millis(5));
             }
             pipes.iter().filter(|pipe| !pipe.has_ended()).for_each(|pipe| pipe.signal(signal));

@@ -6,6 +6,7 @@ mod links;
 mod progress;
 pub(super) mod ranks;
 mod slurm_step;
+mod soak_log;
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use anyhow::Result;
 use super::campaign::Testbed;
 use super::evidence::{Code, Failure, Measurement, Times};
 use super::fleet::Fleet;
+use super::hosts::compress;
 use super::job::Job;
 use super::journal::Journal;
 use super::launch::Launch;
@@ -23,13 +25,16 @@ use super::question::{Answer, Question};
 use super::schedule::Round;
 use super::secret::Secret;
 use super::settings::duration;
+use crate::failure::fail;
 use crate::interrupt;
+use crate::plan::units::show_duration;
 use crate::text::count;
-use crate::time::monotonic;
+use crate::time::{Timestamp, monotonic};
 use clocks::Clocks;
 use flows::Flows;
 use links::{LinkEvent, Links};
 use progress::Progress;
+use soak_log::SoakLog;
 
 /// Beyond its duration and its own timeouts, a row may need this long to start a GPU runtime and register memory.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -38,6 +43,9 @@ const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A barrier opens this long after the order is given, and longer for each host, so that all have heard of it.
 const START_LEAD: Duration = Duration::from_millis(10);
 const START_LEAD_PER_HOST: Duration = Duration::from_micros(100);
+
+/// Inside one NIC, a second without a completion is no accident.
+const CHECK_FLOW_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Coordinator {
     links: Links,
@@ -51,6 +59,17 @@ pub struct Coordinator {
     questions: usize,
     /// Of the last question.
     title: String,
+    check: Option<CheckTerms>,
+}
+
+/// What `check` asks of its coordinator beyond what `accept` does.
+#[derive(Clone, Copy)]
+pub struct CheckTerms {
+    pub began: Instant,
+    /// After this long the run ends, whatever hangs.
+    pub timeout: Duration,
+    /// The survey chooses the kind of memory.
+    pub finds_memory: bool,
 }
 
 fn barrier_time(orders: usize) -> Duration {
@@ -69,11 +88,31 @@ impl Coordinator {
             next_flow: 0,
             questions: 0,
             title: String::new(),
+            check: None,
         }
+    }
+
+    /// For this node alone. It prints nothing.
+    pub fn of_check(terms: CheckTerms) -> Self {
+        Self {
+            timeout: CHECK_FLOW_TIMEOUT,
+            progress: Progress::silent(),
+            check: Some(terms),
+            ..Self::new(Launch::here(terms.timeout), vec![0])
+        }
+    }
+
+    /// One driver that hangs leaves `check` half its time for the rest.
+    fn row_timeout(&self, round: &Round) -> Duration {
+        self.check.map_or(duration(round.seconds) + 3 * self.timeout + START_TIMEOUT, |terms| terms.timeout / 2)
     }
 
     /// What has come, with `None` for a host that was lost meanwhile. That is on record.
     fn replies(&mut self, journal: &mut Journal) -> Result<Vec<(usize, Option<Reply>)>> {
+        if let Some(terms) = self.check.filter(|terms| terms.began.elapsed() > terms.timeout) {
+            let (timeout, stage) = (show_duration(terms.timeout), self.progress.title());
+            fail!(Timeout, "no end after {timeout}, in {stage}; a driver may hang, so see the kernel's log");
+        }
         let events = self.links.events()?;
         let now = monotonic();
         let mut replies = Vec::new();
@@ -83,7 +122,9 @@ impl Coordinator {
                 LinkEvent::Reply(reply) => replies.push((host, Some(reply))),
                 LinkEvent::Lost(reason) => {
                     self.progress.warn(format_args!("{}: {reason}", journal.evidence().hosts[host].name));
-                    journal.update_host(host, |record| record.lost = Some(reason));
+                    journal.update_host(host, |record| {
+                        (record.lost, record.time) = (Some(reason), Some(Timestamp::now()))
+                    });
                     replies.push((host, None));
                 }
             }
@@ -174,15 +215,21 @@ impl Testbed for Coordinator {
         self.progress.begin("inventory and doctor");
         let secret = Secret::random()?;
         let settings = &journal.evidence().settings;
-        let scope = SurveyScope { memory: settings.memory, traffic_class: settings.tclass };
+        let scope = SurveyScope {
+            memory: settings.memory,
+            finds_memory: self.check.is_some_and(|terms| terms.finds_memory),
+            traffic_class: settings.tclass,
+            is_of_a_check: settings.is_a_check,
+        };
         for (host, hello) in &hellos {
             self.links.send(*host, &Order::Survey { secret: secret.padded(&hello.pad), local, scope });
         }
         let mut surveyed = BTreeSet::new();
         let timeout = protocol::SURVEY_TIMEOUT + self.timeout;
         self.gather(hellos.into_keys().collect(), Some(timeout), journal, |host, reply, journal| {
-            let Reply::Surveyed(survey) = reply else { return false };
-            journal.update_host(host, |record| record.survey = Some(*survey));
+            let Reply::Surveyed(survey, memory) = reply else { return false };
+            journal.settle_memory(memory);
+            journal.update_host(host, |record| (record.survey, record.time) = (Some(*survey), Some(Timestamp::now())));
             surveyed.insert(host)
         })?;
         self.surveyed = surveyed;
@@ -236,12 +283,18 @@ impl Testbed for Coordinator {
     fn run(&mut self, fleet: &Fleet, round: &Round, title: &str, journal: &mut Journal) -> Result<()> {
         let job = Job::new(&journal.evidence().settings, round, fleet, self.timeout)?;
         let measurements = count(job.flows.len(), "measurement");
-        self.progress.begin(format_args!("{title}: {measurements}"));
+        let nics = || compress(round.flows.iter().map(|flow| &*fleet.nics[flow.from].id.nic));
+        self.progress.begin(match self.check {
+            Some(_) => format!("the loopback of {}", nics()),
+            None => format!("{title}: {measurements}"),
+        });
         self.progress.expect(job.flows.len());
         let mut flows = Flows::new(&job, self.next_flow);
         self.next_flow += job.flows.len();
 
-        let row_timeout = duration(round.seconds) + 3 * self.timeout + START_TIMEOUT;
+        let mut soak_log = SoakLog::new(fleet, round);
+        let began = self.clocks.timestamp(monotonic());
+        let row_timeout = self.row_timeout(round);
         let mut deadline = Instant::now() + row_timeout;
         let mut first_barrier = None;
         let mut is_interrupted = false;
@@ -255,12 +308,18 @@ impl Testbed for Coordinator {
             }
             for (host, reply) in self.replies(journal)? {
                 match reply {
+                    Some(Reply::Live { flow, news }) => {
+                        let time = |theirs| self.clocks.timestamp_of_host(host, theirs);
+                        if let Some(flow) = flows.open(flow) {
+                            soak_log.hear(flow, news, time, journal, &self.progress);
+                        }
+                    }
                     Some(reply) => flows.hear(reply),
                     None => flows.give_up_on_host(host, &Failure::new(Code::PeerLost, "its host was lost")),
                 }
             }
             if Instant::now() > deadline {
-                let reason = format!("it did not end within {} s", row_timeout.as_secs());
+                let reason = format!("it did not end within {}", show_duration(row_timeout));
                 flows.give_up_on_the_busy(&Failure::new(Code::Other, reason));
             }
             if let Some(hosts) = flows.pass_barrier().filter(|_| !is_interrupted) {
@@ -277,15 +336,17 @@ impl Testbed for Coordinator {
                 if result.emulated.is_some() && journal.evidence().hosts[host].emulated.is_none() {
                     journal.update_host(host, |record| record.emulated = result.emulated);
                 }
-                let times = first_barrier.zip(result.window).map(|(barrier, window)| Times {
-                    barrier,
-                    started: self.clocks.timestamp_of_host(host, window.start),
-                    ended: self.clocks.timestamp_of_host(host, window.end),
+                let barrier = first_barrier.unwrap_or(began);
+                let on_our_clock = |theirs| self.clocks.timestamp_of_host(host, theirs);
+                let (started, ended) = result.window.map_or((barrier, self.clocks.timestamp(monotonic())), |window| {
+                    (on_our_clock(window.start), on_our_clock(window.end))
                 });
+                let times = Some(Times { barrier, started, ended });
                 journal.record(Measurement::new(fleet, round, index, times, result.reading));
                 self.progress.advance();
             }
         }
+        soak_log.finish(journal, &self.progress);
         interrupt::check()?;
         self.end_job(&job, journal)
     }

@@ -4,38 +4,53 @@ use std::fmt::Display;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::text::{say, warn};
+use crate::text::log;
 
-pub struct Progress(ProgressBar);
+pub struct Progress {
+    bar: ProgressBar,
+    is_silent: bool,
+}
 
 impl Progress {
     pub fn new() -> Self {
         let style =
             ProgressStyle::with_template("{elapsed_precise} [{bar:24}] {wide_msg}").expect("the template is sound");
-        Self(
-            ProgressBar::new(0)
-                .with_style(style.progress_chars("=> "))
-                .with_finish(indicatif::ProgressFinish::AndClear),
-        )
+        let bar = ProgressBar::new(0).with_style(style.progress_chars("=> "));
+        Self { bar: bar.with_finish(indicatif::ProgressFinish::AndClear), is_silent: false }
+    }
+
+    pub fn silent() -> Self {
+        Self { bar: ProgressBar::hidden(), is_silent: true }
     }
 
     pub fn begin(&self, title: impl Display) {
-        match self.0.is_hidden() {
-            true => say(format_args!("[{:4} s] {title}", self.0.elapsed().as_secs())),
-            false => self.0.set_message(title.to_string()),
+        self.bar.set_message(title.to_string());
+        if self.bar.is_hidden() {
+            self.log(title);
         }
     }
 
+    /// Of what was last begun.
+    pub fn title(&self) -> String {
+        self.bar.message()
+    }
+
     pub fn expect(&self, replies: usize) {
-        self.0.set_length(replies as u64);
-        self.0.set_position(0);
+        self.bar.set_length(replies as u64);
+        self.bar.set_position(0);
     }
 
     pub fn advance(&self) {
-        self.0.inc(1);
+        self.bar.inc(1);
     }
 
     pub fn warn(&self, line: impl Display) {
-        self.0.suspend(|| warn(line));
+        self.log(format_args!("warning: {line}"));
+    }
+
+    pub fn log(&self, line: impl Display) {
+        if !self.is_silent {
+            self.bar.suspend(|| log(line));
+        }
     }
 }

@@ -133,6 +133,10 @@ impl FleetNic {
         self.port.as_ref().is_some_and(|port| port.usable && port.link.is_active())
     }
 
+    pub fn is_in_use(&self) -> bool {
+        self.port.as_ref().is_some_and(|port| port.in_use.is_some())
+    }
+
     pub fn gpus(&self) -> &[GpuRoute] {
         self.port.as_ref().map_or(&[], |port| &port.gpus)
     }

@@ -29,6 +29,8 @@ pub struct Baseline {
     resent_share: f64,
     /// The rail's flows collide while all run, so its median is that of flows alone.
     pub is_of_retests: bool,
+    /// `median_gbps` is what like NICs of other rails reach.
+    pub is_of_like_nics: bool,
 }
 
 /// A figure that misses an absolute limit.
@@ -51,7 +53,17 @@ impl Baseline {
         let limits = ClusterLimits { max_latency_us: None, ..*limits };
         let best = best_of_like(nics.iter().filter_map(|readings| median(readings.iter().filter_map(|it| it.gbps))));
         let needed = best.map(|best| best.min(expected_gbps.unwrap_or(best)));
-        Self { loss_is_usual: true, ..Self::new(None, needed, usual_latency(nics), &limits) }
+        Self { loss_is_usual: true, is_of_like_nics: true, ..Self::new(None, needed, usual_latency(nics), &limits) }
+    }
+
+    /// For a loopback that only its port can be compared with. It must reach this `share` of the usual limit.
+    pub fn for_lone_loopback(expected_gbps: f64, share: f64, limits: &ClusterLimits) -> Self {
+        Self::new(
+            Some(expected_gbps),
+            None,
+            None,
+            &ClusterLimits { fail_percent: limits.fail_percent * share, ..*limits },
+        )
     }
 
     /// `nics` holds each NIC's readings along the rail.
@@ -93,6 +105,7 @@ impl Baseline {
             loss_is_usual: false,
             resent_share: 0.0,
             is_of_retests: false,
+            is_of_like_nics: false,
         }
     }
 

@@ -17,7 +17,7 @@ pub struct Company {
 pub fn note(fleet: &Fleet, measurements: &mut [GradedMeasurement]) {
     let mut by_host: Vec<Vec<(Times, usize)>> = vec![Vec::new(); fleet.by_host.len()];
     for (index, graded) in measurements.iter().enumerate() {
-        let Some(times) = graded.measurement.times else { continue };
+        let Some(times) = graded.measurement.timed() else { continue };
         let [from, to] = [graded.from, graded.to].map(|nic| fleet.nics[nic].host);
         by_host[from].push((times, index));
         if to != from {
@@ -34,7 +34,7 @@ pub fn note(fleet: &Fleet, measurements: &mut [GradedMeasurement]) {
         }
         timed.sort_by_key(|(times, _)| times.barrier);
         for together in timed.chunk_by(|a, b| a.0.barrier == b.0.barrier) {
-            let staggered = are_staggered(together.iter().map(|(times, _)| times));
+            let staggered = are_staggered(together.iter().map(|(times, _)| *times));
             for (_, index) in together {
                 measurements[*index].company.staggered |= staggered;
             }
@@ -44,11 +44,11 @@ pub fn note(fleet: &Fleet, measurements: &mut [GradedMeasurement]) {
 
 /// Whether all these, on whatever hosts, were timed at the same time.
 pub fn are_together(flows: &[&GradedMeasurement]) -> bool {
-    !are_staggered(flows.iter().filter_map(|measured| measured.measurement.times.as_ref()))
+    !are_staggered(flows.iter().filter_map(|measured| measured.measurement.timed()))
 }
 
 /// The time in which all ran is held against the shortest, since a slow flow takes longer to drain.
-fn are_staggered<'t>(flows: impl Iterator<Item = &'t Times> + Clone) -> bool {
+fn are_staggered(flows: impl Iterator<Item = Times> + Clone) -> bool {
     let last_start = flows.clone().map(|times| times.started).max();
     let first_end = flows.clone().map(|times| times.ended).min();
     let shortest = flows.map(|times| times.ended.since(times.started)).min().unwrap_or_default();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::baseline::{Baseline, Miss};
+pub use super::drift::Drift;
 use super::graded::Graded;
 use super::measurement::{Symptom, losses};
 use super::rules::incast::Collapse;
@@ -11,6 +12,7 @@ use crate::checks::{Check, CheckId};
 use crate::cluster::evidence::{Kind, Measurement, OpenFinding, PortState, Side, Survey};
 use crate::cluster::fabric_record::PortRise;
 use crate::cluster::fleet::Fleet;
+use crate::cluster::survey::{InUse, SurveyedGpu};
 use crate::cluster::verdict::{Cause, Grade, Part};
 use crate::fabric::cabling::PlannedCable;
 use crate::fabric::graph::End;
@@ -37,6 +39,8 @@ pub enum Place {
     Nic(usize),
     /// All its NICs take the fault's grade.
     Host(usize),
+    /// It is of a host, and none of the NICs that were tested takes its grade.
+    InHost(usize),
     /// Without a rail it is the whole fabric. `nics` take the fault's grade.
     Fabric {
         rail: Option<usize>,
@@ -73,6 +77,13 @@ pub enum Detail<'a> {
         has: usize,
         usual: usize,
     },
+    /// Against `--expect-nics` or `--expect-gpus`.
+    OtherCount {
+        noun: &'static str,
+        has: usize,
+        expected: usize,
+    },
+    GpuOffTheBus(&'a SurveyedGpu),
     NicMissing(&'a Survey),
     NicWithoutVerbs,
     HiddenGpus(&'a [String]),
@@ -161,6 +172,7 @@ pub enum Detail<'a> {
     },
 
     Link(LinkDetail<'a>),
+    Drift(Drift<'a>),
     /// The same fault on several NICs of one rail, which has `on_rail`.
     AlikeOnRail {
         first: Box<Fault<'a>>,
@@ -267,6 +279,7 @@ pub enum RailClue {
 #[derive(Clone, Copy, Debug)]
 pub enum Gap<'a> {
     RunEndedEarly,
+    InUse(InUse),
     Error(&'a str),
     NoGoodPartner,
     SoakCouldNotRun(&'a str),
@@ -279,6 +292,7 @@ impl Place {
         match self {
             Place::Nic(nic) => vec![*nic],
             Place::Host(host) => fleet.by_host[*host].clone().collect(),
+            Place::InHost(_) => Vec::new(),
             Place::Fabric { nics, .. } => nics.clone(),
         }
     }
@@ -374,7 +388,11 @@ impl<'a> Fault<'a> {
 
     pub fn cause(&self) -> Cause {
         match &self.detail {
+            Detail::OtherCount { has, expected, .. } if has > expected => Cause::Changed,
+            Detail::Drift(drift) => drift.cause(self.grade),
             Detail::HostAbsent(_)
+            | Detail::OtherCount { .. }
+            | Detail::GpuOffTheBus(_)
             | Detail::FewerAccelerators { .. }
             | Detail::NicMissing(_)
             | Detail::Unconfirmed(_)
@@ -432,6 +450,41 @@ impl<'a> Fault<'a> {
         }
     }
 
+    /// Something is not as it was, which neither explains a fault nor follows from one.
+    pub fn is_a_change(&self) -> bool {
+        matches!(&self.detail, Detail::Drift(drift) if !matches!(drift, Drift::Slower(_)))
+    }
+
+    /// It follows from the limits or the baseline, so that a retest finds it again for as long as it holds.
+    pub fn is_judged_anew(&self) -> bool {
+        matches!(self.first().detail, Detail::Drift(_)) || matches!(self.place, Place::InHost(_))
+    }
+
+    /// The measurement that stands for it, if one does.
+    pub fn measurement(&self) -> Option<&'a Measurement> {
+        use LinkDetail::{BadRoutes, Crossed, InSoak};
+        match &self.first().detail {
+            Detail::InLoopback { seen, .. }
+            | Detail::InLoopbackUnderLoad { seen, .. }
+            | Detail::HoldsTheWireBack { seen, .. }
+            | Detail::WithReferences { seen, .. }
+            | Detail::AcrossRails { seen, .. }
+            | Detail::AlwaysStalls { seen, .. }
+            | Detail::ComesAndGoes { seen, .. }
+            | Detail::SeenOnce(seen)
+            | Detail::OneOfTwo(seen)
+            | Detail::SlowUnderLoad(seen)
+            | Detail::BadPaths { seen, .. }
+            | Detail::Congested { seen, .. }
+            | Detail::Link(Crossed { seen, .. } | BadRoutes { seen, .. } | InSoak { seen, .. }) => {
+                Some(seen.measurement)
+            }
+            Detail::Drift(Drift::Slower(fall) | Drift::AllSlower { typical: fall, .. }) => Some(fall.best),
+            Detail::Unconfirmed(first) | Detail::Link(LinkDetail::AlikeOnSwitch { first, .. }) => first.measurement(),
+            _ => None,
+        }
+    }
+
     pub fn is_damage(&self) -> bool {
         self.cause() == Cause::Corrupt
     }
@@ -449,6 +502,16 @@ impl<'a> Fault<'a> {
                 is_a_guess || other.cause() == Cause::Dead && other.basis == Basis::Outward
             }
             Detail::Link(LinkDetail::NotAsPlanned(_)) => is_a_guess,
+            // The baseline knows which part it was.
+            Detail::Drift(Drift::NicGone { .. }) => matches!(other.detail, Detail::NicMissing(_)),
+            Detail::Drift(Drift::Recabled(then)) if self.grade == Grade::Fail => {
+                let is_its_leaf = |link: &[End; 2]| then.iter().any(|end| end.switch_id == link[0].switch_id);
+                matches!(other.detail, Detail::Link(LinkDetail::Missing { .. })) && other.links.iter().any(is_its_leaf)
+            }
+            Detail::Drift(Drift::GpuGone { .. }) | Detail::GpuOffTheBus(_) => {
+                matches!(other.detail, Detail::FewerAccelerators { .. })
+                    && matches!((&self.place, &other.place), (Place::InHost(own), Place::Host(its)) if own == its)
+            }
             _ => false,
         }
     }
@@ -469,6 +532,7 @@ impl<'a> Fault<'a> {
     fn accounts_for(&self, other: &Fault) -> bool {
         match other.detail {
             _ if other.is_damage() => self.is_damage(),
+            _ if self.is_a_change() || other.is_a_change() => false,
             Detail::Link(LinkDetail::NotAsPlanned(_) | LinkDetail::OnAnotherRailsSwitch { .. }) => false,
             // Counters are evidence of their own, which no measurement explains.
             Detail::CountersRose { .. } | Detail::Link(_) | Detail::Incast(_) => {
@@ -513,6 +577,7 @@ impl<'a> Faults<'a> {
     pub fn add(&mut self, fault: Fault<'a>) {
         let Place::Nic(nic) = fault.place else {
             if !self.shared.iter().any(|known| fault.is_named_by(known)) {
+                self.shared.retain(|known| !fault.supersedes(known));
                 self.shared
                     .retain(|known| !(matches!(known.detail, Detail::BadPaths { .. }) && known.is_named_by(&fault)));
                 self.shared.push(fault);

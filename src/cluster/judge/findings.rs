@@ -3,15 +3,16 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::fault::{Detail, Fault, Faults, LinkDetail, Place};
+use super::fault::{Detail, Drift, Fault, Faults, LinkDetail, Place};
 use super::graded::Graded;
 use super::measurement::{Flaw, GradedMeasurement, Symptom};
 use super::wording;
 use crate::cluster::cabling::Cabling;
 use crate::cluster::evidence::{Kind, Reading, Side};
-use crate::cluster::verdict::{Finding, Grade, NicVerdict, Part, RailSummary, Verdict};
+use crate::cluster::verdict::{Finding, Grade, Identity, NicVerdict, Part, RailSummary, Verdict};
 use crate::fabric::graph::End;
 use crate::statistics::median;
+use crate::time::Timestamp;
 
 pub fn list(graded: &Graded, faults: &Faults) -> (Vec<Finding>, Vec<NicVerdict>) {
     let mut all: Vec<&Fault> = faults.all().collect();
@@ -32,15 +33,18 @@ pub fn list(graded: &Graded, faults: &Faults) -> (Vec<Finding>, Vec<NicVerdict>)
 fn host_of(graded: &Graded, place: &Place) -> Option<usize> {
     match place {
         Place::Nic(nic) => Some(graded.host_of(*nic)),
-        Place::Host(host) => Some(*host),
+        Place::Host(host) | Place::InHost(host) => Some(*host),
         Place::Fabric { .. } => None,
     }
 }
 
 pub fn finding(graded: &Graded, cabling: &Cabling, fault: &Fault) -> Finding {
+    let gone = if let Detail::Drift(Drift::NicGone { then, .. }) = fault.detail { Some(&then.verdict) } else { None };
+    let gpu = gpu_of(graded, fault);
     let (nic, pci) = match fault.place {
         Place::Nic(nic) => (Some(graded.fleet.nics[nic].id.nic.clone()), graded.fleet.nics[nic].pci.clone()),
         Place::Host(_) => (None, None),
+        Place::InHost(_) => (gone.map(|then| then.nic.clone()), gone.and_then(|then| then.pci.clone())),
         Place::Fabric { rail, .. } => (rail.map(|rail| graded.fleet.rails[rail].name.clone()), None),
     };
     Finding {
@@ -48,14 +52,16 @@ pub fn finding(graded: &Graded, cabling: &Cabling, fault: &Fault) -> Finding {
         host: host_of(graded, &fault.place).map(|host| graded.evidence.hosts[host].name.clone()),
         nic,
         pci,
-        gpu: gpu_of(graded, fault),
+        identity: gone.map_or_else(|| identity(graded, fault, gpu.as_ref()), |then| then.identity.clone()),
+        time: time_of(graded, fault),
+        gpu,
         part: fault.part,
         cause: Some(fault.cause()),
         links: links_of(graded, fault),
         labels: match (&fault.detail, &fault.place) {
             (Detail::Link(LinkDetail::NotAsPlanned(row) | LinkDetail::PlannedNicMissing(row)), _) => row.labels.clone(),
             (_, Place::Nic(nic)) => cabling.labels(graded.host_of(*nic), Some(*nic)),
-            (_, Place::Host(host)) => cabling.labels(*host, None),
+            (_, Place::Host(host) | Place::InHost(host)) => cabling.labels(*host, None),
             (_, Place::Fabric { .. }) => Default::default(),
         },
         evidence: wording::evidence(graded, fault),
@@ -73,11 +79,51 @@ fn links_of(graded: &Graded, fault: &Fault) -> Vec<[End; 2]> {
 fn gpu_of(graded: &Graded, fault: &Fault) -> Option<String> {
     match (&fault.detail, &fault.place) {
         (Detail::Carried { open, .. }, _) => open.finding.gpu.clone(),
+        (
+            Detail::GpuOffTheBus(gpu)
+            | Detail::Drift(Drift::GpuGone { then: Some(gpu), .. } | Drift::GpuReplaced { now: gpu, .. }),
+            _,
+        ) => Some(gpu.pci.clone()),
         (Detail::HiddenGpus(hidden), _) => hidden.first().cloned(),
         (_, Place::Nic(nic)) if fault.part == Part::GpuPath => {
             Some(graded.fleet.nics[*nic].gpus().get(fault.gpu)?.pci.clone())
         }
         _ => None,
+    }
+}
+
+fn identity(graded: &Graded, fault: &Fault, gpu: Option<&String>) -> Identity {
+    let survey = host_of(graded, &fault.place).and_then(|host| graded.evidence.hosts[host].survey.as_ref());
+    let identity = match (&fault.detail, &fault.place, gpu) {
+        (Detail::Drift(Drift::GpuGone { then, .. }), ..) => then.map(Identity::of_gpu),
+        (.., Some(pci)) => survey.and_then(|it| it.gpus.iter().find(|gpu| gpu.pci == *pci)).map(Identity::of_gpu),
+        (_, Place::Nic(nic), _) => graded.fleet.nics[*nic].port.as_ref().map(Identity::of_port),
+        _ => None,
+    };
+    identity.unwrap_or_default()
+}
+
+/// That of its dip or of its measurement; else of its host's survey, or of the last measurement that it may rest on.
+fn time_of(graded: &Graded, fault: &Fault) -> Option<Timestamp> {
+    let evidence = graded.evidence;
+    let of_host = || evidence.hosts[host_of(graded, &fault.place)?].time;
+    let last_of_its_nics = || {
+        let measured = fault.place.nics(graded.fleet).into_iter().flat_map(|nic| graded.of_nic(nic));
+        measured.filter_map(|it| Some(it.measurement.times?.started)).max()
+    };
+    let last = || evidence.all_measurements().last().and_then(|it| Some(it.times?.started));
+    let is_of_the_survey = fault.first().detail.is_of_the_survey() || fault.is_a_change();
+    match (&fault.detail, fault.measurement()) {
+        (Detail::Carried { open, .. }, _) => open.finding.time,
+        (_, Some(seen)) => {
+            evidence.worst_dip_of(seen).map(|it| it.dip.started).or(seen.times.map(|times| times.started))
+        }
+        _ => (!is_of_the_survey)
+            .then(last_of_its_nics)
+            .flatten()
+            .or_else(of_host)
+            .or_else(last)
+            .or_else(|| evidence.hosts.iter().filter_map(|host| host.time).max()),
     }
 }
 
@@ -112,7 +158,7 @@ fn figures(graded: &Graded, faults: &Faults, index: usize) -> NicVerdict {
         pci: nic.pci.clone(),
         switch: end.as_ref().and_then(|end| end.switch.clone().or(end.switch_id.clone())),
         switch_port: end.and_then(|end| end.port),
-        guid: nic.port.as_ref().and_then(|port| port.link.guid.clone()),
+        identity: nic.port.as_ref().map(Identity::of_port).unwrap_or_default(),
         finding: None,
         send_gbps: figure(Side::From, |reading| reading.gbps),
         receive_gbps: figure(Side::To, |reading| reading.gbps),

@@ -137,7 +137,7 @@ impl<'a> Graded<'a> {
         )
     }
 
-    fn expected_gbps(&self, rail: usize) -> Option<f64> {
+    pub fn expected_gbps(&self, rail: usize) -> Option<f64> {
         self.limits.expect_gbps.or(self.expected[rail].gbps())
     }
 
@@ -245,6 +245,10 @@ impl<'a> Graded<'a> {
             // A host that is dying makes its last measurements slow or dead. It does not damage their payload.
             Outcome::Flawed(flaw) if flaw.symptom != Symptom::Corrupt && graded.ends().any(|nic| self.is_lost(nic)) => {
                 Outcome::Void
+            }
+            // The few bytes beside a job's traffic show only that the NIC works.
+            Outcome::Flawed(Flaw { symptom: Symptom::Late, .. }) if self.fleet.nics[graded.from].is_in_use() => {
+                Outcome::Clean
             }
             outcome => outcome,
         }

@@ -11,6 +11,7 @@ pub(super) mod baseline;
 mod company;
 mod coverage;
 mod differences;
+mod drift;
 #[cfg(test)]
 mod efa_tests;
 mod expected;
@@ -39,8 +40,8 @@ use fault::{Detail, Fault, Faults, LinkDetail};
 use graded::Graded;
 use notes::Note;
 use rules::{
-    Rule, carried, counters, doctor, incast, inventory, leaves, links, loopback, majority, miswiring, paths, rail,
-    stalls, switches, unexplained, unproven, wire,
+    Rule, carried, changes, counters, doctor, incast, inventory, leaves, links, loopback, majority, miswiring, node,
+    paths, rail, slower, stalls, switches, unexplained, unproven, wire,
 };
 
 // Each rule sees the faults that those before it have found.
@@ -75,7 +76,17 @@ const ON_THE_FABRIC: &[Rule] = &[
     incast::collapses,
     incast::damage,
 ];
-const AFTER_MERGING: &[Rule] = &[inventory::hosts, inventory::hidden_gpus, doctor::failed_checks, carried::not_cleared];
+/// In place of the last two lists.
+const ON_ONE_NODE: &[Rule] = &[node::far_under_the_port, node::without_a_whole_test];
+const AGAINST_THE_BASELINE: &[Rule] = &[slower::than_the_baseline];
+const AFTER_MERGING: &[Rule] = &[
+    inventory::hosts,
+    inventory::counts,
+    inventory::hidden_gpus,
+    doctor::failed_checks,
+    carried::not_cleared,
+    changes::since_the_baseline,
+];
 
 pub fn judge(evidence: Evidence, limits: ClusterLimits) -> Acceptance {
     let fleet = Fleet::of(&evidence);
@@ -93,6 +104,7 @@ pub fn judge(evidence: Evidence, limits: ClusterLimits) -> Acceptance {
         limits,
         nics,
         evidence,
+        retest_words: Vec::new(),
     }
 }
 
@@ -117,7 +129,7 @@ pub fn open_findings(evidence: &Evidence, limits: &ClusterLimits) -> Vec<OpenFin
             },
         },
     };
-    faults.all().filter(|fault| fault.grade == Grade::Fail).map(open).collect()
+    faults.all().filter(|fault| fault.grade == Grade::Fail && !fault.is_judged_anew()).map(open).collect()
 }
 
 /// The graded evidence, and the faults that have been found in it so far.
@@ -149,15 +161,18 @@ impl<'a> Analysis<'a> {
     /// Finds every fault, once there is nothing more to measure.
     fn concluded(fleet: &'a Fleet, evidence: &'a Evidence, limits: &'a ClusterLimits) -> (Self, Vec<Note<'a>>) {
         let mut analysis = Self::new(fleet, evidence, limits);
-        analysis.apply(ON_WHAT_IS_LEFT);
+        let is_a_check = evidence.settings.is_a_check;
+        analysis.apply(if is_a_check { ON_ONE_NODE } else { ON_WHAT_IS_LEFT });
         unconfirmed::withdraw(&analysis.graded, &mut analysis.faults);
-        analysis.apply(ON_THE_FABRIC);
+        analysis.apply(if is_a_check { &[] } else { ON_THE_FABRIC });
+        analysis.apply(AGAINST_THE_BASELINE);
         let mut notes = notes::of_measurements(&analysis.graded, &analysis.faults);
         merge::merge(&analysis.graded, &mut analysis.faults);
         analysis.apply(AFTER_MERGING);
         notes.extend(doctor::attach_checks(&analysis.graded, &mut analysis.faults));
         notes.extend(notes::of_incasts(&analysis.graded, &analysis.faults));
         notes.extend(notes::of_coverage(&analysis.graded));
+        notes.extend(changes::notes(&analysis.graded));
         (analysis, notes)
     }
 

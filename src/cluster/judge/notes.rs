@@ -10,7 +10,7 @@ use super::measurement::{GradedMeasurement, Symptom};
 use super::rules::{incast, paths};
 use super::thresholds::FEWEST_FOR_A_SHARE;
 use crate::checks::Check;
-use crate::cluster::evidence::Host;
+use crate::cluster::evidence::{Host, Kind};
 use crate::machine::left_out::LeftOut;
 use crate::plan::Op;
 
@@ -61,6 +61,10 @@ pub enum Note<'a> {
     UnrepeatedIncasts(Vec<usize>),
     /// These hosts cannot write, so all were measured by reads.
     Reads(Vec<usize>),
+    /// These hosts of the baseline.
+    NotInThisRun(Vec<&'a str>),
+    /// That of the baseline.
+    OtherMemory(Kind),
     /// Sound PCIe links carry less than these rails' ports.
     HeldByPcie(Vec<usize>),
 }

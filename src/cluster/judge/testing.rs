@@ -176,7 +176,7 @@ impl Cluster {
             let line = |fault: &Fault| {
                 let place = match fault.place {
                     Place::Nic(nic) => format!("{}.{}", graded.host_of(nic), graded.rail_of(nic)),
-                    Place::Host(host) => format!("host {host}"),
+                    Place::Host(host) | Place::InHost(host) => format!("host {host}"),
                     Place::Fabric { rail, .. } => rail.map_or("fabric".into(), |rail| format!("rail {rail}")),
                 };
                 format!("{} {place} {} {}", fault.grade, fault.part, fault.cause())

@@ -62,6 +62,13 @@ pub const ERRORS_OF_A_BAD_CABLE: u64 = 10;
 /// On a rail of no more NICs, a suspect can meet each in a few minutes, and so finds one on its own switch.
 pub const NICS_TO_MEET_ALL: usize = 33;
 
+/// One measurement may fall by `--max-drop` through noise. Two do not, and nor does one by twice as much.
+pub const MEASUREMENTS_OF_A_DROP: usize = 2;
+/// A loopback that has fallen is tried this often, since a node is drained for it.
+pub const TRIES_OF_A_DROP: usize = 3;
+/// A sound loopback may well miss its port's rate. Half of it is what a link of half the width or speed leaves.
+pub const LEAST_LOOPBACK_SHARE: f64 = 0.5;
+
 /// More than half.
 pub fn is_most(part: usize, whole: usize) -> bool {
     2 * part > whole

@@ -24,6 +24,8 @@ pub enum Launcher {
     Slurm,
     /// The words of a command that takes the remote command as ssh does.
     Command(Vec<String>),
+    /// This very program, on this machine.
+    Here,
 }
 
 pub enum Binary {
@@ -47,6 +49,11 @@ pub struct Launch {
 }
 
 impl Launch {
+    pub fn here(timeout: Duration) -> Self {
+        let binary = Binary::At(String::new());
+        Self { launcher: Launcher::Here, binary, interface: None, timeout, max_logins: 1, prolog_timeout: timeout }
+    }
+
     /// Logging in takes longer than answering.
     pub fn greeting_timeout(&self) -> Duration {
         3 * self.timeout
@@ -66,6 +73,11 @@ impl Launch {
 
     /// What starts the agent on one host, unless Slurm starts them all.
     pub(super) fn command(&self, host: &str) -> Result<Command> {
+        if self.launcher == Launcher::Here {
+            let mut command = crate::process::own_binary();
+            command.arg("agent");
+            return Ok(command);
+        }
         let connect_timeout = format!("ConnectTimeout={}", self.timeout.as_secs().max(1));
         let words: Vec<String> = match &self.launcher {
             Launcher::Command(words) => words.iter().map(|word| word.replace("{host}", host)).collect(),
@@ -97,6 +109,7 @@ impl fmt::Display for Launcher {
             Launcher::Ssh => f.write_str("ssh"),
             Launcher::Slurm => f.write_str("slurm"),
             Launcher::Command(words) => f.write_str(&words.join(" ")),
+            Launcher::Here => f.write_str("no launcher"),
         }
     }
 }

@@ -11,6 +11,7 @@ use crate::machine::counters::Rise;
 use crate::measure::row::{Distribution, Probe};
 use crate::plan::Limits;
 use crate::plan::units::show_number;
+use crate::time::Timestamp;
 
 /// A flow under this share of what it should get is called slow.
 pub const SLOW_SHARE: f64 = 0.9;
@@ -20,6 +21,9 @@ pub struct TrafficResult {
     pub pattern: String,
     /// The length of the window in which all flows send.
     pub seconds: f64,
+    /// When the flows were told to start, in RFC 3339.
+    #[schemars(with = "Option<String>")]
+    pub flows_started: Option<Timestamp>,
     pub settings: Settings,
     pub seed: u64,
     pub moe: Option<Moe>,

@@ -16,6 +16,7 @@ use crate::measure::mesh::Window;
 use crate::plan::Verify;
 use crate::session::mesh::{Answer, LinkPlan, Purpose, RankPlan, Step};
 use crate::text::natural_key;
+use crate::time::Timestamp;
 
 const USUAL_INTERVAL: Duration = Duration::from_millis(100);
 /// Unless a count is given, as many rounds are run as fit the duration, up to this.
@@ -100,6 +101,7 @@ impl Steps<'_> {
         let settings = &self.result.settings;
         let interval = settings.traffic.min_dip_seconds.map_or(USUAL_INTERVAL, duration);
         let window = Window::new(duration(settings.seconds), interval, longest_wait);
+        self.result.flows_started = Some(Timestamp::now());
         let steps = self.ranks.start().into_iter().map(|at| Step::Stream { at, window, probes: true });
         let answers = self.ranks.take(steps)?;
         self.result.cut_short = self.ranks.are_ended;
@@ -167,6 +169,7 @@ impl Steps<'_> {
         let Some((first, _)) = self.rounds(exchange, 1)? else { return Ok(None) };
         let fitting = (self.result.settings.seconds * 1e9 / first[0] as f64) as u32;
         let count = self.plan.rounds.unwrap_or(fitting.clamp(1, MOST_USUAL_ROUNDS));
+        self.result.flows_started.get_or_insert(Timestamp::now());
         let Some((times, posted)) = self.rounds(exchange, count)? else { return Ok(None) };
         self.check(&posted).map(|()| Some(times))
     }

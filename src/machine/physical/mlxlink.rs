@@ -37,6 +37,10 @@ fn text(value: &Value) -> String {
     items.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(",")
 }
 
+fn told(value: &Value) -> Option<String> {
+    Some(text(value)).filter(|text| !text.is_empty() && text != "N/A")
+}
+
 fn number(text: &str) -> Option<f64> {
     text.trim().parse().ok().filter(|number: &f64| number.is_finite())
 }
@@ -54,6 +58,7 @@ fn monitor(value: &Value) -> Monitor {
 fn module(info: &Value) -> Option<Module> {
     info.as_object()?.values().any(|value| text(value) != "N/A").then(|| Module {
         is_faulty: text(&info["Module State"]).to_lowercase().contains("fault"),
+        serial: told(&info["Vendor Serial Number"]),
         celsius: monitor(&info["Temperature [C]"]),
         receive_dbm: monitor(&info["Rx Power Current [dBm]"]),
         transmit_dbm: monitor(&info["Tx Power Current [dBm]"]),
@@ -65,7 +70,6 @@ fn fec(output: &Value) -> Option<Fec> {
     let sum = |key: &str| {
         text(&counters[key]).split(',').filter_map(|count| count.trim().parse().ok()).reduce(u64::saturating_add)
     };
-    let told = |value: &Value| Some(text(value)).filter(|text| !text.is_empty() && text != "N/A");
     let fec = Fec {
         mode: told(&output["Operational Info"]["FEC"]),
         counts: FecCounts {

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Module {
     pub is_faulty: bool,
+    pub serial: Option<String>,
     /// None of them is there in a passive cable.
     pub celsius: Monitor,
     pub receive_dbm: Monitor,
@@ -29,6 +30,8 @@ struct Map {
     /// The bit of byte 2 that says that there is only page 0.
     flat: u8,
     lanes: u8,
+    /// Where in page 0 the 16 characters of the serial number are.
+    serial: u8,
     /// Where each monitor's values are, and where its four limits.
     temperature: [Address; 2],
     receive: [Address; 2],
@@ -38,6 +41,7 @@ struct Map {
 const CMIS: Map = Map {
     flat: 0x80,
     lanes: 8,
+    serial: 166,
     temperature: [(0, 14), (2, 128)],
     receive: [(0x11, 186), (2, 192)],
     transmit: [(0x11, 154), (2, 176)],
@@ -45,6 +49,7 @@ const CMIS: Map = Map {
 const SFF_8636: Map = Map {
     flat: 0x04,
     lanes: 4,
+    serial: 196,
     temperature: [(0, 22), (3, 128)],
     receive: [(0, 34), (3, 176)],
     transmit: [(0, 50), (3, 192)],
@@ -59,8 +64,11 @@ pub fn read(memory: &Memory) -> Result<Module, String> {
         [0x0c | 0x0d | 0x11, _, status] => (SFF_8636, status, false),
         _ => return Err("its module is neither a QSFP nor an OSFP".into()),
     };
+    let serial =
+        String::from_utf8_lossy(&memory(0, map.serial, 16).unwrap_or_default()).trim_matches([' ', '\0']).to_owned();
+    let serial = Some(serial).filter(|serial| !serial.is_empty());
     if status & map.flat != 0 {
-        return Ok(Module { is_faulty, ..Module::default() });
+        return Ok(Module { is_faulty, serial, ..Module::default() });
     }
     let monitor = |[values, limits]: [Address; 2], lanes: u8, unit: fn([u8; 2]) -> f64| -> Result<Monitor, String> {
         let words = |(page, offset): Address, count: u8| -> Result<Vec<f64>, String> {
@@ -75,6 +83,7 @@ pub fn read(memory: &Memory) -> Result<Module, String> {
     let dbm = |word| 10.0 * (f64::from(u16::from_be_bytes(word).max(1)) / 1e4).log10();
     Ok(Module {
         is_faulty,
+        serial,
         celsius: monitor(map.temperature, 1, |word| f64::from(i16::from_be_bytes(word)) / 256.0)?,
         receive_dbm: monitor(map.receive, map.lanes, dbm)?,
         transmit_dbm: monitor(map.transmit, map.lanes, dbm)?,

@@ -14,6 +14,7 @@ use crate::failure::{Code, Failure, fail};
 use crate::interrupt;
 use crate::plan::Length;
 use crate::plan::units::{show_duration, show_size};
+use crate::time::Timestamp;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -170,11 +171,12 @@ impl Matrix {
     fn latency(&self, way: (Place, Place)) -> Result<()> {
         let size = self.plan.latency_size;
         let mut loaded = self.load(way, size)?;
+        let started = Some(Timestamp::now());
         let (samples, latency_us) = loaded.latency(self.plan.length)?;
         let way = self.way(way);
         let method = loaded.copier.method();
         let verified = self.verify(&loaded)?;
-        lock(&self.result).latencies.push(CopyLatency { way, size, samples, latency_us, method, verified });
+        lock(&self.result).latencies.push(CopyLatency { way, size, started, samples, latency_us, method, verified });
         Ok(())
     }
 
@@ -199,11 +201,12 @@ impl Matrix {
         let mut loaded = self.load(way, size)?;
         loaded.warm_up(self.plan.length)?;
         loaded.poison()?;
+        let started = Some(Timestamp::now());
         let one_way = loaded.bandwidth(self.plan.length)?;
         let way = self.way(way);
         let method = loaded.copier.method();
         let verified = self.verify(&loaded)?;
-        lock(&self.result).results.push(CopyRow { way, size, one_way, both_ways: None, method, verified });
+        lock(&self.result).results.push(CopyRow { way, size, started, one_way, both_ways: None, method, verified });
         Ok(loaded)
     }
 }

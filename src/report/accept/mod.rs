@@ -5,21 +5,27 @@ mod forecast;
 mod heat_map;
 mod histogram;
 mod junit;
+mod node;
 mod page;
 mod prometheus;
+mod repair_list;
 mod terminal;
 
 use std::collections::HashMap;
+
+pub use node::reason;
 
 use super::{Export, Report, Sheet};
 use crate::cluster::fabric_record::SourceKind;
 use crate::cluster::hosts::{compress, node};
 use crate::cluster::schedule::PARTNERS;
-use crate::cluster::verdict::{Acceptance, Finding, Grade, NicVerdict, Remark, Verdict};
+use crate::cluster::verdict::{Acceptance, Finding, Grade, Identity, NicVerdict, Part, Remark, Verdict};
 use crate::fabric::graph::show_link;
 use crate::failure::Status;
 use crate::plan::units::show_size;
 use crate::text::count;
+
+const DIPS_SHOWN: usize = 20;
 
 impl Report for Acceptance {
     const KIND: &'static str = "accept";
@@ -27,6 +33,8 @@ impl Report for Acceptance {
         Export { extension: "xml", write: junit::write },
         Export { extension: "prom", write: |result| Ok(prometheus::write(result)) },
         Export { extension: "exclude", write: |result| Ok(exclude_list(result)) },
+        Export { extension: "md", write: repair_list::markdown },
+        Export { extension: "csv", write: repair_list::csv },
     ];
 
     fn status(&self) -> Status {
@@ -65,6 +73,9 @@ impl Report for Acceptance {
             "guid",
             "links",
             "labels",
+            "serial",
+            "slot",
+            "seen",
         ];
         let cause = |finding: Option<&Finding>| [finding.and_then(|found| found.cause).map(<&str>::from).into()];
         let described = |finding: Option<&Finding>| {
@@ -76,6 +87,10 @@ impl Report for Acceptance {
             .map(Into::into)
         };
         let cabled = |finding: Option<&Finding>| [finding.and_then(links), finding.and_then(labels)].map(Into::into);
+        let found_by = |identity: &Identity, finding: Option<&Finding>| {
+            let seen = finding.and_then(|found| found.time).map(|time| time.to_string());
+            [identity.serial.clone(), identity.slot.clone(), seen].map(Into::into)
+        };
         let of_nic = |nic: &NicVerdict| {
             let names =
                 [Some(&*nic.host), Some(&nic.nic), Some(nic.status.into()), Some(&nic.rail), nic.pci.as_deref()];
@@ -93,11 +108,12 @@ impl Report for Acceptance {
                         nic.measured.map(|time| time.to_string()),
                         nic.switch.clone(),
                         nic.switch_port.clone(),
-                        nic.guid.clone(),
+                        nic.identity.guid.clone(),
                     ]
                     .map(Into::into),
                 )
                 .chain(cabled(self.finding_of(nic)))
+                .chain(found_by(&nic.identity, self.finding_of(nic)))
                 .collect()
         };
         let of_finding = |finding: &Finding| {
@@ -114,8 +130,9 @@ impl Report for Acceptance {
                 .chain(described(Some(finding)))
                 .chain([None::<f64>; 5].map(Into::into))
                 .chain(cause(Some(finding)))
-                .chain([finding.gpu.clone(), None, None, None, None].map(Into::into))
+                .chain([finding.gpu.clone(), None, None, None, finding.identity.guid.clone()].map(Into::into))
                 .chain(cabled(Some(finding)))
+                .chain(found_by(&finding.identity, Some(finding)))
                 .collect()
         };
         Sheet::new(&columns, self.nics.iter().map(of_nic).chain(self.findings_of_no_nic().map(of_finding)))
@@ -169,7 +186,23 @@ impl Repair<'_> {
     }
 
     fn gpu(&self) -> Option<String> {
-        self.finding.gpu.as_ref().map(|gpu| format!("to GPU {gpu}"))
+        self.finding.gpu.as_ref().map(|gpu| format!("{}GPU {gpu}", if self.finding.nic.is_some() { "to " } else { "" }))
+    }
+
+    /// When it was seen, and what the part is known by if it is a single one.
+    fn particulars(&self) -> Option<String> {
+        let Identity { guid, serial, slot, cable_serial } = self.finding.identity.clone();
+        let cable_serial = cable_serial.filter(|_| self.finding.part == Part::Cable);
+        let of_one = [("slot", slot), ("serial", serial), ("GUID", guid), ("cable serial", cable_serial)];
+        let seen = ("seen", self.finding.time.map(|time| time.to_the_second().to_string()));
+        let known = of_one.into_iter().filter(|_| self.indices.len() == 1).chain([seen]);
+        let known = Vec::from_iter(known.filter_map(|(name, value)| Some(format!("{name} {}", value?))));
+        (!known.is_empty()).then(|| known.join(", "))
+    }
+
+    fn place(&self) -> Vec<String> {
+        let place = [self.hosts(), self.nic(), self.finding.pci.clone(), self.gpu(), between_switches(self.finding)];
+        place.into_iter().flatten().collect()
     }
 
     fn nic(&self) -> Option<String> {
@@ -181,7 +214,8 @@ fn repairs(result: &Acceptance) -> Vec<Repair<'_>> {
     let mut repairs = Vec::<Repair>::new();
     let mut places = HashMap::new();
     for (index, finding) in result.findings.iter().enumerate() {
-        let on_any_host = Finding { host: finding.host.as_ref().map(|_| String::new()), ..finding.clone() };
+        let host = finding.host.as_ref().map(|_| String::new());
+        let on_any_host = Finding { host, time: None, identity: Identity::default(), ..finding.clone() };
         let place = *places.entry(on_any_host).or_insert(repairs.len());
         if place == repairs.len() {
             repairs.push(Repair { number: place + 1, finding, hosts: Vec::new(), indices: Vec::new() });
@@ -201,9 +235,12 @@ fn tally(result: &Acceptance) -> String {
     let between =
         result.findings_of_no_nic().filter(|found| found.status == Grade::Fail && found.host.is_none()).count();
     let fabric = (between > 0).then(|| format!("{} in the fabric between them", count(between, "failure")));
+    let failed = result.findings.iter().filter(|found| found.status == Grade::Fail && found.host.is_some());
+    let beside = Some(failed.count()).filter(|failures| *failures > 0 && result.count(Grade::Fail) == 0);
+    let beside = beside.map(|failures| format!("{} of other parts", count(failures, "failure")));
     let gpus =
         (result.untested_gpus > 0).then(|| format!("{} found and not tested", count(result.untested_gpus, "GPU")));
-    [Some(nics), fabric, gpus].into_iter().flatten().collect::<Vec<_>>().join("; ")
+    [Some(nics), fabric, beside, gpus].into_iter().flatten().collect::<Vec<_>>().join("; ")
 }
 
 /// What a reader must know before trusting the figures.
@@ -246,7 +283,10 @@ fn method(result: &Acceptance) -> Vec<String> {
     let schedules = schedules.into_iter().flatten().collect::<Vec<_>>().join(", ");
     let expected = limits.expect_gbps.map_or("the expected rate".into(), |gbps| format!("{gbps} Gb/s"));
     let latency = limits.max_latency_us.map_or(String::new(), |most| format!(" or {most} µs"));
-    vec![
+    let against = result.evidence.baseline.as_ref().map(|baseline| {
+        format!("Fail over {}% under the baseline {}, of {}.", limits.max_drop(), baseline.file, baseline.started)
+    });
+    let lines = [
         format!(
             "{measurements} on {} memory: {}, {} s each; {schedules}.",
             settings.memory,
@@ -257,7 +297,18 @@ fn method(result: &Acceptance) -> Vec<String> {
             "Fail under {}% of {expected}, or over {} times the median latency{latency}; warn under {}% of the median.",
             limits.fail_percent, limits.latency_factor, limits.warn_percent
         ),
-    ]
+    ];
+    lines.into_iter().chain(against).collect()
+}
+
+/// The costliest dips of the soak, in the order of their times.
+fn dips(result: &Acceptance) -> Vec<String> {
+    let mut dips = Vec::from_iter(&result.evidence.dips);
+    dips.sort_by(|a, b| b.dip.cost().total_cmp(&a.dip.cost()));
+    let more = dips.split_off(DIPS_SHOWN.min(dips.len())).len();
+    dips.sort_by_key(|it| it.dip.started);
+    let lines = dips.iter().map(|dip| format!("{} to {}: {dip}", dip.from, dip.to));
+    lines.chain((more > 0).then(|| format!("and {more} smaller ones, which the JSON lists"))).collect()
 }
 
 /// Which sources told of the switches, and how much of them was judged.

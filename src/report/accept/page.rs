@@ -5,8 +5,10 @@ use askama::Template;
 use super::fabric_map::FabricMap;
 use super::heat_map::HeatMap;
 use super::histogram::{self, Histogram};
-use super::{Repair, between_switches, caveats, labels, method, remark, sources, tally};
+use super::{Repair, between_switches, caveats, dips, labels, method, remark, sources, tally};
+use crate::cluster::evidence::SoakPoint;
 use crate::cluster::verdict::{Acceptance, Remark};
+use crate::report::chart::{Chart, draw_over_time};
 use crate::report::html::Table;
 
 /// A longer list would push the rest of the page out of sight, so its tail is folded.
@@ -23,6 +25,7 @@ pub struct SignOff<'a> {
     histograms: Vec<Histogram>,
     remark_lists: [(&'static str, &'a [Remark]); 2],
     rails: Table,
+    soak: Option<Chart>,
 }
 
 impl<'a> SignOff<'a> {
@@ -39,7 +42,18 @@ impl<'a> SignOff<'a> {
             fabric_map,
             histograms: histogram::of(result),
             remark_lists: [("Differences between hosts", &result.differences), ("Notes", &result.notes)],
+            soak: soak_chart(result),
             rails: Table::new(super::rails(result)),
         }
     }
+}
+
+fn soak_chart(result: &Acceptance) -> Option<Chart> {
+    let line =
+        |gbps: fn(&SoakPoint) -> f64| result.evidence.series.iter().map(|point| (point.time, gbps(point))).collect();
+    let mean = line(|point| point.gbps / point.flows.max(1) as f64);
+    draw_over_time(
+        "The soak in Gb/s",
+        vec![("mean of the flows", mean), ("slowest flow", line(|point| point.slowest_gbps))],
+    )
 }

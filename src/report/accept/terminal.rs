@@ -1,6 +1,6 @@
 //! For a terminal: the repair list first, and the verdict last, where the eye comes to rest.
 
-use super::{Repair, between_switches, caveats, labels, method, rails, remark, repairs, sources, tally};
+use super::{Repair, caveats, dips, labels, method, rails, remark, repairs, sources, tally};
 use crate::cluster::verdict::Acceptance;
 use crate::report::table;
 use crate::text::printable;
@@ -17,6 +17,7 @@ pub fn write(result: &Acceptance) -> String {
     let verdict = format!("Verdict: {}. {}.", result.verdict.to_string().to_uppercase(), tally(result));
     [
         if repairs.is_empty() { "Nothing to repair.\n\n".into() } else { section("Repair list", repairs) },
+        section("Dips in the soak", dips(result)),
         section("Differences between hosts", result.differences.iter().map(remark).collect()),
         section("Notes", result.notes.iter().map(remark).collect()),
         section("The fabric", sources(result)),
@@ -28,14 +29,10 @@ pub fn write(result: &Acceptance) -> String {
 
 fn entry(repair: &Repair) -> Vec<String> {
     let Repair { number, finding, .. } = repair;
-    let place: Vec<String> =
-        [repair.hosts(), repair.nic(), finding.pci.clone(), repair.gpu(), between_switches(finding)]
-            .into_iter()
-            .flatten()
-            .collect();
+    let place = repair.place();
     let place = if place.is_empty() { "all rails".into() } else { place.join(" ") };
     let indent = " ".repeat(number.to_string().len() + 2);
     let title = format!("{number}. {} {place}: {}", finding.status.to_string().to_uppercase(), finding.part);
-    let lines = [Some(finding.evidence.clone()), labels(finding), Some(finding.action.clone())];
+    let lines = [Some(finding.evidence.clone()), labels(finding), repair.particulars(), Some(finding.action.clone())];
     [title].into_iter().chain(lines.into_iter().flatten().map(|line| format!("{indent}{line}"))).collect()
 }

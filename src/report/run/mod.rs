@@ -1,6 +1,5 @@
 //! The result of `client` and `loopback`.
 
-mod chart;
 pub(super) mod page;
 mod sweeps;
 pub mod text;
@@ -11,7 +10,7 @@ use crate::measure::result::RunResult;
 use crate::measure::row::{Distribution, Figures, Row};
 
 /// New columns go at the end, so that the others keep their places.
-const COLUMNS: [&[&str]; 10] = [
+const COLUMNS: [&[&str]; 11] = [
     &["op", "test", "size", "verified", "checked_bytes"],
     &[
         "messages",
@@ -40,6 +39,7 @@ const COLUMNS: [&[&str]; 10] = [
         "probe_loaded_p50_us",
         "probe_loaded_p99_us",
     ],
+    &["started"],
 ];
 
 impl Report for RunResult {
@@ -72,6 +72,7 @@ impl Report for RunResult {
                 row.map(path_group).unwrap_or_default(),
                 row.map(queue_group).unwrap_or_default(),
                 row.map(load_group).unwrap_or_default(),
+                vec![row.and_then(|row| row.started).map(Cell::text).into()],
             ]);
             let pad = |(mut cells, names): (Vec<Cell>, &[&str])| {
                 cells.resize(names.len(), Cell::Empty);
@@ -88,7 +89,7 @@ impl Report for RunResult {
     }
 }
 
-// The last three groups of [`COLUMNS`], from the last.
+// The three groups of [`COLUMNS`] before `started`, from the last.
 
 fn load_group(row: &Row) -> Vec<Cell> {
     let blocks = if let Figures::Transfer(transfer) = &row.figures { Some(u64::from(transfer.blocks)) } else { None };

@@ -3,7 +3,6 @@
 use askama::Template;
 use clap::ValueEnum;
 
-use super::chart::{Chart, Line, Scale, draw};
 use super::{sweeps, text};
 use crate::failure::Status;
 use crate::measure::result::RunResult;
@@ -11,6 +10,7 @@ use crate::measure::row::{Bandwidth, Distribution, Figures, Row};
 use crate::plan::Op;
 use crate::plan::units::show_size;
 use crate::report::Sheet;
+use crate::report::chart::{Chart, Line, Scale, draw, draw_over_time};
 use crate::report::html::Table;
 
 #[derive(Template)]
@@ -89,7 +89,12 @@ fn charts(rows: &[Row]) -> Vec<Chart> {
         draw("Bandwidth in Gb/s", rates.collect(), Scale::FromZero),
         draw("Median latency in µs", medians.collect(), Scale::Logarithmic),
     ];
-    overviews.into_iter().chain(ops().map(tail)).flatten().chain(sweeps::charts(rows)).collect()
+    let series = |row: &Row| {
+        let Figures::Bw(bandwidth) = &row.figures else { return None };
+        let points = bandwidth.history.series.iter().map(|point| (point.time, point.gbps));
+        draw_over_time("Bandwidth over time in Gb/s", vec![(&text::name(row), points.collect())])
+    };
+    rows.iter().map(series).chain(overviews).chain(ops().map(tail)).flatten().chain(sweeps::charts(rows)).collect()
 }
 
 fn section(rows: &[Row]) -> Section<'_> {

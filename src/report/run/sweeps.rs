@@ -1,9 +1,9 @@
 //! What the rows of a list of settings show.
 
-use super::chart::{Chart, Line, Scale, draw_against};
 use crate::measure::row::Row;
 use crate::plan::Setting;
 use crate::plan::units::{show_number, show_size};
+use crate::report::chart::{Chart, Line, Scale, draw_against};
 
 /// A setting is good enough with this share of the best rate.
 const ENOUGH: f64 = 0.95;

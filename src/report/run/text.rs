@@ -1,9 +1,10 @@
 //! A run for a terminal, in pieces that can be printed as it goes.
 
-use crate::machine::counters::Rise;
+use crate::machine::counters::show_rises;
 use crate::measure::clock::ClockSource;
 use crate::measure::result::{End, RunResult};
-use crate::measure::row::{Distribution, Figures, Loss, Method, Probe, Row, RowSettings};
+use crate::measure::row::{Distribution, Figures, Loss, Method, NicDip, Probe, Row, RowSettings};
+use crate::measure::series::Point;
 use crate::plan::units::{show_number, show_size};
 use crate::plan::{Connect, Post, QpType, Route, Setting, TransportKind, Verify};
 use crate::report::{Cell, table};
@@ -218,7 +219,25 @@ pub fn details(row: &Row) -> Vec<(&'static str, String)> {
     let Figures::Bw(bandwidth) = &row.figures else { return Vec::new() };
     let parts = bandwidth.per_nic.iter().map(|part| Some(format!("{} {}", part.nic.as_ref()?, show_number(part.gbps))));
     let parts = (!bandwidth.per_nic.is_empty()).then(|| ("Gb/s by NIC", join(parts)));
-    parts.into_iter().chain(bandwidth.probe.as_ref().map(|probe| ("probe", describe_probe(probe)))).collect()
+    let probe = bandwidth.probe.as_ref().map(|probe| ("probe", describe_probe(probe)));
+    let dips = bandwidth.history.dips.iter().map(|dip| ("dip", describe_dip(dip)));
+    let further = bandwidth.history.further_dips.map(|dips| ("dips", format!("{dips} more, none of them much worse")));
+    parts.into_iter().chain(probe).chain(dips).chain(further).collect()
+}
+
+pub fn describe_dip(NicDip { nic, dip }: &NicDip) -> String {
+    join([nic.clone(), Some(dip.to_string())])
+}
+
+/// As in "write 8M".
+pub fn name(row: &Row) -> String {
+    format!("{} {}", row.op.map_or("", Into::into), show_size(row.size))
+}
+
+/// The live line of an interval of `row`.
+pub fn interval(row: &Row, point: &Point) -> String {
+    let caveat = if point.held_up { "  (this run was held up)" } else { "" };
+    format!("{}  {}  {:>8} Gb/s{caveat}", point.time.to_the_millisecond(), name(row), show_number(point.gbps))
 }
 
 pub fn describe_probe(Probe { idle_us: idle, loaded_us, loaded_samples, p50_ratio, p99_ratio, .. }: &Probe) -> String {
@@ -240,7 +259,7 @@ pub fn describe_probe(Probe { idle_us: idle, loaded_us, loaded_samples, p50_rati
 
 /// What a reader must know of how the row was measured.
 pub fn notes(row: &Row) -> Vec<String> {
-    let cut_short = row.cut_short.then(|| "cut short by an interruption; these are its figures until then".to_owned());
+    let cut_short = row.cut_short.then(|| "cut short; these are its figures until then".to_owned());
     let Figures::Bw(bandwidth) = &row.figures else { return Vec::from_iter(cut_short) };
     let loss = row.loss.map(|loss| loss.plus(row.reverse_loss.unwrap_or_default())).filter(|loss| loss.lost > 0);
     let lost = loss.map(|Loss { sent, lost }| {
@@ -290,8 +309,7 @@ pub fn incidents(result: &RunResult) -> Vec<(&'static str, String)> {
             (!items.is_empty()).then(|| (label, format!("{nic}{what}: {}", items.join(", "))))
         };
         let counters = end.counters.clone().unwrap_or_default();
-        let of = |rise: &Rise| rise.of.map_or(String::new(), |sent| format!(" of {sent} sent"));
-        let rose = counters.rose.iter().map(|rise| format!("{} +{}{}", rise.name, rise.by, of(rise))).collect();
+        let rose = Vec::from_iter((!counters.rose.is_empty()).then(|| show_rises(&counters.rose)));
         [
             list("counters that rose", rose),
             list("counters that are unknown", counters.unknown),

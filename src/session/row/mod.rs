@@ -1,6 +1,7 @@
 //! One row, which both ends go through in step: connect, warm up, poison, measure, check.
 
 pub(super) mod probe;
+pub mod recorder;
 mod report;
 
 use std::ops::Range;
@@ -9,27 +10,29 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use self::probe::Prober;
+use self::recorder::Recorder;
+use super::client::Observer;
 use super::endpoint::Endpoint;
-use super::monitor::PortMonitor;
-use crate::failure::fail;
+use super::monitor::{self, PortMonitor};
+use crate::failure::{catch_panic, fail};
+use crate::machine::counters::Snapshot;
 use crate::measure::bandwidth::Goal;
 use crate::measure::clock::Clock;
 use crate::measure::latency::{self, LatencyRole, Until};
 use crate::measure::payload::{Payload, PayloadCheck};
-use crate::measure::row::{Loss, Row};
+use crate::measure::row::{History, Loss, Row};
 use crate::measure::samples::Samples;
 use crate::measure::send_window::{Pace, SendWindow};
+use crate::measure::series::cell_width;
 use crate::measure::stop::LoopContext;
 use crate::measure::verify::{self, Counts};
 use crate::measure::workers::{Throughput, Workers};
 use crate::plan::{Length, Role, RowPlan, Test, Verify};
 use crate::protocol::channel::Channel;
 use crate::protocol::message::{Arrived, Drained, Message, take};
+use crate::spawn::no_thread;
 use crate::transport::{Connected, Granted, Guarantees, Peer, Queues, Transport};
 use crate::verbs::Negotiated;
-
-/// Called once, when the row is connected and warm. The timed part starts when it returns.
-pub type Barrier<'a> = &'a mut dyn FnMut() -> Result<()>;
 
 pub struct RowOutcome {
     /// Only the client makes it.
@@ -63,7 +66,12 @@ struct RowRun<'a, Q> {
     role: Role,
     row: RowPlan,
     guarantees: Guarantees,
-    barrier: Option<Barrier<'a>>,
+    endpoint: &'a Endpoint,
+    observer: &'a mut dyn Observer,
+    is_past_barrier: bool,
+    /// For a row with a series, as they were before the barrier.
+    counters: Snapshot,
+    history: History,
     window: Option<Range<Instant>>,
     /// The peer's requests need this end's CPU.
     serves: bool,
@@ -83,7 +91,7 @@ pub fn run<T: Transport>(
     monitor: &mut PortMonitor,
     channel: &Channel,
     row: &RowPlan,
-    barrier: Barrier,
+    observer: &mut dyn Observer,
 ) -> Result<RowOutcome, RowFailure>
 where
     Channel: Peer<T::Address>,
@@ -116,7 +124,11 @@ where
         row: *row,
         serves: row.receives(role) || (!guarantees.one_sided && row.initiates(role.other())),
         guarantees,
-        barrier: Some(barrier),
+        endpoint,
+        observer,
+        is_past_barrier: false,
+        counters: Snapshot::default(),
+        history: History::default(),
         window: None,
         counts: Counts::none(row),
         losses: [None; 2],
@@ -219,7 +231,13 @@ impl<Q: Queues> RowRun<'_, Q> {
 
     /// Waits there before the first round that is timed.
     fn pass_barrier(&mut self, length: Option<Length>) -> Result<()> {
-        self.barrier.take_if(|_| length.is_some()).map_or(Ok(()), |barrier| barrier())
+        if length.is_none() || std::mem::replace(&mut self.is_past_barrier, true) {
+            return Ok(());
+        }
+        if self.row.interval.is_some() {
+            self.counters = monitor::snapshot(self.endpoint);
+        }
+        self.observer.barrier()
     }
 
     /// One round of the row's length, or with `--verify every` as many as it takes of one message for each slot.
@@ -373,11 +391,7 @@ impl<Q: Queues> RowRun<'_, Q> {
         };
         let is_one_round = self.row.verify != Verify::Every;
         let window = self.send_window();
-        let mut load = || self.workers.stream_until_error(window.goal(&self.row, length), &window);
-        let (throughput, outcome) = match (&mut self.prober, length) {
-            (Some(prober), Length::Time(time)) if self.role == Role::Client => prober.beside(time, load),
-            _ => load(),
-        };
+        let (throughput, outcome) = self.load(length, &window);
         if is_one_round {
             self.throughputs.0 = throughput;
         }
@@ -387,6 +401,26 @@ impl<Q: Queues> RowRun<'_, Q> {
             take!(self.fill_until_message()?, Message::Closed);
         }
         Ok(Some(throughput))
+    }
+
+    /// The timed part of a bandwidth row, with its probe and its recorder if it has them.
+    fn load(&mut self, length: Length, window: &SendWindow) -> (Throughput, Result<()>) {
+        let Self { workers, prober, row, role, .. } = self;
+        let tapped = row.interval.map(|interval| (interval, workers.tap(cell_width(row, interval))));
+        let mut stream = || workers.stream_until_error(window.goal(row, length), window);
+        let mut load = || match (prober.as_mut(), length) {
+            (Some(prober), Length::Time(time)) if *role == Role::Client => prober.beside(time, &mut stream),
+            _ => stream(),
+        };
+        let Some((interval, cells)) = tapped else { return load() };
+        let recorder = Recorder::new(self.endpoint, row, interval, self.pace, std::mem::take(&mut self.counters));
+        let loaded = std::thread::scope(|scope| {
+            let loading = std::thread::Builder::new().spawn_scoped(scope, || catch_panic(|| Ok(load())));
+            let loading = loading.map_err(no_thread)?;
+            self.history = recorder.run(cells, &mut |live| self.observer.live(live));
+            loading.join().expect("a panic has become an error")
+        });
+        loaded.unwrap_or_else(|error| (Throughput::default(), Err(error)))
     }
 
     fn send_window(&self) -> SendWindow {

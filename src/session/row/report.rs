@@ -6,6 +6,7 @@ use crate::measure::send_window::SendWindow;
 use crate::measure::workers::Throughput;
 use crate::plan::units::gbps;
 use crate::plan::{Notify, Test, Timing, Verify};
+use crate::time::Timestamp;
 use crate::transport::{Granted, Queues};
 
 impl<Q: Queues> RowRun<'_, Q> {
@@ -45,6 +46,7 @@ impl<Q: Queues> RowRun<'_, Q> {
         };
         let mut row = Row::new(Some(self.row.op), self.row.size, figures, settings);
         row.verified = (self.row.verify != Verify::Off).then_some(check.mismatch.is_none());
+        row.started = self.window.as_ref().map(|window| Timestamp::of_instant(window.start));
         row.checked_bytes = check.bytes;
         [row.loss, row.reverse_loss] = self.losses;
         row
@@ -81,6 +83,7 @@ impl<Q: Queues> RowRun<'_, Q> {
             starved_seconds: longest(|window| window.starved_seconds),
             probe: self.prober.as_ref().and_then(Prober::figures).map(Box::new),
             round_trip_seconds: self.pace.long_round_trip(),
+            history: self.history.clone(),
             ..Bandwidth::default()
         }
     }

@@ -2,7 +2,8 @@
 
 use crate::machine::ceiling::Ceiling;
 use crate::measure::result::{Ends, RunResult};
-use crate::measure::row::{Bandwidth, Figures, Loss, NicPart, Row, RowSettings};
+use crate::measure::row::{Bandwidth, Figures, History, Loss, NicPart, Row, RowSettings};
+use crate::measure::series::Point;
 use crate::plan::Role;
 use crate::session::reasons::SLOW_SHARE;
 use crate::statistics::fair_shares;
@@ -72,6 +73,18 @@ fn shared_ceiling(parts: &[RunResult]) -> Option<(Ceiling, Vec<f64>)> {
     Some((Ceiling { gbps, limit }, shares))
 }
 
+/// The sum of the series, as far as all have points, and every NIC's dips.
+fn history(parts: &[&Bandwidth]) -> History {
+    let sum = |at: usize| {
+        let points: Option<Vec<Point>> = parts.iter().map(|part| part.history.series.get(at).copied()).collect();
+        points?.into_iter().reduce(Point::beside)
+    };
+    let mut dips: Vec<_> = parts.iter().flat_map(|part| part.history.dips.clone()).collect();
+    dips.sort_by_key(|found| found.dip.started);
+    let further_dips = parts.iter().filter_map(|part| part.history.further_dips).reduce(|a, b| a + b);
+    History { series: (0..).map_while(sum).collect(), dips, further_dips }
+}
+
 fn row(parts: &[RunResult], at: usize, shared: Option<&(Ceiling, Vec<f64>)>) -> Option<Row> {
     let rows: Vec<&Row> = parts.iter().map(|part| &part.results[at]).collect();
     let figures = rows.iter().map(|row| if let Figures::Bw(bw) = &row.figures { Some(bw) } else { None });
@@ -105,6 +118,7 @@ fn row(parts: &[RunResult], at: usize, shared: Option<&(Ceiling, Vec<f64>)>) -> 
         per_nic: parts.iter().zip(&figures).map(part_of).collect(),
         probe: probes
             .max_by(|a, b| a.p50_ratio.unwrap_or(f64::INFINITY).total_cmp(&b.p50_ratio.unwrap_or(f64::INFINITY))),
+        history: history(&figures),
         ..Bandwidth::default()
     };
     // A NIC that has its share of a link is not slow.

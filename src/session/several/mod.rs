@@ -3,15 +3,17 @@
 mod merge;
 mod plans;
 
+use std::collections::VecDeque;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
 use anyhow::Result;
 pub use plans::{Nics, plans};
 
-use super::client::Observer;
+use super::client::{Live, Observer};
 use crate::failure::{Failure, fail, failure};
 use crate::measure::result::RunResult;
+use crate::measure::series::Point;
 use crate::plan::{Plan, Step};
 use crate::spawn::no_thread;
 
@@ -20,6 +22,7 @@ enum Event {
     Waiting(String),
     Opened(Box<RunResult>, Vec<Step>),
     AtBarrier,
+    Live(Live),
     Measured(Box<RunResult>),
     Over(Box<RunResult>),
 }
@@ -63,6 +66,10 @@ impl Observer for Member {
         self.ask(Event::AtBarrier).map(drop)
     }
 
+    fn live(&mut self, live: Live) {
+        self.tell(Event::Live(live));
+    }
+
     fn measured(&mut self, result: &RunResult) {
         self.tell(Event::Measured(Box::new(result.clone())));
     }
@@ -99,6 +106,7 @@ pub fn run(
             answers: vec![start(0)],
             steps: Vec::new(),
             at_barrier: 0,
+            points: vec![VecDeque::new(); plans.len()],
             shown: 0,
             error: None,
         };
@@ -128,6 +136,8 @@ struct Group<'a> {
     answers: Vec<Sender<bool>>,
     steps: Vec<Step>,
     at_barrier: usize,
+    /// Each session's points that wait for those of the others.
+    points: Vec<VecDeque<Point>>,
     /// The rows that the observer has been given.
     shown: usize,
     /// The first, which the others follow from.
@@ -157,10 +167,20 @@ impl Group<'_> {
             Event::AtBarrier => {
                 self.at_barrier = (self.at_barrier + 1) % self.plans.len();
                 if self.at_barrier == 0 {
+                    self.points.iter_mut().for_each(VecDeque::clear);
                     self.steps.get(self.shown).inspect(|step| observer.starting(step));
                     self.answers.iter().for_each(|answer| _ = answer.send(true));
                 }
             }
+            Event::Live(Live::Point(point)) => {
+                self.points[number].push_back(point);
+                if self.points.iter().all(|points| !points.is_empty())
+                    && let Some(sum) = self.points.iter_mut().filter_map(VecDeque::pop_front).reduce(Point::beside)
+                {
+                    observer.live(Live::Point(sum));
+                }
+            }
+            Event::Live(dip) => observer.live(dip),
             Event::Measured(result) => {
                 self.keep(number, *result);
                 if self.parts.iter().all(|part| part.results.len() > self.shown) {

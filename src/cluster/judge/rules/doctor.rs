@@ -65,7 +65,9 @@ fn proof(graded: &Graded, faults: &Faults, nic: usize, check: &Check) -> Proof {
     let has_failed = faults.of(nic).iter().any(|fault| fault.grade == Grade::Fail && fault.part == part_of(check));
     if (on_wire || inside) && further_gpus_too && !has_failed {
         Proof::Clean
-    } else if graded.evidence.error.is_some() {
+    } else if graded.evidence.error.is_some()
+        || graded.fleet.nics[nic].is_in_use() && !matches!(check.subject, Subject::Port(..))
+    {
         Proof::None
     } else {
         Proof::Short

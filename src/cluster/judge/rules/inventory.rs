@@ -97,6 +97,33 @@ pub fn hosts<'a>(graded: &Graded<'a>, _: &Faults<'a>) -> Vec<Fault<'a>> {
     hosts.iter().enumerate().filter_map(of_host).collect()
 }
 
+/// Fewer NICs or GPUs than the user expects fail, and more warn. A GPU that no longer answers fails.
+pub fn counts<'a>(graded: &Graded<'a>, _: &Faults<'a>) -> Vec<Fault<'a>> {
+    let mut found = Vec::new();
+    for (host, record) in graded.evidence.hosts.iter().enumerate() {
+        let Some(survey) = &record.survey else { continue };
+        let mut add = |grade, part, detail| found.push(Fault::new(Place::InHost(host), grade, part, detail));
+        let lost = survey.gpus.iter().filter(|gpu| gpu.is_off_the_bus);
+        lost.for_each(|gpu| add(Grade::Fail, Part::GpuPath, Detail::GpuOffTheBus(gpu)));
+        let nics =
+            graded.fleet.nics[graded.fleet.by_host[host].clone()].iter().filter(|nic| nic.port.is_some()).count();
+        let counts = [
+            ("NIC", Part::Slot, nics, graded.limits.expect_nics),
+            ("GPU", Part::GpuPath, survey.gpus_present(), graded.limits.expect_gpus),
+        ];
+        for (noun, part, has, expected) in counts {
+            let Some(expected) = expected.filter(|expected| *expected != has) else { continue };
+            let grade = match has {
+                _ if has > expected => Grade::Warn,
+                _ if survey.is_of_a_part() => Grade::Untested,
+                _ => Grade::Fail,
+            };
+            add(grade, part, Detail::OtherCount { noun, has, expected });
+        }
+    }
+    found
+}
+
 pub fn absence(host: &Host) -> Option<Absence<'_>> {
     match (&host.lost, &host.survey) {
         (Some(reason), _) => Some(Absence::Lost(reason)),

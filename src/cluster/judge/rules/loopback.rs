@@ -1,6 +1,6 @@
 //! Loopback never touches the cable, so what is wrong with it lies inside the host.
 
-use crate::cluster::evidence::Kind;
+use crate::cluster::evidence::{Code, Kind};
 use crate::cluster::fleet::FleetNic;
 use crate::cluster::judge::fault::{Basis, Detail, Fault, Faults, Place};
 use crate::cluster::judge::graded::{Graded, Measurements};
@@ -107,8 +107,12 @@ fn flaw<'a>(graded: &Graded<'a>, flow @ &Flow { from: nic, memory, gpu, .. }: &F
 fn unmeasured<'a>(graded: &Graded<'a>, &Flow { from: nic, memory, gpu, .. }: &Flow, part: Part) -> Option<Fault<'a>> {
     let loopbacks = || graded.loopbacks_through(nic, memory, gpu);
     let last = loopbacks().last().filter(|_| loopbacks().all(GradedMeasurement::is_void))?;
-    let (grade, part) = match part {
-        Part::GpuPath if graded.baseline(last).is_measured() => (Grade::Fail, part),
+    // On a node in service, a job may hold the GPU's memory, or in exclusive mode the whole GPU.
+    let is_a_check = graded.evidence.settings.is_a_check;
+    let (grade, part) = match (part, last.reading().code()) {
+        (_, Some(Code::Memory | Code::NoDevice)) if is_a_check => (Grade::Untested, Part::Host),
+        (Part::GpuPath, Some(Code::Registration)) if is_a_check => (Grade::Fail, part),
+        (Part::GpuPath, _) if graded.baseline(last).is_measured() => (Grade::Fail, part),
         _ => (Grade::Untested, Part::Host),
     };
     Some(

@@ -1,6 +1,7 @@
 //! The rules. Each is a function from the graded evidence, and the faults found so far, to further faults.
 
 pub mod carried;
+pub mod changes;
 pub mod counters;
 pub mod doctor;
 pub mod incast;
@@ -10,8 +11,10 @@ pub mod links;
 pub mod loopback;
 pub mod majority;
 pub mod miswiring;
+pub mod node;
 pub mod paths;
 pub mod rail;
+pub mod slower;
 pub mod stalls;
 pub mod switches;
 pub mod unexplained;

@@ -1,5 +1,6 @@
 //! Every sentence of the judge: the evidence for a fault, what to do about it, and the notes.
 
+mod drift;
 mod fabric;
 mod incast;
 
@@ -14,6 +15,7 @@ use crate::checks::Check;
 use crate::cluster::evidence::LinkLayer;
 use crate::cluster::evidence::{Failure, Kind, PortState, Side, Stage};
 use crate::cluster::hosts::compress;
+use crate::cluster::survey::InUse;
 use crate::cluster::verdict::{Cause, Grade, Part, Remark};
 use crate::memory::advice;
 use crate::plan::Op;
@@ -21,10 +23,21 @@ use crate::plan::units::show_number;
 use crate::statistics::distinct;
 use crate::text::{count, natural_key};
 
+const FIND_IT: &str =
+    "Look for it with lspci. If it is there, see why its driver failed; if not, reseat or replace it.";
+const RETEST: &str = "Remove the cause, then run `accept --retest` on this result.";
 const ONE_OF_TWO: &str = "it is one of these two or the path between them, and the evidence cannot tell which";
 
 pub fn evidence(graded: &Graded, fault: &Fault) -> String {
-    let text = fault.checks.iter().fold(detail(graded, fault), |text, check| format!("{text}; {}", of_check(check)));
+    let dips = fault
+        .measurement()
+        .and_then(|seen| Some((graded.evidence.worst_dip_of(seen)?, graded.evidence.dips_of(seen).count())));
+    let text = match dips {
+        None => detail(graded, fault),
+        Some((dip, 1)) => format!("{}; the dip came at {dip}", detail(graded, fault)),
+        Some((dip, all)) => format!("{}; the worst of {all} dips came at {dip}", detail(graded, fault)),
+    };
+    let text = fault.checks.iter().fold(text, |text, check| format!("{text}; {}", of_check(check)));
     match fault.nics_cable(graded).filter(|_| !matches!(fault.detail, Detail::Carried { .. })) {
         Some([_, end]) => format!("{text}; it is cabled to {end}"),
         None => text,
@@ -43,6 +56,12 @@ fn detail(graded: &Graded, fault: &Fault) -> String {
         Detail::FewerAccelerators { has, usual } => {
             format!("{} where the rest have {usual}", count(*has, "accelerator"))
         }
+        Detail::OtherCount { noun, has, expected } => {
+            let hidden = if fault.grade == Grade::Untested { ", and the rest were not passed in" } else { "" };
+            format!("{} where {expected} are expected{hidden}", count(*has, noun))
+        }
+        Detail::GpuOffTheBus(_) => "the GPU has fallen off the bus".into(),
+        Detail::Drift(found) => drift::evidence(graded, fault, found),
         Detail::NicMissing(survey) => {
             let names: Vec<&str> = survey.ports.iter().map(|port| port.nic.as_str()).collect();
             format!("missing: the other hosts have this NIC, and this one has only {}", names.join(", "))
@@ -83,7 +102,7 @@ fn detail(graded: &Graded, fault: &Fault) -> String {
             )
         }
         Detail::LoopbackUnmeasured { memory, error } => {
-            format!("could not measure {}: {}", in_loopback(Some(*memory)), error.unwrap_or("no figure"))
+            format!("could not measure loopback on {memory} memory: {}", error.unwrap_or("no figure"))
         }
         Detail::LoopbackWorksNowhere => {
             "loopback works on none of its hosts, so a bad slot cannot be told from a bad cable".into()
@@ -191,6 +210,11 @@ pub fn action(graded: &Graded, fault: &Fault) -> String {
         false => {
             let is_incast = matches!(fault.first().detail, Detail::Incast(_));
             let usual = if is_incast { incast::action(is_on_infiniband(graded, fault)) } else { usual_action(fault) };
+            let usual = if usual == RETEST && graded.evidence.settings.is_a_check {
+                "Remove the cause, and check again."
+            } else {
+                usual
+            };
             action_on_efa(graded, fault).unwrap_or(usual).into()
         }
     }
@@ -207,7 +231,7 @@ fn action_on_efa(graded: &Graded, fault: &Fault) -> Option<&'static str> {
     let has_own_action =
         matches!(fault.detail, Detail::FailedCheck(_) | Detail::OverruledCheck(_) | Detail::Carried { .. });
     match (&fault.detail, fault.part) {
-        _ if !is_on_efa || has_own_action || fault.grade == Grade::Untested => None,
+        _ if !is_on_efa || has_own_action || fault.grade == Grade::Untested || fault.is_a_change() => None,
         (Detail::NicMissing(_), _) => {
             Some("Launch the instance with all its EFA interfaces; it has only those that it was given.")
         }
@@ -225,7 +249,13 @@ fn usual_action<'a>(fault: &Fault<'a>) -> &'a str {
     const SHARED_UPLINK: &str =
         "Check what its NICs share: the uplinks of its PCIe switches, its memory population and its NUMA settings.";
     const WATCH_IT: &str = "Read the switch port's counters, and run a long --soak on this host and a few others.";
+    if let Detail::Drift(found) = &fault.detail
+        && let Some(action) = drift::action(found, fault.grade)
+    {
+        return action;
+    }
     match (&fault.detail, fault.part) {
+        (Detail::NotMeasured(Gap::InUse(_)), _) => "Check it again when the node is idle.",
         (Detail::FailedCheck(check) | Detail::OverruledCheck(check), _) => &check.action,
         (Detail::Carried { open, .. }, _) => &open.finding.action,
         (Detail::Link(found), _) => fabric::action(found, fault.links.len()),
@@ -241,12 +271,16 @@ fn usual_action<'a>(fault: &Fault<'a>) -> &'a str {
         (Detail::RailMissesLimit { clue: RailClue::UnseenUplinks { .. }, .. }, _) => {
             "Test the path that jobs use, with --mem cuda or --mem rocm."
         }
-        _ if fault.grade == Grade::Untested => "Remove the cause, then run `accept --retest` on this result.",
+        _ if fault.grade == Grade::Untested => RETEST,
         (Detail::FewerAccelerators { .. }, _) => {
             "Find the missing one with `devices` and lspci, and reseat or replace it."
         }
-        (Detail::NicMissing(_), _) => {
-            "Look for it with lspci. If it is there, see why its driver failed; if not, reseat or replace it."
+        (Detail::OtherCount { .. }, _) if fault.grade == Grade::Warn => {
+            "See with `devices` which are not meant for jobs."
+        }
+        (Detail::NicMissing(_) | Detail::OtherCount { .. }, _) => FIND_IT,
+        (Detail::GpuOffTheBus(_), _) => {
+            "See the kernel's log, and power-cycle the host; then reseat or replace the GPU."
         }
         (Detail::PortNotActive(Some(PortState::Init | PortState::Armed)), _) => {
             "The link is up: see that a subnet manager reaches it."
@@ -389,6 +423,16 @@ pub fn remark(graded: &Graded, note: &Note) -> Remark {
             );
             remark(text, hosts)
         }
+        Note::NotInThisRun(hosts) => Remark {
+            text: format!("this run lacks {} of the baseline", count(hosts.len(), "host")),
+            hosts: hosts.iter().map(|host| host.to_string()).collect(),
+        },
+        Note::OtherMemory(memory) => remark(
+            format!(
+                "the baseline was taken with --mem {memory}, so of the figures only loopback on host memory is compared"
+            ),
+            &[],
+        ),
         Note::HeldByPcie(rails) => {
             let names = compress(rails.iter().map(|rail| graded.fleet.rails[*rail].name.as_str()));
             let gbps = show_number(graded.expected[rails[0]].gbps().unwrap_or_default());
@@ -485,6 +529,8 @@ fn rail_clue(clue: &RailClue) -> String {
 fn gap(gap: &Gap) -> String {
     match gap {
         Gap::RunEndedEarly => "the run ended before it was tested in full".into(),
+        Gap::InUse(InUse::Gpu) => "a job is using its GPU, so only a few bytes went through it".into(),
+        Gap::InUse(InUse::Traffic) => "it carries traffic, so only a few bytes went through it".into(),
         Gap::Error(error) => format!("could not measure with another host: {error}"),
         Gap::NoGoodPartner => "no good partner on its rail to measure with".into(),
         Gap::SoakCouldNotRun(error) => format!("the soak could not run: {error}"),
@@ -513,6 +559,9 @@ fn rate(gbps: f64, baseline: &Baseline) -> String {
     let share = |whole: f64| (100.0 * shown.parse().unwrap_or(gbps) / whole + 1e-9).floor();
     match (baseline.expected_gbps.filter(|_| !baseline.allows(gbps)), baseline.median_gbps) {
         (Some(expected), _) => format!("{shown} Gb/s, {}% of the expected {}", share(expected), show_number(expected)),
+        (_, Some(like)) if baseline.is_of_like_nics => {
+            format!("{shown} Gb/s, {}% of the {} that NICs like it reach", share(like), show_number(like))
+        }
         (_, Some(median)) => {
             format!("{shown} Gb/s, {}% of the rail's median of {}", share(median), show_number(median))
         }
@@ -532,7 +581,10 @@ fn on_path(seen: &Sighting) -> String {
 fn sighting(Sighting { measurement, symptom, baseline }: &Sighting) -> String {
     let reading = &measurement.reading;
     // What follows an error's first clause is advice, and a finding has its own.
-    let cause = |error: &Failure| format!(" ({})", error.message.split("; ").next().unwrap_or_default());
+    let cause = |error: &Failure| {
+        let end = ["; ", ": check ", ". Check "].iter().filter_map(|mark| error.message.find(mark)).min();
+        format!(" ({})", &error.message[..end.unwrap_or(error.message.len())])
+    };
     let error = reading.error.as_deref().map_or(String::new(), cause);
     match symptom {
         Symptom::Slow => rate(reading.gbps.unwrap_or_default(), baseline),

@@ -1,5 +1,7 @@
 //! Shows a run as it goes: its header, rows as they finish, and a progress bar on a terminal.
 
+mod so_far;
+
 use anyhow::Result;
 use backends::Kind;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -10,9 +12,10 @@ use crate::plan::units::show_size;
 use crate::plan::{Plan, Step};
 use crate::report::run::text;
 use crate::report::{Document, Format, Output, print};
-use crate::session::client::Observer;
-use crate::text::{say, warn};
+use crate::session::client::{Live, Observer};
+use crate::text::{log, say};
 use crate::verbs::disable_scatter_to_cqe;
+use so_far::SoFar;
 
 struct Watcher<'a> {
     output: &'a Output,
@@ -20,6 +23,9 @@ struct Watcher<'a> {
     warned: usize,
     /// A stdout that fails is reported at the end, and does not cost the files their rows.
     printed: Result<()>,
+    /// The result until the row that is running, and that row.
+    earlier: Option<RunResult>,
+    so_far: Option<SoFar>,
 }
 
 /// Runs `measure` under a watcher, and writes its result. No thread has been started yet.
@@ -30,7 +36,8 @@ pub fn watch(plan: &Plan, output: &Output, measure: impl FnOnce(&mut dyn Observe
     }
     crate::interrupt::catch()?;
     let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {msg}")?;
-    let mut watcher = Watcher { output, bar: ProgressBar::no_length().with_style(style), warned: 0, printed: Ok(()) };
+    let bar = ProgressBar::no_length().with_style(style);
+    let mut watcher = Watcher { output, bar, warned: 0, printed: Ok(()), earlier: None, so_far: None };
     let result = measure(&mut watcher);
     watcher.bar.finish_and_clear();
     watcher.warn(&result);
@@ -54,7 +61,9 @@ pub fn watch(plan: &Plan, output: &Output, measure: impl FnOnce(&mut dyn Observe
 
 impl Watcher<'_> {
     fn warn(&mut self, result: &RunResult) {
-        result.warnings[self.warned..].iter().for_each(|text| self.bar.suspend(|| warn(text)));
+        result.warnings[self.warned..]
+            .iter()
+            .for_each(|text| self.bar.suspend(|| log(format_args!("warning: {text}"))));
         self.warned = result.warnings.len();
     }
 
@@ -67,7 +76,7 @@ impl Watcher<'_> {
 
 impl Observer for Watcher<'_> {
     fn waiting(&mut self, port: &str) -> Result<()> {
-        say(format_args!("waiting: another run has {port} on the server"));
+        log(format_args!("waiting: another run has {port} on the server"));
         Ok(())
     }
 
@@ -75,6 +84,7 @@ impl Observer for Watcher<'_> {
         self.show(&text::header(result));
         self.warn(result);
         self.bar.set_length(steps.len() as u64);
+        self.earlier = Some(result.clone());
     }
 
     fn starting(&mut self, step: &Step) {
@@ -82,11 +92,25 @@ impl Observer for Watcher<'_> {
             Step::Transfer(row) => format!("{} {} {}", row.op, row.test, show_size(row.size)),
             Step::Register { size, .. } => format!("reg {}", show_size(*size)),
         });
+        self.so_far = step.transfer().as_ref().map(SoFar::new);
         // Drawn here and never by a timer, whose thread could disturb the row.
         self.bar.force_draw();
     }
 
+    fn live(&mut self, live: Live) {
+        let (Some(so_far), Some(earlier)) = (&mut self.so_far, &self.earlier) else { return };
+        self.bar.suspend(|| match &live {
+            Live::Point(point) => say(text::interval(&so_far.row, point)),
+            Live::Dip(dip) => log(format_args!("dip: {}", text::describe_dip(dip))),
+        });
+        so_far.add(live);
+        if let Some(body) = so_far.when_due(earlier) {
+            self.output.save_a_draft(&Document { head: self.output.head.clone(), body });
+        }
+    }
+
     fn measured(&mut self, result: &RunResult) {
+        self.earlier = Some(result.clone());
         self.show(&text::row(&result.results, result.results.len() - 1));
         self.bar.set_length(self.bar.length().unwrap_or(0).max(result.results.len() as u64));
         self.bar.inc(1);

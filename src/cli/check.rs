@@ -1,0 +1,121 @@
+//! `check`: this node alone, in seconds.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::accept::measuring_flags::FlowFlags;
+use super::baseline_flags::{self, BaselineFlags};
+use super::limit_flags::LimitFlags;
+use super::output_flags::{OutputFlags, RepairListFlags};
+use crate::cluster::coordinator::{CheckTerms, Coordinator};
+use crate::cluster::drift::matching;
+use crate::cluster::evidence::{Evidence, Kind};
+use crate::cluster::journal::Journal;
+use crate::cluster::limits::ClusterLimits;
+use crate::cluster::settings::Settings;
+use crate::cluster::verdict::{Acceptance, NodeCheck};
+use crate::cluster::{campaign, judge};
+use crate::failure::{Code, Failure, Status};
+use crate::machine::host_name;
+use crate::plan::Test;
+use crate::plan::units::parse_duration;
+use crate::report::accept::reason;
+
+const EXAMPLES: &str = "\
+It prints one line, which fits a drain reason; --out and --format json have every finding.
+Without --mem it tests the accelerators that are there. A GPU that a job is using is left alone.
+Examples:
+  rdma-gpu-bench check --expect-nics 8 --expect-gpus 8
+  rdma-gpu-bench check --out /var/lib/rdma-gpu-bench/baseline.json
+  rdma-gpu-bench check --baseline /var/lib/rdma-gpu-bench/baseline.json
+Exit status: 0 sound, 1 bad, 2 wrong usage, 3 not tested in full, 130 interrupted.";
+
+/// Long enough for a figure to 1%.
+const USUAL_SECONDS: f64 = 0.1;
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+#[command(mut_arg("mem", |flag| flag.help("host, rocm, mlu or cuda [default: whichever is there]")))]
+#[command(mut_arg("duration", |flag| flag.help("Of each loopback [default: 100ms]")))]
+#[command(mut_arg("nic", |flag| flag.help("The NICs to test, as in 'mlx5_[0-7]' [default: all of the fabric]")))]
+#[command(mut_arg("expect_gbps", |flag| flag.help("The rate that each port and its loopback must have, in Gb/s")))]
+#[command(mut_arg("latency_factor", |flag| flag.hide(true)), mut_arg("max_latency", |flag| flag.hide(true)))]
+pub struct Flags {
+    /// End after this long, even if a driver hangs
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "15s")]
+    timeout: Duration,
+    #[command(flatten)]
+    limits: LimitFlags,
+    #[command(flatten)]
+    baseline: BaselineFlags,
+    #[command(flatten)]
+    output: OutputFlags,
+    #[command(flatten)]
+    repair_list: RepairListFlags,
+    #[command(flatten)]
+    flows: FlowFlags,
+}
+
+pub fn run(flags: Flags) -> Result<Status> {
+    let began = Instant::now();
+    let output = flags.repair_list.add_to::<NodeCheck>(flags.output.open::<NodeCheck>()?)?;
+    let baseline = flags.baseline.read()?;
+    let usual = Settings {
+        tests: vec![Test::Bw],
+        seconds: USUAL_SECONDS,
+        no_incast: true,
+        is_a_check: true,
+        ..Settings::default()
+    };
+    let usual = baseline.as_ref().map_or(usual.clone(), |baseline| Settings {
+        // What sign-off left out is no part of the fabric. A rail that it chose may have another name on this node.
+        excluded_nics: baseline.settings.excluded_nics.clone(),
+        ..usual.with_flows_of(&baseline.settings)
+    });
+    let finds_memory = flags.flows.mem.is_none() && usual.memory == Kind::Host;
+    let name = std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| host_name());
+    let evidence = Evidence { baseline, ..Evidence::new(flags.flows.over(usual)?, &[name]) };
+    let limits = flags.limits.apply(ClusterLimits::default())?;
+    limits.check_cover(&evidence.settings)?;
+    baseline_flags::check(&evidence, &limits)?;
+
+    crate::interrupt::catch()?;
+    let mut journal = Journal::in_memory(evidence);
+    let mut coordinator = Coordinator::of_check(CheckTerms { began, timeout: flags.timeout, finds_memory });
+    let error = campaign::check_node(&mut coordinator, &mut journal, &limits).err().map(|error| Failure::of(&error));
+    drop(coordinator);
+    if let Some(error) = error.clone().filter(|error| error.code == Code::Usage) {
+        return Err(error.into());
+    }
+    let mut evidence = journal.end(error.clone());
+    keep_only_this_node(&mut evidence);
+    let status = output.finish(concluded(judge::judge(evidence, limits)))?;
+    Ok(status.max(error.map_or(Status::Passed, |error| error.status())))
+}
+
+/// A whole cluster's baseline would be most of the result.
+fn keep_only_this_node(evidence: &mut Evidence) {
+    let Some(baseline) = &mut evidence.baseline else { return };
+    baseline.hosts =
+        matching::of(&evidence.hosts, baseline).into_iter().flatten().map(|it| it.earlier.clone()).collect();
+    baseline.links.clear();
+}
+
+/// With its line, and the flags that repeat it.
+pub fn concluded(mut result: Acceptance) -> NodeCheck {
+    let (limits, settings) = (result.limits, &result.evidence.settings);
+    let list = |names: &[String]| Some(names.join(",")).filter(|list| !list.is_empty());
+    let flags = [
+        ("--mem", Some(settings.memory.to_string())),
+        ("--nic", list(&settings.nics)),
+        ("--exclude-nic", list(&settings.excluded_nics)),
+        ("--expect-nics", limits.expect_nics.map(|count| count.to_string())),
+        ("--expect-gpus", limits.expect_gpus.map(|count| count.to_string())),
+        ("--expect-gbps", limits.expect_gbps.map(|gbps| gbps.to_string())),
+        ("--baseline", result.evidence.baseline.as_ref().map(|baseline| baseline.file.clone())),
+        ("--max-drop", limits.max_drop_percent.map(|percent| percent.to_string())),
+    ];
+    result.retest_words = flags.into_iter().filter_map(|(flag, value)| Some([flag.into(), value?])).flatten().collect();
+    NodeCheck { reason: reason(&result), result }
+}

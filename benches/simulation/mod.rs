@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use rdma_gpu_bench::cluster::campaign::{self, Testbed};
 use rdma_gpu_bench::cluster::discovery::Discovery;
+use rdma_gpu_bench::cluster::drift::SavedBaseline;
 use rdma_gpu_bench::cluster::evidence::{
     Class, Code, Counter, Evidence, Kind, LinkLayer, Measurement, NicId, Port, PortState, Reading, Side, Stage, Survey,
     SurveyedPort, Times,
@@ -84,6 +85,7 @@ pub struct Simulation {
     pub tree: Option<FatTree>,
     pub discovery: Discovery,
     pub cabling: Vec<PlannedCable>,
+    pub baseline: Option<SavedBaseline>,
     pub accident: Accident,
     /// A host, and the round in which it dies.
     pub death: Option<(usize, usize)>,
@@ -121,6 +123,7 @@ impl Simulation {
             tree: None,
             discovery: Discovery::default(),
             cabling: Vec::new(),
+            baseline: None,
             simulating: Duration::ZERO,
             accident: Box::new(|_, _, _, _, _| {}),
             death: None,
@@ -144,7 +147,11 @@ impl Simulation {
     pub fn accept(&mut self) -> Acceptance {
         let names: Vec<String> = (0..self.hosts).map(host_name).collect();
         self.resume(
-            Evidence { cabling: self.cabling.clone(), ..Evidence::new(self.settings.clone(), &names) },
+            Evidence {
+                cabling: self.cabling.clone(),
+                baseline: self.baseline.clone(),
+                ..Evidence::new(self.settings.clone(), &names)
+            },
             &HashSet::new(),
         )
     }

@@ -1,7 +1,9 @@
-//! `accept` and `report`.
+//! `accept`, `check`, `traffic` and `report`.
 
 mod bad_input;
 mod blame;
+mod checking;
+mod drift;
 mod efa_hosts;
 mod fat_trees;
 mod faults;
@@ -12,13 +14,18 @@ mod launching;
 mod model;
 mod one_switch;
 mod properties;
+mod repair_list;
 mod reports;
 mod retests;
 #[path = "../../benches/simulation/mod.rs"]
 mod simulation;
+mod slow;
 mod snapshots;
 #[path = "../support/mod.rs"]
 mod support;
 mod topology_files;
 mod traffic;
+#[path = "../machine/tree.rs"]
+#[allow(dead_code, reason = "tests/machine uses the rest")]
+mod tree;
 mod wiring;

@@ -36,7 +36,7 @@ fn assert_holds(old: &Value, new: &Value, same: fn(&Value, &Value) -> bool, path
 #[test]
 fn a_saved_result_of_each_kind_opens_whole() {
     let lab = Lab::new();
-    for kind in ["run", "devices", "doctor", "copy", "accept", "traffic"] {
+    for kind in ["run", "devices", "doctor", "copy", "accept", "traffic", "check"] {
         let path = in_project(&format!("tests/fixtures/{kind}.json"));
         let ran = lab.run_without_nic(&format!("report {} --out again.json --out a.csv --out a.html", path.display()));
         assert!(matches!(ran.code, Some(0 | 1)) && !ran.stdout.is_empty(), "{kind}: {}", ran.stderr);

@@ -20,6 +20,8 @@ fn each_package_holds_a_binary_that_needs_only_the_c_runtime() {
     shell("zcat tar/share/man/man1/rdma-gpu-bench.1.gz").exits(0).says(".SH CLIENT").says("peer\\-mem");
     shell("bash -c '. tar/share/bash-completion/completions/rdma-gpu-bench; complete -p rdma-gpu-bench'").exits(0);
 
+    shell("tar/share/rdma-gpu-bench/compare-with-perftest").exits(2).says("compare-with-perftest PEER");
+
     // No script enables the unit, and with the unit's own environment the server does not start.
     assert_eq!(shell("dpkg-deb --ctrl-tarfile out/*.deb | tar -t").exits(0).stdout, "./\n./control\n");
     let unit = "$(sed -n 's/^Environment=//p' tar/lib/systemd/system/rdma-gpu-bench.service)";

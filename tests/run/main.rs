@@ -7,5 +7,6 @@ mod loads;
 mod mlx5;
 mod output;
 mod serving;
+mod slow;
 #[path = "../support/mod.rs"]
 mod support;

@@ -113,7 +113,7 @@ impl Fleet {
         let name_is_taken = port.is_none() && ports(record).iter().any(|port| port.nic == *usual);
         let nic = match port {
             Some(port) => port.nic.clone(),
-            None if name_is_taken => format!("{usual} (missing)"),
+            None if name_is_taken => missing_name(usual),
             None => usual.clone(),
         };
         let id = Arc::new(NicId { host: record.name.clone(), nic });
@@ -145,6 +145,11 @@ impl FleetNic {
     pub fn place_of_gpu(&self, pci: Option<&String>) -> usize {
         self.gpus().iter().position(|gpu| Some(&gpu.pci) == pci).unwrap_or(0)
     }
+}
+
+/// For a NIC that is gone, and whose name another has now.
+pub fn missing_name(name: &str) -> String {
+    format!("{name} (missing)")
 }
 
 fn active_rate(port: &SurveyedPort) -> Option<f64> {

@@ -9,6 +9,7 @@ use super::measurement::{Flaw, GradedMeasurement, Symptom};
 use super::wording;
 use crate::cluster::cabling::Cabling;
 use crate::cluster::evidence::{Kind, Reading, Side};
+use crate::cluster::fleet::missing_name;
 use crate::cluster::verdict::{Finding, Grade, Identity, NicVerdict, Part, RailSummary, Verdict};
 use crate::fabric::graph::End;
 use crate::statistics::median;
@@ -44,7 +45,7 @@ pub fn finding(graded: &Graded, cabling: &Cabling, fault: &Fault) -> Finding {
     let (nic, pci) = match fault.place {
         Place::Nic(nic) => (Some(graded.fleet.nics[nic].id.nic.clone()), graded.fleet.nics[nic].pci.clone()),
         Place::Host(_) => (None, None),
-        Place::InHost(_) => (gone.map(|then| then.nic.clone()), gone.and_then(|then| then.pci.clone())),
+        Place::InHost(host) => (gone.map(|then| name_of_gone(graded, host, then)), gone.and_then(|then| then.pci.clone())),
         Place::Fabric { rail, .. } => (rail.map(|rail| graded.fleet.rails[rail].name.clone()), None),
     };
     Finding {
@@ -90,6 +91,12 @@ fn gpu_of(graded: &Graded, fault: &Fault) -> Option<String> {
         }
         _ => None,
     }
+}
+
+/// The kernel may have given its name to the next NIC.
+fn name_of_gone(graded: &Graded, host: usize, then: &NicVerdict) -> String {
+    let is_taken = graded.fleet.nics[graded.fleet.by_host[host].clone()].iter().any(|nic| nic.id.nic == then.nic);
+    if is_taken { missing_name(&then.nic) } else { then.nic.clone() }
 }
 
 fn identity(graded: &Graded, fault: &Fault, gpu: Option<&String>) -> Identity {

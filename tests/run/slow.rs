@@ -1,0 +1,76 @@
+//! `--interval`: live lines, the series, and its dips.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::{Lab, Running, eventually, json_file, number, verified_rows};
+
+fn series(row: &Value) -> Vec<f64> {
+    row["series"].as_array().unwrap().iter().map(|point| number(point, "/gbps")).collect()
+}
+
+#[test]
+fn the_series_has_a_line_and_a_point_for_each_interval_and_adds_up_to_its_row() {
+    for (nic, flags) in [("gbps=100", "--threads 2"), ("nics=2 gbps=100 nap=500", "--nic all"), ("", "--transport tcp")]
+    {
+        let lab = Lab::new();
+        let ran = lab.run(
+            nic,
+            &format!("loopback --interval 100ms --duration 600ms --size 1M {flags} --format json --out a.html"),
+        );
+        let result = ran.json();
+        let row = &verified_rows(&result)[0];
+        let series = series(row);
+        assert!(series.len() >= 5 && row["series"][0]["time"].as_str() >= row["started"].as_str(), "{row}");
+        assert_eq!(ran.stderr.lines().filter(|line| line.contains("  write 1M ")).count(), series.len());
+        let mean = series.iter().sum::<f64>() / series.len() as f64;
+        assert!((mean / number(row, "/gbps") - 1.0).abs() < 0.15, "{row}");
+        assert!(fs::read_to_string(lab.path("a.html")).unwrap().contains("Bandwidth over time"));
+    }
+}
+
+#[test]
+fn a_dip_has_the_counters_that_rose_with_it_and_is_on_disk_before_the_run_ends() {
+    let lab = Lab::new();
+    let counters = lab.path("sys/class/infiniband/model_0/ports/1/counters");
+    let count = |name: &str, value: &str| fs::write(counters.join(name), value).unwrap();
+    fs::create_dir_all(&counters).unwrap();
+    count("symbol_error", "0");
+    count("port_rcv_errors", "0");
+    // At 100 Gb/s the link stops after three seconds.
+    let flags = "loopback --size 1M --interval 100ms --min-dip 50ms --duration 1h --out so-far.json";
+    let mut running = Running::start(&mut lab.command("gbps=100 stall=600000 stall_at=36000", flags));
+    running.wait_for("  write 1M ");
+    count("port_rcv_errors", "2");
+    let stopped = running.wait_for(" 0.00 Gb/s");
+    count("symbol_error", "7");
+    let is_the_stop = |dip: &&Value| number(dip, "/gbps") < 30.0;
+    let dip = eventually("the dip to be saved", || {
+        json_file(lab.path("so-far.json"))["results"][0]["dips"].as_array()?.iter().find(is_the_stop).cloned()
+    });
+    drop(running);
+    assert!(
+        dip["started"].as_str().unwrap() <= stopped.as_str() && (0.4..0.9).contains(&number(&dip, "/seconds")),
+        "{dip}"
+    );
+    assert_eq!(dip["counters"], serde_json::json!([{"name": "symbol_error", "class": "link", "by": 7}]));
+    lab.run_without_nic("report so-far.json").exits(3).says("symbol_error +7").says("saved while the run went on");
+}
+
+#[test]
+fn a_link_that_dies_keeps_its_series() {
+    let flags = "loopback --size 1M --interval 100ms --duration 1h --timeout 1s --format json";
+    let result = Lab::new().run("gbps=100 stall=99000000 stall_at=6000", flags).exits(3).json();
+    let row = &result["results"][0];
+    assert!(row["cut_short"] == true && series(row)[0] > 0.0 && series(row).last() == Some(&0.0), "{row}");
+    assert_eq!(row["dips"].as_array().unwrap().last().unwrap()["lasted_to_the_end"], true);
+}
+
+#[test]
+fn an_interval_that_would_cover_nothing_is_refused() {
+    for flags in ["--test lat", "--verify every", "--duration 50ms", "--qp-type uc"] {
+        Lab::new().run("", &format!("loopback --interval 100ms {flags}")).exits(2).says("--interval");
+    }
+    Lab::new().run_without_nic("accept --hosts n1 --interval 1s").exits(2).says("--soak");
+}

@@ -105,7 +105,8 @@ impl DipFinder {
     }
 
     fn compare_the_first(&mut self) -> Vec<Dip> {
-        self.usual.extend(quantile(self.first.iter().map(|point| point.gbps), FIRST_USUAL));
+        let usual = quantile(self.first.iter().map(|point| point.gbps), FIRST_USUAL);
+        self.usual.extend(usual.into_iter().flat_map(|gbps| [gbps; USUAL_OF]));
         std::mem::take(&mut self.first).into_iter().filter_map(|point| self.compare(point)).collect()
     }
 
@@ -167,8 +168,13 @@ mod tests {
     }
 
     #[test]
-    fn noise_a_steadily_slow_link_and_a_thread_that_was_held_up_make_no_dip() {
-        for runs in [&[(1, 400.0), (1, 370.0)].repeat(80)[..], &[(90, 40.0)], &[(60, 400.0), (5, -1.0), (9, 400.0)]] {
+    fn noise_a_first_burst_a_steadily_slow_link_and_a_thread_that_was_held_up_make_no_dip() {
+        for runs in [
+            &[(1, 400.0), (1, 370.0)].repeat(80)[..],
+            &[(1, 600.0), (90, 400.0)],
+            &[(90, 40.0)],
+            &[(60, 400.0), (5, -1.0), (9, 400.0)],
+        ] {
             assert_eq!(dips(runs), (vec![], 0));
         }
     }

@@ -26,7 +26,11 @@ fn the_readmes_commands_run() {
         let arguments =
             arguments.replace("node2", &format!("127.0.0.1 --port {port}")).replace("--min-gbps 360", "--min-gbps 1");
         let here = "'127.0.0.[1-2]' --launch 'env HOST={host} sh -c' --duration 50ms --test bw";
-        let limits = if arguments.starts_with("accept") { "--fail-percent 0 --warn-percent 0" } else { "" };
+        let limits = match arguments.split(' ').next() {
+            Some("accept") if arguments.contains("--baseline") => "--fail-percent 0 --warn-percent 0 --max-drop 100",
+            Some("accept") => "--fail-percent 0 --warn-percent 0",
+            _ => "",
+        };
         let ran = lab.run("", &arguments.replace("'gpu[001-128]'", &format!("{here} {limits}")));
         // An ordinary user's limit on locked memory rightly fails that one check.
         let only_memlock_fails = ran.stdout.contains("fail    memlock") && ran.stdout.contains("checks: 1 fail,");

@@ -40,10 +40,7 @@ pub struct LaunchFlags {
 impl LaunchFlags {
     /// Those that a retest needs to reach the same hosts.
     pub fn words(&self) -> Vec<String> {
-        let launch = self.launch.as_ref().map(|launcher| match launcher {
-            Launcher::Command(words) => shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default(),
-            launcher => launcher.to_string(),
-        });
+        let launch = self.launch.as_ref().map(Launcher::to_string);
         let flags = [("--launch", launch), ("--binary", self.binary.clone()), ("--interface", self.interface.clone())];
         let given = flags.into_iter().filter_map(|(flag, value)| Some([flag.into(), value?])).flatten();
         given.chain(self.copy_binary.then(|| "--copy-binary".into())).collect()

@@ -45,7 +45,9 @@ pub fn finding(graded: &Graded, cabling: &Cabling, fault: &Fault) -> Finding {
     let (nic, pci) = match fault.place {
         Place::Nic(nic) => (Some(graded.fleet.nics[nic].id.nic.clone()), graded.fleet.nics[nic].pci.clone()),
         Place::Host(_) => (None, None),
-        Place::InHost(host) => (gone.map(|then| name_of_gone(graded, host, then)), gone.and_then(|then| then.pci.clone())),
+        Place::InHost(host) => {
+            (gone.map(|then| name_of_gone(graded, host, then)), gone.and_then(|then| then.pci.clone()))
+        }
         Place::Fabric { rail, .. } => (rail.map(|rail| graded.fleet.rails[rail].name.clone()), None),
     };
     Finding {

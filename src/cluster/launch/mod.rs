@@ -22,8 +22,8 @@ pub enum Launcher {
     Ssh,
     /// One step for all hosts.
     Slurm,
-    /// The words of a command that takes the remote command as ssh does.
-    Command(Vec<String>),
+    /// A command that takes the remote command as ssh does, as it was typed and in words.
+    Command(String, Vec<String>),
     /// This very program, on this machine.
     Here,
 }
@@ -80,7 +80,7 @@ impl Launch {
         }
         let connect_timeout = format!("ConnectTimeout={}", self.timeout.as_secs().max(1));
         let words: Vec<String> = match &self.launcher {
-            Launcher::Command(words) => words.iter().map(|word| word.replace("{host}", host)).collect(),
+            Launcher::Command(_, words) => words.iter().map(|word| word.replace("{host}", host)).collect(),
             _ => ["ssh", "-T", "-o", "BatchMode=yes", "-o", &connect_timeout, "--", host].map(String::from).into(),
         };
         let mut command = Command::new(&words[0]);
@@ -97,7 +97,9 @@ impl FromStr for Launcher {
             ("ssh", _) => Ok(Launcher::Ssh),
             ("slurm" | "srun", _) => Ok(Launcher::Slurm),
             (_, None) => Err("its quotes do not match".into()),
-            (_, Some(words)) if words.iter().any(|word| word.contains("{host}")) => Ok(Launcher::Command(words)),
+            (_, Some(words)) if words.iter().any(|word| word.contains("{host}")) => {
+                Ok(Launcher::Command(text.into(), words))
+            }
             _ => Err("give ssh, slurm, or a command with {host} in it, as in 'ssh -p 2222 {host}'".into()),
         }
     }
@@ -108,7 +110,7 @@ impl fmt::Display for Launcher {
         match self {
             Launcher::Ssh => f.write_str("ssh"),
             Launcher::Slurm => f.write_str("slurm"),
-            Launcher::Command(words) => f.write_str(&words.join(" ")),
+            Launcher::Command(text, _) => f.write_str(text),
             Launcher::Here => f.write_str("no launcher"),
         }
     }

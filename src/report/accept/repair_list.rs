@@ -171,19 +171,14 @@ fn partners(result: &Acceptance) -> HashMap<&str, BTreeSet<&str>> {
 /// A failure clears only with the partners that showed it, so the command names them too.
 fn retest(result: &Acceptance, finding: &Finding, partners: &HashMap<&str, BTreeSet<&str>>) -> String {
     let mut words = vec!["rdma-gpu-bench".to_owned()];
-    if result.evidence.settings.is_a_check {
-        words.push("check".into());
-        words.extend(result.retest_words.iter().cloned());
-    } else {
-        words.extend(["accept".into(), "--retest".into()]);
-        words.extend(result.retest_words.iter().cloned());
-        let host = finding.host.as_deref();
-        let others = host.map(|host| &partners[host]).filter(|others| (1..MOST_HOSTS_NAMED).contains(&others.len()));
-        words.extend(
-            others
-                .into_iter()
-                .flat_map(|others| ["--hosts".into(), compress(host.into_iter().chain(others.iter().copied()))]),
-        );
+    let command: &[&str] = if result.evidence.settings.is_a_check { &["check"] } else { &["accept", "--retest"] };
+    words.extend(command.iter().map(|word| word.to_string()).chain(result.retest_words.iter().cloned()));
+    let host = finding.host.as_deref();
+    let others = host.map(|host| &partners[host]).filter(|others| (1..MOST_HOSTS_NAMED).contains(&others.len()));
+    if let Some(others) = others {
+        let mut hosts = Vec::from_iter(others.iter().copied().chain(host));
+        hosts.sort_by_cached_key(|host| natural_key(host));
+        words.extend(["--hosts".into(), compress(hosts)]);
     }
     shlex::Quoter::new().allow_nul(true).join(words.iter().map(String::as_str)).expect("only a NUL could be refused")
 }

@@ -10,6 +10,9 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, getpid, getppid, setsid};
 
+/// How the error of [`run_tool`] ends for a program that is not there.
+pub const NOT_INSTALLED: &str = "is not installed";
+
 /// This very program, even if an upgrade has replaced its file.
 pub fn own_binary() -> Command {
     let mut command = Command::new("/proc/self/exe");
@@ -63,7 +66,7 @@ pub fn run_tool(program: &str, arguments: &[&str], timeout: Duration) -> Result<
         .env("PATH", format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or("/usr/bin:/bin".into())));
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let failed = |error: std::io::Error| match error.kind() {
-        std::io::ErrorKind::NotFound => format!("{program} is not installed"),
+        std::io::ErrorKind::NotFound => format!("{program} {NOT_INSTALLED}"),
         _ => format!("cannot run {program}: {error}"),
     };
     let child = end_with_parent(without_terminal(&mut command), Signal::SIGKILL).spawn().map_err(failed)?;

@@ -127,7 +127,10 @@ impl Settings {
     /// These, but with all that shapes a flow's figures taken from `other`.
     pub fn with_flows_of(&self, other: &Self) -> Self {
         let Self { memory, size, depth, qps, tclass, sl, .. } = *other;
-        let traffic = Traffic { min_dip_seconds: self.traffic.min_dip_seconds, ..other.traffic.clone() };
+        // Only a check of every message takes time from the flow.
+        let is_timed = [self, other].iter().any(|it| it.traffic.verify == Some(Verify::Every));
+        let verify = if is_timed { other.traffic.verify } else { self.traffic.verify };
+        let traffic = Traffic { min_dip_seconds: self.traffic.min_dip_seconds, verify, ..other.traffic.clone() };
         Self { memory, size, depth, qps, tclass, sl, traffic, ..self.clone() }
     }
 

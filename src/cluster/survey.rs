@@ -56,8 +56,10 @@ pub struct SurveyedGpu {
 words! {
     /// Why `check` leaves a NIC and its GPUs alone.
     InUse {
-        /// A job holds memory on one of its GPUs.
+        /// A job holds memory on one of its GPUs, or on one behind the same switch.
         Gpu,
+        /// `nvidia-smi` would not say whether one does.
+        Unknown,
         /// Its port carries traffic.
         Traffic,
     }
@@ -136,10 +138,12 @@ impl Survey {
         self.ports.iter().any(|port| port.link.left_out == Some(LeftOut::NotPassedIn))
     }
 
-    /// Listed by their runtime or not, as long as they answer on the bus.
+    /// Listed by their runtime or not, as long as they answer on the bus. A runtime may list each partition of a card.
     pub fn gpus_present(&self) -> usize {
-        let answering = self.gpus.iter().filter(|gpu| !gpu.is_off_the_bus).count();
-        if answering < self.gpus.len() { answering } else { answering.max(self.accelerators.unwrap_or(0)) }
+        match &self.gpus[..] {
+            [] => self.accelerators.unwrap_or(0),
+            gpus => gpus.iter().filter(|gpu| !gpu.is_off_the_bus).count(),
+        }
     }
 }
 
@@ -169,6 +173,12 @@ impl SurveyedPort {
             Kind::Host => &self.host_route,
             _ => self.gpus.get(gpu).map_or(&[], |gpu| &gpu.route),
         }
+    }
+
+    /// What the narrowest link of that route carries, of those that can be believed at a port of this rate.
+    pub fn narrowest_gbps(&self, memory: Kind, gpu: usize, rate_gbps: Option<f64>) -> f64 {
+        let believed = self.route(memory, gpu).iter().filter(|link| link.is_believed(rate_gbps));
+        believed.map(|link| link.gbps).fold(f64::INFINITY, f64::min)
     }
 
     /// It has a GPU of its own, and cannot use it.

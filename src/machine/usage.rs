@@ -10,7 +10,7 @@ use super::port::Port;
 use super::sysfs::{Folder, Sysfs};
 use super::{Gpu, Machine};
 use crate::plan::units::{gbps, parse_pci};
-use crate::process::run_tool;
+use crate::process::{NOT_INSTALLED, run_tool};
 
 /// Monitoring daemons hold a few MiB, and the smallest context more than this.
 const LEAST_USE_BYTES: u64 = 128 << 20;
@@ -21,24 +21,28 @@ const NVIDIA_SMI_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GpuState {
-    pub is_in_use: bool,
+    /// `None` where the vendor's tool is there and will not say.
+    pub is_in_use: Option<bool>,
     pub serial: Option<String>,
 }
 
-/// By PCI address. A GPU of which nothing can be learned counts as idle.
+/// By PCI address. Without `nvidia-smi`, a GPU of NVIDIA's counts as idle.
 pub fn of_gpus(machine: &Machine) -> HashMap<String, GpuState> {
     let has = |kind| machine.gpus.iter().any(|gpu| gpu.kind == kind);
     let query = ["--query-gpu=pci.bus_id,memory.used,serial", "--format=csv,noheader,nounits"];
-    let smi = has(Kind::Cuda).then(|| run_tool("nvidia-smi", &query, NVIDIA_SMI_TIMEOUT).ok()).flatten();
+    let smi = has(Kind::Cuda).then(|| run_tool("nvidia-smi", &query, NVIDIA_SMI_TIMEOUT));
     let mlus_are_open = has(Kind::Mlu) && others_hold("/dev/cambricon_dev");
     let state = |gpu: &Gpu| match gpu.kind {
-        Kind::Cuda => smi.as_ref().and_then(|smi| by_nvidia_smi(&smi.output, &gpu.pci)).unwrap_or_default(),
+        Kind::Cuda => match &smi {
+            Some(Ok(smi)) => by_nvidia_smi(&smi.output, &gpu.pci).unwrap_or_default(),
+            Some(Err(why)) if !why.ends_with(NOT_INSTALLED) => GpuState::default(),
+            _ => GpuState { is_in_use: Some(false), serial: None },
+        },
         kind => GpuState {
-            is_in_use: if kind == Kind::Mlu {
-                mlus_are_open
-            } else {
-                kfd_bytes(&machine.sysfs, &gpu.pci) >= LEAST_USE_BYTES
-            },
+            is_in_use: Some(match kind {
+                Kind::Mlu => mlus_are_open,
+                _ => kfd_bytes(&machine.sysfs, &gpu.pci) >= LEAST_USE_BYTES,
+            }),
             serial: gpu.function.as_ref().and_then(|function| function.serial()),
         },
     };
@@ -50,7 +54,7 @@ fn by_nvidia_smi(output: &str, pci: &str) -> Option<GpuState> {
     output.lines().find_map(|line| {
         let [address, used, serial] = Vec::from_iter(line.split(',').map(str::trim)).try_into().ok()?;
         (parse_pci(address).ok()? == pci).then(|| GpuState {
-            is_in_use: used.parse().is_ok_and(|mebibytes: u64| mebibytes >= LEAST_USE_BYTES >> 20),
+            is_in_use: used.parse().ok().map(|mebibytes: u64| mebibytes >= LEAST_USE_BYTES >> 20),
             serial: Some(serial.to_owned()).filter(|serial| !serial.starts_with('[')),
         })
     })
@@ -117,7 +121,7 @@ mod tests {
         let state = |is_in_use, serial: Option<&str>| Some(GpuState { is_in_use, serial: serial.map(String::from) });
         assert_eq!(
             ["0000:1a:00.0", "0001:1a:00.0", "0000:2a:00.0", "0000:3a:00.0"].map(|pci| by_nvidia_smi(output, pci)),
-            [state(false, Some("1650001")), state(true, None), state(false, None), None]
+            [state(Some(false), Some("1650001")), state(Some(true), None), state(None, None), None]
         );
     }
 

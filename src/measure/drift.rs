@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::result::RunResult;
 use super::row::{Figures, Row};
 use crate::failure::fail;
-use crate::plan::Post;
 use crate::plan::units::{show_number, show_size};
+use crate::plan::{Post, Verify};
 
 /// Gives a violation to each row that has fallen by more than `max_drop` percent, and warns of rows without a like.
 pub fn compare(run: &mut RunResult, baseline: &RunResult, max_drop: f64) -> Result<()> {
@@ -56,7 +56,9 @@ fn is_like(row: &Row, earlier: &Row) -> bool {
             it.post.unwrap_or(Post::Verbs),
             it.events.unwrap_or(false),
         );
-        (row.op, row.test(), row.size, it.bidir, it.rate_gbps, it.verify, it.traffic_class.unwrap_or(0), queues)
+        let posts = (it.batch, it.signal_every, it.inline, it.span);
+        let checks_all = it.verify == Some(Verify::Every);
+        (row.op, row.test(), row.size, it.bidir, it.rate_gbps, checks_all, it.traffic_class.unwrap_or(0), queues, posts)
     };
     shape(row) == shape(earlier)
 }

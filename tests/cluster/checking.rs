@@ -127,6 +127,29 @@ fn a_gpu_in_use_gets_no_allocation_and_its_nic_only_a_few_bytes() {
         [(Some("host"), None, Some(true))]
     );
     found(&tree, "1.slot=0", "", 1, &["fail NODE model_1 slot"]);
+    let both = ["untested NODE - undetermined"];
+    assert!(found(&tree, "vendor=713 0.slot=20", "", 3, &both).to_string().contains("slow beside a job"));
+    found(&tree, "0.corrupt=9", "", 1, &["fail NODE model_0 slot", "untested NODE model_1 undetermined"]);
+
+    write_script(
+        &tree.0,
+        "nvidia-smi",
+        "echo '00000000:1A:00.0, 4, 1'; echo '00000000:2A:00.0, [Insufficient Permissions], 2'",
+    );
+    let result = found(&tree, "", "", 3, &["untested NODE model_1 undetermined"]);
+    assert!(result["reason"].as_str().unwrap().contains("nvidia-smi does not say"));
+}
+
+#[test]
+fn a_like_card_in_a_slot_that_is_made_narrower_is_sound_at_that_slots_rate() {
+    let tree = node();
+    tree.nic("37:01.0/3b:00.0", 0, "model_2", 400);
+    let nics = "nics=3 vendor=713 2.slot=60";
+    found(&tree, nics, "--mem host", 1, &["fail NODE model_2 slot"]);
+    for file in ["current_link_width", "max_link_width"] {
+        ["37:01.0", "3b:00.0"].iter().for_each(|function| tree.set(function, file, "2"));
+    }
+    found(&tree, nics, "--mem host", 0, &[]);
 }
 
 #[test]
@@ -135,9 +158,12 @@ fn a_nic_that_carries_traffic_is_not_judged_by_its_rate() {
     tree.port("model_1", "counters/port_xmit_data", "0");
     tree.port("model_1", "counters/port_rcv_data", "0");
     let counter = tree.path("class/infiniband/model_1/ports/1/counters/port_xmit_data");
-    write_script(&tree.0, "nvidia-smi", &format!("echo 99000000000 >'{}'", counter.display()));
+    let idle = "echo '00000000:1A:00.0, 4, 1'; echo '00000000:2A:00.0, 4, 2'";
+    write_script(&tree.0, "nvidia-smi", &format!("{idle}; echo 99000000000 >'{}'", counter.display()));
     let result = found(&tree, "1.slot=20", "", 3, &["untested NODE model_1 undetermined"]);
     assert!(result["reason"].as_str().unwrap().contains("carries traffic"));
+    tree.port("model_1", "counters/port_xmit_data", "0");
+    found(&tree, "vendor=713 0.slot=20", "", 1, &["fail NODE model_0 slot", "untested NODE model_1 undetermined"]);
 }
 
 #[test]
@@ -179,14 +205,10 @@ fn slurm_drains_a_bad_node_with_the_checks_line_and_leaves_the_others() {
             in_project("packaging/slurm-check").display()
         ),
     );
-    fs::write(
-        lab.path("settings"),
-        format!("PATH={folder}:$PATH CHECK_FLAGS=(--duration 20ms --fail-percent 0 --warn-percent 0)"),
-    )
-    .unwrap();
+    fs::write(lab.path("settings"), "CHECK_FLAGS=(--duration 20ms --fail-percent 0 --warn-percent 0)\n").unwrap();
     let slurm = |conf: &str, nodes: usize, script: &str| {
         let script = format!(
-            "(export RDMA_GPU_BENCH_CHECK_SETTINGS=$PWD/settings; declare -px PATH LD_LIBRARY_PATH SLURM_CONF RDMA_GPU_BENCH_CHECK_SETTINGS) >environment.new\n{script}\nsinfo -hN -o '%N %E'"
+            "echo \"PATH='$PWD:$PATH'\" >>settings\n(export RDMA_GPU_BENCH_CHECK_SETTINGS=$PWD/settings; declare -px LD_LIBRARY_PATH SLURM_CONF RDMA_GPU_BENCH_CHECK_SETTINGS) >environment.new\n{script}\nsinfo -hN -o '%N %E'"
         );
         let mut command =
             lab.program(None, in_project("tests/lab/slurm").to_str().unwrap(), &format!("{nodes} bash -c"));

@@ -218,6 +218,33 @@ fn a_nic_on_another_port_warns_and_a_cable_that_is_gone_fails() {
     let result = then.accept();
     assert_eq!(findings(&result), ["fail - - fabric down"]);
     assert_eq!(then.tree.as_ref().unwrap().named_by(&result.findings[0]), [5]);
+    assert_eq!(findings(&cluster(Fabric::InfiniBand, TWO_TIERS, 1, &[]).retest(&result, &EVERYTHING)), NOTHING);
+    assert_eq!(findings(&then.retest(&result, &EVERYTHING)), ["fail - - fabric down"]);
+    then.discovery.is_off = true;
+    assert_eq!(then.retest(&result, &EVERYTHING).verdict, Verdict::Fail);
+}
+
+#[test]
+fn a_gpu_of_another_kind_and_a_cards_partitions_are_no_change() {
+    let mut cluster = signed_off(0.0);
+    let baseline = cluster.baseline.as_mut().unwrap();
+    let host = &mut baseline.hosts[2];
+    host.gpus.push(SurveyedGpu { kind: Kind::Cuda, pci: "0000:03:00.0".into(), serial: None, ..host.gpus[0].clone() });
+    host.gpu_count += 1;
+    assert_eq!(findings(&cluster.accept()), NOTHING);
+    assert_eq!(findings(&after(|_, survey| survey.accelerators = Some(16))), NOTHING);
+
+    // The first release counted what the runtime lists.
+    cluster
+        .baseline
+        .iter_mut()
+        .flat_map(|it| &mut it.hosts)
+        .for_each(|host| (host.gpus, host.gpu_count) = (Vec::new(), 16));
+    cluster.survey = Box::new(|host, survey| {
+        identify(host, survey);
+        survey.accelerators = Some(16);
+    });
+    assert_eq!(findings(&cluster.accept()), NOTHING);
 }
 
 #[test]

@@ -29,7 +29,7 @@ pub fn survey(scope: SurveyScope, pairs: &PairMap) -> Result<(Survey, Kind)> {
     let inventory = Inventory::of(&probe);
     let traffic = scope.is_of_a_check.then(|| TrafficWatch::start(&probe.machine));
     let states = usage::of_gpus(&probe.machine);
-    let in_use: Vec<&String> = states.iter().filter(|(_, state)| state.is_in_use).map(|(pci, _)| pci).collect();
+    let in_use = Vec::from_iter(states.iter().filter(|(_, state)| state.is_in_use == Some(true)).map(|(pci, _)| pci));
     let proof = if scope.is_of_a_check { GpuProof::Loopbacks { in_use: &in_use } } else { GpuProof::Doctor };
     let (diagnosis, readings) = diagnose(&probe, &[], pairs, Some(scope.traffic_class.unwrap_or(0)), proof);
 
@@ -40,9 +40,13 @@ pub fn survey(scope: SurveyScope, pairs: &PairMap) -> Result<(Survey, Kind)> {
     if let Some(traffic) = traffic {
         for (surveyed, (nic, port)) in ports.iter_mut().zip(probe.machine.ports()) {
             let paired = probe.pairs.iter().filter(|pair| pair.nic == nic.name).map(|pair| &pair.gpu);
-            let has_a_job = paired.chain(surveyed.gpus.iter().map(|gpu| &gpu.pci)).any(|gpu| in_use.contains(&gpu));
+            let own = || surveyed.gpus.iter().map(|gpu| &gpu.pci);
+            let has_a_job = paired.chain(own()).any(|gpu| in_use.contains(&gpu))
+                || in_use.iter().any(|gpu| probe.machine.distance(gpu, &nic.name) == Distance::Switch);
+            let may_have_one = own().any(|gpu| states.get(gpu).is_some_and(|state| state.is_in_use.is_none()));
             surveyed.in_use = has_a_job
                 .then_some(InUse::Gpu)
+                .or(may_have_one.then_some(InUse::Unknown))
                 .or_else(|| traffic.has_seen_traffic(nic, port).then_some(InUse::Traffic));
         }
     }

@@ -34,11 +34,7 @@ fn of_rail(fleet: &Fleet, evidence: &Evidence, rail: &Rail, best_measured: f64) 
     let mtu = evidence.settings.traffic.mtu.or(rail.mtu).unwrap_or(LARGEST_MTU);
     let port_gbps = rail.rate_gbps.map(|rate| payload_gbps(rate, rail.link_layer.unwrap_or(LinkLayer::Unknown), mtu));
     let ports = rail.nics.iter().filter_map(|nic| fleet.nics[*nic].port.as_ref());
-    let narrowest = ports.map(|port| {
-        let route = port.route(evidence.settings.memory, 0).iter();
-        let believed = route.filter(|link| link.is_believed(rail.rate_gbps));
-        believed.map(|link| link.gbps).fold(f64::INFINITY, f64::min)
-    });
+    let narrowest = ports.map(|port| port.narrowest_gbps(evidence.settings.memory, 0, rail.rate_gbps));
     // A measurement outranks what a link says of itself.
     let pcie_gbps = best_of_like(narrowest).filter(|gbps| *gbps >= best_measured).map(|gbps| gbps * PCIE_PAYLOAD_SHARE);
     Expected { port_gbps, pcie_gbps: pcie_gbps.filter(|pcie| port_gbps.is_some_and(|port| *pcie < port)) }

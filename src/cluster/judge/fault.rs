@@ -280,10 +280,15 @@ pub enum RailClue {
 pub enum Gap<'a> {
     RunEndedEarly,
     InUse(InUse),
+    /// Its loopback was slow, and a job may be the cause.
+    BesideAJob,
     Error(&'a str),
     NoGoodPartner,
     SoakCouldNotRun(&'a str),
-    BrokeOff { measurements: usize, error: Option<&'a str> },
+    BrokeOff {
+        measurements: usize,
+        error: Option<&'a str>,
+    },
 }
 
 impl Place {
@@ -457,7 +462,12 @@ impl<'a> Fault<'a> {
 
     /// It follows from the limits or the baseline, so that a retest finds it again for as long as it holds.
     pub fn is_judged_anew(&self) -> bool {
-        matches!(self.first().detail, Detail::Drift(_)) || matches!(self.place, Place::InHost(_))
+        match self.first().detail {
+            // A retest may not see the switches, or run no flow between them.
+            Detail::Drift(Drift::Recabled(_) | Drift::LinksSlower { .. }) => false,
+            Detail::Drift(_) => true,
+            _ => matches!(self.place, Place::InHost(_)),
+        }
     }
 
     /// The measurement that stands for it, if one does.

@@ -28,8 +28,9 @@ use crate::statistics::{distinct, median};
 pub trait Measurements<'g, 'a: 'g>: Iterator<Item = &'g GradedMeasurement<'a>> + Clone {}
 impl<'g, 'a: 'g, I: Iterator<Item = &'g GradedMeasurement<'a>> + Clone> Measurements<'g, 'a> for I {}
 
-/// What makes loopbacks alike across rails: the card, its rate's bits, and how far its GPU is, if it goes through one.
-type LoopbackKind<'a> = (Option<&'a String>, Option<u64>, Option<Distance>);
+/// What makes loopbacks alike across rails: the card, its rate's bits, how far its GPU is, if it goes through one, and in
+/// a check the bits of its narrowest link's rate. One node cannot tell a narrow slot from the one that the card is meant for.
+type LoopbackKind<'a> = (Option<&'a String>, Option<u64>, Option<Distance>, Option<u64>);
 
 pub struct Graded<'a> {
     pub fleet: &'a Fleet,
@@ -134,7 +135,15 @@ impl<'a> Graded<'a> {
             nic.port.as_ref().and_then(|port| port.model().0),
             rate,
             Some(distance).filter(|_| loopback.memory != Kind::Host),
+            self.evidence.settings.is_a_check.then(|| self.narrowest_gbps(loopback).to_bits()),
         )
+    }
+
+    /// What the narrowest PCIe link on a loopback's way is made for.
+    pub fn narrowest_gbps(&self, loopback: &Flow) -> f64 {
+        let nic = &self.fleet.nics[loopback.from];
+        let rate = self.fleet.rails[nic.rail].rate_gbps;
+        nic.port.as_ref().map_or(f64::INFINITY, |port| port.narrowest_gbps(loopback.memory, loopback.gpu, rate))
     }
 
     pub fn expected_gbps(&self, rail: usize) -> Option<f64> {

@@ -166,6 +166,7 @@ impl<'a> Analysis<'a> {
         unconfirmed::withdraw(&analysis.graded, &mut analysis.faults);
         analysis.apply(if is_a_check { &[] } else { ON_THE_FABRIC });
         analysis.apply(AGAINST_THE_BASELINE);
+        node::withdraw_beside_a_job(&analysis.graded, &mut analysis.faults);
         let mut notes = notes::of_measurements(&analysis.graded, &analysis.faults);
         merge::merge(&analysis.graded, &mut analysis.faults);
         analysis.apply(AFTER_MERGING);

@@ -8,6 +8,7 @@ use super::inventory::absence;
 use super::leaves;
 use super::paths::is_bad_path;
 use super::unexplained::is_unexplained;
+use crate::cluster::drift;
 use crate::cluster::evidence::{Measurement, OpenFinding, Side, Stage};
 use crate::cluster::fabric_record::FabricRecord;
 use crate::cluster::judge::coverage::is_clear;
@@ -108,11 +109,14 @@ fn standing(graded: &Graded, failed: &[Vec<&Fault>], open: &OpenFinding, nics: &
         let lacks_counters = open.needs_counters && !graded.evidence.fabric.as_ref().is_some_and(was_read);
         let lacks_its_port =
             open.finding.cause == Some(Cause::Miswired) && nics.iter().any(|nic| graded.wiring.switch(*nic).is_none());
+        let lacks_links = open.finding.host.is_none()
+            && open.finding.cause == Some(Cause::Changed)
+            && drift::link_gbps(graded.evidence).is_none();
         let lacks_an_incast = || {
             let receivers = incast::receivers(graded);
             nics.iter().any(|nic| !receivers.contains(nic))
         };
-        let is_unrepeated = lacks_counters || lacks_its_port || open.needs_incast && lacks_an_incast();
+        let is_unrepeated = lacks_counters || lacks_its_port || lacks_links || open.needs_incast && lacks_an_incast();
         return (hosts.any(|host| absence(host).is_some()) || is_unrepeated).then_some(Standing::NotRepeated);
     }
     let needs_load = open.finding.cause == Some(Cause::Congestion);
@@ -196,7 +200,7 @@ pub fn shown_by<'a>(graded: &Graded<'a>, faults: &Faults<'a>, fault: &Fault<'a>)
         (Detail::Link(LinkDetail::BadRoutes { .. }), _) => {
             graded.placed.unexplained(graded).filter(|flows| graded.placed.is_bad_route(flows)).flatten().collect()
         }
-        (Detail::Link(_) | Detail::Incast(_), _) => Vec::new(),
+        (Detail::Link(_) | Detail::Incast(_) | Detail::Drift(_), _) => Vec::new(),
         (Detail::ReceiversCountDamage { .. }, _) => {
             let sent = nics.iter().flat_map(|nic| graded.direction(*nic, Side::From));
             sent.filter(|measured| has_own_errors(graded, measured, measured.to)).collect()

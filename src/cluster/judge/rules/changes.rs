@@ -11,6 +11,7 @@ use crate::cluster::judge::fault::{Detail, Drift, Fault, Faults, Place};
 use crate::cluster::judge::graded::Graded;
 use crate::cluster::judge::notes::Note;
 use crate::cluster::judge::thresholds::NICS_OF_A_WHOLE;
+use crate::cluster::survey::SurveyedGpu;
 use crate::cluster::verdict::{Grade, Part};
 use crate::fabric::cabling::host_key;
 use crate::fabric::graph::End;
@@ -204,8 +205,17 @@ fn gpus<'a>(
         || graded.memory() != Kind::Host && baseline.settings.memory != Kind::Host;
     let is_counted = absence(&graded.evidence.hosts[host]).is_none()
         && (is_seen_alike || !earlier.gpus.is_empty() && !survey.gpus.is_empty());
-    let (had, has) = (earlier.gpu_count, survey.gpus_present());
-    let gone = earlier.gpus.iter().filter(|then| {
+    // A run on host memory lists the GPUs of every kind.
+    let is_meant = |gpu: &&SurveyedGpu| {
+        [graded.memory(), baseline.settings.memory].iter().all(|memory| [Kind::Host, gpu.kind].contains(memory))
+    };
+    let had = earlier.gpu_count.saturating_sub(earlier.gpus.iter().filter(|gpu| !is_meant(gpu)).count());
+    let has = match survey.accelerators {
+        // Release 0.1.0 counted what the runtime lists, which may be partitions.
+        Some(listed) if earlier.gpus.is_empty() && listed > survey.gpus.len() => listed,
+        _ => survey.gpus_present().saturating_sub(now().filter(|gpu| !is_meant(gpu)).count()),
+    };
+    let gone = earlier.gpus.iter().filter(is_meant).filter(|then| {
         !now().any(|now| {
             if then.serial.is_some() && now.serial.is_some() { now.serial == then.serial } else { now.pci == then.pci }
         })

@@ -107,12 +107,13 @@ fn flaw<'a>(graded: &Graded<'a>, flow @ &Flow { from: nic, memory, gpu, .. }: &F
 fn unmeasured<'a>(graded: &Graded<'a>, &Flow { from: nic, memory, gpu, .. }: &Flow, part: Part) -> Option<Fault<'a>> {
     let loopbacks = || graded.loopbacks_through(nic, memory, gpu);
     let last = loopbacks().last().filter(|_| loopbacks().all(GradedMeasurement::is_void))?;
-    // On a node in service, a job may hold the GPU's memory, or in exclusive mode the whole GPU.
+    // On a node in service, a job may hold the GPU's memory, or in exclusive mode the whole GPU, and a
+    // runtime may take longer to start than a check waits.
     let is_a_check = graded.evidence.settings.is_a_check;
     let (grade, part) = match (part, last.reading().code()) {
         (_, Some(Code::Memory | Code::NoDevice)) if is_a_check => (Grade::Untested, Part::Host),
         (Part::GpuPath, Some(Code::Registration)) if is_a_check => (Grade::Fail, part),
-        (Part::GpuPath, _) if graded.baseline(last).is_measured() => (Grade::Fail, part),
+        (Part::GpuPath, _) if !is_a_check && graded.baseline(last).is_measured() => (Grade::Fail, part),
         _ => (Grade::Untested, Part::Host),
     };
     Some(

@@ -4,12 +4,14 @@ use super::inventory::{absence, shortfall};
 use crate::cluster::evidence::Kind;
 use crate::cluster::judge::Analysis;
 use crate::cluster::judge::baseline::Baseline;
-use crate::cluster::judge::fault::{Detail, Fault, Faults, Gap, Sighting};
+use crate::cluster::judge::fault::{Detail, Drift, Fault, Faults, Gap, Sighting};
 use crate::cluster::judge::graded::Graded;
 use crate::cluster::judge::measurement::{GradedMeasurement, Symptom};
 use crate::cluster::judge::thresholds::LEAST_LOOPBACK_SHARE;
 use crate::cluster::schedule::{self, Flow};
-use crate::cluster::verdict::{Grade, Part};
+use crate::cluster::survey::{InUse, SurveyedPort};
+use crate::cluster::verdict::{Cause, Grade, Part};
+use crate::machine::ceiling::PCIE_PAYLOAD_SHARE;
 use crate::machine::pairing::Distance;
 
 /// A port under `--expect-gbps`, and a loopback that is far under its port although no NIC of the node is faster.
@@ -37,11 +39,10 @@ pub(in crate::cluster) fn loopbacks_to_confirm(Analysis { graded, faults }: &Ana
 
 fn far_too_slow<'a>(graded: &Graded<'a>, nic: usize) -> Option<(Flow, Sighting<'a>)> {
     let of_flow = |flow: Flow| {
-        let baseline = Baseline::for_lone_loopback(
-            graded.expected_gbps(graded.rail_of(nic))?,
-            share(graded, &flow)?,
-            graded.limits,
-        );
+        let expected = graded.expected_gbps(graded.rail_of(nic))?;
+        let expected =
+            graded.limits.expect_gbps.unwrap_or(expected.min(graded.narrowest_gbps(&flow) * PCIE_PAYLOAD_SHARE));
+        let baseline = Baseline::for_lone_loopback(expected, share(graded, &flow)?, graded.limits);
         let loopbacks = graded
             .loopbacks_through(nic, flow.memory, flow.gpu)
             .filter_map(|it| Some((it.reading().gbps?, it.measurement)));
@@ -76,4 +77,25 @@ pub fn without_a_whole_test<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec
     let is_open =
         |nic: &usize| !faults.has_failed(*nic) && absence(&graded.evidence.hosts[graded.host_of(*nic)]).is_none();
     graded.nics().filter(is_open).filter_map(of_nic).collect()
+}
+
+/// A job on any GPU takes CPUs and memory bandwidth, and traffic takes the PCIe links that its NIC shares with others.
+pub(in crate::cluster::judge) fn withdraw_beside_a_job(graded: &Graded, faults: &mut Faults) {
+    let ports = || graded.fleet.nics.iter().filter_map(|nic| nic.port.as_ref());
+    let busy = Vec::from_iter(ports().filter(|port| port.in_use.is_some()));
+    let is_of_speed = |fault: &Fault| {
+        matches!(fault.cause(), Cause::Slow | Cause::Late | Cause::Congestion)
+            || matches!(fault.detail, Detail::Drift(Drift::Slower(_)))
+    };
+    for (nic, own) in faults.by_nic.iter_mut().enumerate() {
+        let Some(port) = &graded.fleet.nics[nic].port else { continue };
+        let slows_it = |other: &&SurveyedPort| {
+            other.in_use != Some(InUse::Traffic) || other.host_route.iter().any(|link| port.host_route.contains(link))
+        };
+        if busy.iter().any(slows_it) && own.iter().any(is_of_speed) {
+            own.retain(|fault| !is_of_speed(fault));
+            own.push(Fault::of_nic(nic, Grade::Untested, Part::Undetermined, Detail::NotMeasured(Gap::BesideAJob)));
+            own.sort_by_key(|fault| std::cmp::Reverse(fault.weight()));
+        }
+    }
 }

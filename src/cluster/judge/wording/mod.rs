@@ -255,7 +255,8 @@ fn usual_action<'a>(fault: &Fault<'a>) -> &'a str {
         return action;
     }
     match (&fault.detail, fault.part) {
-        (Detail::NotMeasured(Gap::InUse(_)), _) => "Check it again when the node is idle.",
+        (Detail::NotMeasured(Gap::InUse(InUse::Unknown)), _) => "Run nvidia-smi, and read what it says of the GPU.",
+        (Detail::NotMeasured(Gap::InUse(_) | Gap::BesideAJob), _) => "Check it again when the node is idle.",
         (Detail::FailedCheck(check) | Detail::OverruledCheck(check), _) => &check.action,
         (Detail::Carried { open, .. }, _) => &open.finding.action,
         (Detail::Link(found), _) => fabric::action(found, fault.links.len()),
@@ -530,6 +531,10 @@ fn gap(gap: &Gap) -> String {
     match gap {
         Gap::RunEndedEarly => "the run ended before it was tested in full".into(),
         Gap::InUse(InUse::Gpu) => "a job is using its GPU, so only a few bytes went through it".into(),
+        Gap::InUse(InUse::Unknown) => {
+            "nvidia-smi does not say whether a job is using its GPU, so only a few bytes went through it".into()
+        }
+        Gap::BesideAJob => "its loopback was slow beside a job, which may be the cause".into(),
         Gap::InUse(InUse::Traffic) => "it carries traffic, so only a few bytes went through it".into(),
         Gap::Error(error) => format!("could not measure with another host: {error}"),
         Gap::NoGoodPartner => "no good partner on its rail to measure with".into(),

@@ -96,7 +96,7 @@ pub fn action(drift: &Drift, grade: Grade) -> Option<&'static str> {
         Drift::AllSlower { .. } => {
             "Check what changed for all of them: firmware, drivers, the BIOS, and the switches' settings."
         }
-        Drift::NicGone { .. } | Drift::GpuGone { .. } => super::FIND_IT,
+        Drift::NicGone { .. } | Drift::GpuGone { .. } => super::actions::FIND_IT,
         Drift::Recabled(_) if grade == Grade::Fail => {
             "Reseat the cable at both switches, and see that both ports are on."
         }

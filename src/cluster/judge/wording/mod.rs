@@ -1,31 +1,30 @@
 //! Every sentence of the judge: the evidence for a fault, what to do about it, and the notes.
 
+mod actions;
 mod drift;
 mod fabric;
 mod incast;
+mod remarks;
 
 use std::collections::BTreeMap;
 
+pub use actions::action;
+pub use remarks::remark;
+
 use super::baseline::{Baseline, Miss};
-use super::fault::{Absence, Basis, Clue, Detail, Fault, Gap, Place, RailClue, Shortfall, Sighting, Standing};
+use super::fault::{Absence, Clue, Detail, Fault, Gap, Place, RailClue, Shortfall, Sighting, Standing};
 use super::graded::Graded;
 use super::measurement::{Symptom, losses};
-use super::notes::Note;
 use crate::checks::Check;
-use crate::cluster::evidence::LinkLayer;
-use crate::cluster::evidence::{Failure, Kind, PortState, Side, Stage};
+use crate::cluster::evidence::{Failure, Kind, Side, Stage};
 use crate::cluster::hosts::compress;
 use crate::cluster::survey::InUse;
-use crate::cluster::verdict::{Cause, Grade, Part, Remark};
-use crate::memory::advice;
+use crate::cluster::verdict::Grade;
 use crate::plan::Op;
 use crate::plan::units::show_number;
-use crate::statistics::distinct;
-use crate::text::{count, natural_key};
+use crate::text::count;
+use actions::is_on_infiniband;
 
-const FIND_IT: &str =
-    "Look for it with lspci. If it is there, see why its driver failed; if not, reseat or replace it.";
-const RETEST: &str = "Remove the cause, then run `accept --retest` on this result.";
 const ONE_OF_TWO: &str = "it is one of these two or the path between them, and the evidence cannot tell which";
 
 pub fn evidence(graded: &Graded, fault: &Fault) -> String {
@@ -199,256 +198,6 @@ fn detail(graded: &Graded, fault: &Fault) -> String {
                 Standing::StillShort => "the measurements that showed it still fall short",
             };
             format!("found by an earlier run, and {why}: {}", open.finding.evidence)
-        }
-    }
-}
-
-pub fn action(graded: &Graded, fault: &Fault) -> String {
-    let is_of_device_memory = fault.part == Part::GpuPath && !matches!(fault.detail, Detail::Carried { .. });
-    match fault.is_damage() && is_of_device_memory {
-        true => advice::after_damage(graded.memory()).into(),
-        false => {
-            let is_incast = matches!(fault.first().detail, Detail::Incast(_));
-            let usual = if is_incast { incast::action(is_on_infiniband(graded, fault)) } else { usual_action(fault) };
-            let usual = if usual == RETEST && graded.evidence.settings.is_a_check {
-                "Remove the cause, and check again."
-            } else {
-                usual
-            };
-            action_on_efa(graded, fault).unwrap_or(usual).into()
-        }
-    }
-}
-
-fn is_on_infiniband(graded: &Graded, fault: &Fault) -> bool {
-    let rail_of = |nic: &usize| &graded.fleet.rails[graded.rail_of(*nic)];
-    fault.place.nics(graded.fleet).iter().all(|nic| rail_of(nic).link_layer == Some(LinkLayer::InfiniBand))
-}
-
-/// A tenant of AWS can reach no cable, switch or slot.
-fn action_on_efa(graded: &Graded, fault: &Fault) -> Option<&'static str> {
-    let is_on_efa = graded.fleet.rails.iter().all(|rail| rail.link_layer == Some(LinkLayer::Efa));
-    let has_own_action =
-        matches!(fault.detail, Detail::FailedCheck(_) | Detail::OverruledCheck(_) | Detail::Carried { .. });
-    match (&fault.detail, fault.part) {
-        _ if !is_on_efa || has_own_action || fault.grade == Grade::Untested || fault.is_a_change() => None,
-        (Detail::NicMissing(_), _) => {
-            Some("Launch the instance with all its EFA interfaces; it has only those that it was given.")
-        }
-        (Detail::FewerAccelerators { .. } | Detail::HiddenGpus(_), _) | (_, Part::GpuPath) => None,
-        _ if fault.cause() == Cause::Dead => Some(
-            "Check that the security group allows all traffic to and from itself, and that the instances share an \
-             availability zone; then replace the instance.",
-        ),
-        (_, Part::Fabric) => Some("Check that the instances share a cluster placement group; then report them to AWS."),
-        _ => Some("Stop and start the instance, or replace it, so that it gets other hardware; and report it to AWS."),
-    }
-}
-
-fn usual_action<'a>(fault: &Fault<'a>) -> &'a str {
-    const SHARED_UPLINK: &str =
-        "Check what its NICs share: the uplinks of its PCIe switches, its memory population and its NUMA settings.";
-    const WATCH_IT: &str = "Read the switch port's counters, and run a long --soak on this host and a few others.";
-    if let Detail::Drift(found) = &fault.detail
-        && let Some(action) = drift::action(found, fault.grade)
-    {
-        return action;
-    }
-    match (&fault.detail, fault.part) {
-        (Detail::NotMeasured(Gap::InUse(InUse::Unknown)), _) => "Run nvidia-smi, and read what it says of the GPU.",
-        (Detail::NotMeasured(Gap::InUse(_) | Gap::BesideAJob), _) => "Check it again when the node is idle.",
-        (Detail::FailedCheck(check) | Detail::OverruledCheck(check), _) => &check.action,
-        (Detail::Carried { open, .. }, _) => &open.finding.action,
-        (Detail::Link(found), _) => fabric::action(found, fault.links.len()),
-        (Detail::RailDownEverywhere, _) => {
-            "Check the rail's switches. If the port is unused, leave it out with --exclude-nic."
-        }
-        (Detail::HiddenGpus(_), _) => {
-            "Give the job every GPU of the node, and unset the variables that hide devices; else see the kernel's log."
-        }
-        (Detail::AlikeEverywhere(_), _) => {
-            "Check what the hosts share: ACS, the IOMMU and the peer-memory module. Run `doctor` as root on one of them."
-        }
-        (Detail::RailMissesLimit { clue: RailClue::UnseenUplinks { .. }, .. }, _) => {
-            "Test the path that jobs use, with --mem cuda or --mem rocm."
-        }
-        _ if fault.grade == Grade::Untested => RETEST,
-        (Detail::FewerAccelerators { .. }, _) => {
-            "Find the missing one with `devices` and lspci, and reseat or replace it."
-        }
-        (Detail::OtherCount { .. }, _) if fault.grade == Grade::Warn => {
-            "See with `devices` which are not meant for jobs."
-        }
-        (Detail::NicMissing(_) | Detail::OtherCount { .. }, _) => FIND_IT,
-        (Detail::GpuOffTheBus(_), _) => {
-            "See the kernel's log, and power-cycle the host; then reseat or replace the GPU."
-        }
-        (Detail::PortNotActive(Some(PortState::Init | PortState::Armed)), _) => {
-            "The link is up: see that a subnet manager reaches it."
-        }
-        (Detail::InLoopbackUnderLoad { .. }, _) => SHARED_UPLINK,
-        (Detail::AlikeOnHost { first, .. }, _) if first.basis == Basis::Load => SHARED_UPLINK,
-        (Detail::LoopbackWorksNowhere, _) => "Run `loopback` on one host to see why; some NICs need it turned on.",
-        (Detail::ReachesOtherRail(_), _) => {
-            "Its cable is swapped with another of this host's: plug each into its own rail."
-        }
-        (Detail::WithReferences { .. }, Part::Undetermined) => {
-            "Swap its cable with a good NIC's: the fault follows the cable, or stays with the NIC."
-        }
-        (Detail::WithReferences { .. }, Part::Port) => {
-            "Compare the port's state, address and routes with those of a host that passes."
-        }
-        (Detail::ComesAndGoes { .. } | Detail::SeenOnce(_) | Detail::AlwaysStalls { .. }, Part::Undetermined) => {
-            WATCH_IT
-        }
-        (Detail::SlowUnderLoad(_), _) => {
-            "Check the PCIe uplink that it shares with other NICs, and the uplinks of its switch."
-        }
-        (Detail::RailMissesLimit { clue: RailClue::PortsTooSlow(_), .. }, _) => {
-            "Check the speed that the switch ports are set to, the kind of cable, and that the limit is right."
-        }
-        (Detail::RailMissesLimit { clue, .. }, _) if !matches!(clue, RailClue::OnlyTwoHosts) => {
-            "Check what they share: switches, MTU, PFC, ECN, firmware and BIOS; and that the limit is right."
-        }
-        (Detail::RailLosesPackets, _) => {
-            "Check PFC, ECN and the traffic class on NICs and switches, and test with that --tclass."
-        }
-        (Detail::Congested { .. }, _) => {
-            "Look for oversubscribed or missing uplinks; if more --qps help, flows collide on them."
-        }
-        (Detail::AlikeOnRail { .. }, Part::Fabric) => {
-            "Check the switch that they share on this rail, and its uplinks, before any of their cables."
-        }
-        (Detail::AlikeOnRail { .. }, _) => {
-            "Check the rail's switches and the settings that all hosts share. \
-             If the NIC is not meant for the fabric, leave it out with --exclude-nic."
-        }
-        (_, Part::Cable) => "Clean and reseat the cable at both ends; then replace it; then try another switch port.",
-        (_, Part::Slot) => "Reseat the NIC and its riser, and check its PCIe link with `doctor`; then replace the NIC.",
-        (_, Part::GpuPath) => {
-            "Check ACS, the IOMMU and the PCIe link of the GPU beside this NIC: run `doctor` as root."
-        }
-        (_, Part::Port) => "Check the cable's seat and kind, and that the switch port is on and set to the same speed.",
-        (_, Part::Host) => "Compare its BIOS, memory, PCIe layout and network settings with a host that passes.",
-        (_, Part::Fabric) => {
-            "Check the switches and their links: errors, missing uplinks, routing, congestion control."
-        }
-        (_, Part::Undetermined) => "Test it again together with hosts that are known to be good.",
-    }
-}
-
-pub fn remark(graded: &Graded, note: &Note) -> Remark {
-    let name = |host: &usize| graded.evidence.hosts[*host].name.clone();
-    let remark = |text: String, hosts: &[usize]| Remark {
-        text,
-        hosts: distinct(hosts.iter().copied()).iter().map(name).collect(),
-    };
-    match note {
-        Note::Accidents { measurements, passed, hosts } => {
-            let short = count(*measurements, "measurement");
-            remark(
-                format!("{short} fell short between NICs that are fine otherwise; {passed} ran again alone and passed"),
-                hosts,
-            )
-        }
-        Note::Collisions { short, all, share, hosts } => {
-            let ratio =
-                Some(1.0 / share).filter(|ratio| *ratio >= 1.5).map(|it| format!(", as in a fabric of {it:.1}:1"));
-            let text = format!(
-                "{short} of {all} flows on unknown paths fell short while all ran, as flows that share a link do; together they \
-                 carried {:.0}% of their NICs' rate{}",
-                100.0 * share,
-                ratio.unwrap_or_default()
-            );
-            remark(text, hosts)
-        }
-        Note::Fabric(note) => remark(fabric::note(graded, note), &[]),
-        Note::Unmeasured { measurements, first_error, hosts } => remark(
-            format!("{} could not be made, the first because: {first_error}", count(*measurements, "measurement")),
-            hosts,
-        ),
-        Note::Staggered { measurements, hosts } => {
-            let text = format!(
-                "{} did not run at the same time as the other flows of their hosts, which could hide a shared bottleneck; \
-                 free the hosts' CPUs, or raise --duration",
-                count(*measurements, "measurement")
-            );
-            remark(text, hosts)
-        }
-        Note::OffCpu { measurements, hosts } => {
-            let text = format!(
-                "in {} the sending thread lost its CPU for a time, which is left out of the figure; free the hosts' CPUs",
-                count(*measurements, "measurement")
-            );
-            remark(text, hosts)
-        }
-        Note::Check { check, hosts } => {
-            remark(format!("on {}, {}; {}", name(&hosts[0]), of_check(check), check.action), hosts)
-        }
-        Note::UnreadCounters(unread) => {
-            let (first, names) = unread.first_key_value().expect("a note has a NIC");
-            let text = format!(
-                "errors could go unseen on {} with counters that are unreadable, at their maximum or were reset, \
-                 as {} on {}; reset them and run again",
-                count(unread.len(), "NIC"),
-                Vec::from_iter(names.iter().copied()).join(", "),
-                graded.fleet.nics[*first].id
-            );
-            remark(text, &unread.keys().map(|nic| graded.host_of(*nic)).collect::<Vec<_>>())
-        }
-        Note::UntestedGpus { gpus, hosts } => {
-            let gpu = graded.evidence.hosts[hosts[0]].survey.iter().flat_map(|survey| &survey.gpus).next();
-            let why = match gpu.filter(|_| graded.memory() == Kind::Host) {
-                Some(gpu) => format!("the run was on host memory; add --mem {}", gpu.kind),
-                None => "they are hidden, or their NICs were not tested".into(),
-            };
-            remark(format!("no measurement went through {}: {why}", count(*gpus, "GPU")), hosts)
-        }
-        Note::LeftOut { reason, nics, hosts } => {
-            let mut nics = Vec::from_iter(nics.iter().copied());
-            nics.sort_by_key(|nic| natural_key(nic));
-            remark(format!("left out {}: {}", compress(nics), reason.words()), hosts)
-        }
-        Note::UnrepeatedIncasts(nics) => {
-            let text = format!(
-                "{} fell short in an incast and were not confirmed alone, so a shared link may be the cause; try `traffic incast`",
-                count(nics.len(), "receiver")
-            );
-            remark(text, &nics.iter().map(|nic| graded.host_of(*nic)).collect::<Vec<_>>())
-        }
-        Note::Reads(hosts) => {
-            let text = format!(
-                "bandwidth is that of reads: the EFAs of {} have no RDMA writes, which take rdma-core 46, driver 2.4 and \
-                 the cards of p5 on",
-                count(hosts.len(), "host")
-            );
-            remark(text, hosts)
-        }
-        Note::NotInThisRun(hosts) => Remark {
-            text: format!("this run lacks {} of the baseline", count(hosts.len(), "host")),
-            hosts: hosts.iter().map(|host| host.to_string()).collect(),
-        },
-        Note::OtherMemory(memory) => remark(
-            format!(
-                "the baseline was taken with --mem {memory}, so of the figures only loopback on host memory is compared"
-            ),
-            &[],
-        ),
-        Note::HeldByPcie(rails) => {
-            let names = compress(rails.iter().map(|rail| graded.fleet.rails[*rail].name.as_str()));
-            let gbps = show_number(graded.expected[rails[0]].gbps().unwrap_or_default());
-            let hint = if graded.memory() == Kind::Host {
-                "; a GPU may be nearer, so try --mem cuda or --mem rocm"
-            } else {
-                ""
-            };
-            let nics = rails.iter().flat_map(|rail| &graded.fleet.rails[*rail].nics);
-            remark(
-                format!(
-                    "on {names}, fully trained PCIe links carry less than the port, so {gbps} Gb/s is expected{hint}"
-                ),
-                &nics.map(|nic| graded.host_of(*nic)).collect::<Vec<_>>(),
-            )
         }
     }
 }

@@ -101,7 +101,7 @@ pub struct Host {
     pub time: Option<Timestamp>,
 }
 
-/// A failure that an earlier run found.
+/// A failure that an earlier run found, or as `untested` the links that its bad NICs kept it from crossing.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct OpenFinding {
     pub finding: Finding,

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::evidence::{Evidence, Host, Measurement, NicId, Side};
 use super::judge;
+use super::judge::rules::hidden_links;
 use super::judge::rules::incast::receiving_side;
 use super::limits::ClusterLimits;
 use super::schedule::PARTNERS;
@@ -31,11 +32,17 @@ impl ResumeState {
 
     /// Tests what did not pass, and every other NIC of its host, since a repair can knock its neighbours.
     pub fn after(evidence: Evidence, limits: ClusterLimits, allowed: &Allowed) -> Self {
-        let open_findings = judge::open_findings(&evidence, &limits);
-        let earlier = judge::judge(evidence, limits);
+        let mut open_findings = judge::open_findings(&evidence, &limits);
+        let mut earlier = judge::judge(evidence, limits);
+        let hidden = open_findings.iter().find(|open| hidden_links::is_of_them(open)).map(|open| &open.finding);
+        // They put no NIC in doubt.
+        earlier.findings.retain(|found| hidden.is_none_or(|it| (found.status, found.part) != (it.status, it.part)));
         let mut troubled = troubled_hosts(&earlier, allowed);
         let is_allowed = |nic: &&NicVerdict| (allowed.host)(&nic.host) && (allowed.rail)(&nic.rail);
         let nics = || earlier.nics.iter().filter(is_allowed);
+        // Links that bad NICs hid may take any host to reach. A retest that lacks some carries them on as untested.
+        let crosses_links = hidden.is_some() && nics().count() == earlier.nics.len();
+        open_findings.retain(|open| !crosses_links || !hidden_links::is_of_them(open));
         // A fault of the fabric between NICs that all pass can only be looked for all along their rail.
         let loose: Vec<_> = earlier.findings_of_no_nic().filter(|found| found.host.is_none()).collect();
         let is_in_doubt = |rail: &String| loose.iter().any(|found| found.nic.as_ref().is_none_or(|its| its == rail));
@@ -54,7 +61,7 @@ impl ResumeState {
         let to_repeat = shown.filter(|shown| open.contains(&*shown.from) || open.contains(&*shown.to));
         let partners: HashSet<&String> = to_repeat.flat_map(|shown| [&shown.from.host, &shown.to.host]).collect();
         let passed = earlier.nics.iter().map(id_of).filter(|nic| !open.contains(nic)).collect();
-        let is_fabric_in_doubt = !loose.is_empty() || earlier.evidence.error.is_some();
+        let is_fabric_in_doubt = !loose.is_empty() || crosses_links || earlier.evidence.error.is_some();
         let mates = leaf_mates(&earlier, &open);
         let partners: HashSet<&String> = partners.into_iter().chain(&mates).collect();
         let Evidence {
@@ -76,6 +83,9 @@ impl ResumeState {
             // Cables may have been moved, so the graph is learned anew, and earlier paths are not on it.
             (fabric, link_measurements) = (None, Vec::new());
             kept.iter_mut().for_each(|kept| kept.path = None);
+        }
+        if crosses_links {
+            troubled.extend(hosts.iter().map(|host| host.name.clone()).filter(|name| (allowed.host)(name)));
         }
         let started = with_partners(&hosts, &troubled, &partners, allowed.host);
         for &host in &started {

@@ -2,6 +2,7 @@
 
 use rdma_gpu_bench::cluster::evidence::{Code, Failure, Stage};
 use rdma_gpu_bench::cluster::judge::judge;
+use rdma_gpu_bench::cluster::resume::Allowed;
 use rdma_gpu_bench::cluster::verdict::{Acceptance, Cause, Grade, Paths, Verdict};
 
 use crate::blame::{EVERYTHING, findings};
@@ -292,4 +293,35 @@ fn flow_control_that_is_off_on_a_whole_rail_is_one_finding() {
     let result = cluster.accept();
     let [finding] = &result.findings[..] else { panic!("{:#?}", result.findings) };
     assert!(finding.host.is_none() && finding.cause == Some(Cause::Congestion) && finding.action.contains("PFC"));
+}
+
+#[test]
+fn a_link_that_a_bad_nic_hid_is_crossed_after_the_repair_or_stays_untested() {
+    let with = |defects: &[(usize, LinkDefect)]| cluster(InfiniBand, TWO_TIERS, 1, defects);
+    let mut bad = with(&[]);
+    bad.plant((2, 0), Defect::Cable(0.4));
+    let first = bad.accept();
+    let hidden = &first.coverage.as_ref().unwrap().uncrossed;
+    assert_eq!((findings(&first).len(), hidden.is_empty()), (1, false));
+
+    let some = Allowed { host: &|host| host != "gpu00016", ..EVERYTHING };
+    let mut partial = first.clone();
+    for _ in 0..2 {
+        partial = with(&[]).retest(&partial, &some);
+        assert_eq!((findings(&partial), partial.verdict), (vec!["untested - - fabric".into()], Verdict::Incomplete));
+    }
+    let links = named(&bad, &partial).concat();
+    assert_eq!(links.len(), hidden.len());
+    for earlier in [&first, &partial] {
+        let whole = with(&[]).retest(earlier, &EVERYTHING);
+        assert_eq!((whole.verdict, whole.coverage.unwrap().uncrossed), (Verdict::Pass, Vec::new()));
+        let mut mended = with(&[(links[0], LinkDefect::Slow(0.4))]);
+        let whole = mended.retest(earlier, &EVERYTHING);
+        assert!(whole.verdict == Verdict::Fail && named(&mended, &whole).concat().contains(&links[0]));
+    }
+
+    // Where flow labels choose the paths, a bad NIC hides nothing.
+    let mut bad = cluster(Ethernet, TWO_TIERS, 1, &[]);
+    bad.plant((2, 0), Defect::Cable(0.4));
+    assert_eq!(cluster(Ethernet, TWO_TIERS, 1, &[]).retest(&bad.accept(), &some).verdict, Verdict::Pass);
 }

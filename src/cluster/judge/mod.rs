@@ -40,8 +40,8 @@ use fault::{Detail, Fault, Faults, LinkDetail};
 use graded::Graded;
 use notes::Note;
 use rules::{
-    Rule, carried, changes, counters, doctor, incast, inventory, leaves, links, loopback, majority, miswiring, node,
-    paths, rail, slower, stalls, switches, unexplained, unproven, wire,
+    Rule, carried, changes, counters, doctor, hidden_links, incast, inventory, leaves, links, loopback, majority,
+    miswiring, node, paths, rail, slower, stalls, switches, unexplained, unproven, wire,
 };
 
 // Each rule sees the faults that those before it have found.
@@ -85,6 +85,7 @@ const AFTER_MERGING: &[Rule] = &[
     inventory::hidden_gpus,
     doctor::failed_checks,
     carried::not_cleared,
+    hidden_links::still_uncrossed,
     changes::since_the_baseline,
 ];
 
@@ -108,7 +109,7 @@ pub fn judge(evidence: Evidence, limits: ClusterLimits) -> Acceptance {
     }
 }
 
-/// The failures in `evidence`, each with what a retest must repeat to clear it.
+/// The failures in `evidence`, each with what a retest must repeat to clear it, and the links that they hid.
 pub fn open_findings(evidence: &Evidence, limits: &ClusterLimits) -> Vec<OpenFinding> {
     let fleet = Fleet::of(evidence);
     let (Analysis { graded, faults }, _) = Analysis::concluded(&fleet, evidence, limits);
@@ -129,7 +130,8 @@ pub fn open_findings(evidence: &Evidence, limits: &ClusterLimits) -> Vec<OpenFin
             },
         },
     };
-    faults.all().filter(|fault| fault.grade == Grade::Fail && !fault.is_judged_anew()).map(open).collect()
+    let failures = faults.all().filter(|fault| fault.grade == Grade::Fail && !fault.is_judged_anew());
+    failures.chain(&hidden_links::left_open(&graded, &faults)).map(open).collect()
 }
 
 /// The graded evidence, and the faults that have been found in it so far.

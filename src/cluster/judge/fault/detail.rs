@@ -238,6 +238,8 @@ pub enum Gap<'a> {
     InUse(InUse),
     /// Its loopback was slow, and a job may be the cause.
     BesideAJob,
+    /// So many links between switches were not crossed while some NICs were out of order.
+    HiddenLinks(usize),
     Error(&'a str),
     NoGoodPartner,
     SoakCouldNotRun(&'a str),

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::counters::has_own_errors;
+use super::hidden_links;
 use super::incast;
 use super::inventory::absence;
 use super::leaves;
@@ -49,18 +50,19 @@ pub fn not_cleared<'a>(graded: &Graded<'a>, faults: &Faults<'a>) -> Vec<Fault<'a
         };
         (!is_found_again).then(|| Fault::new(place, Grade::Fail, open.finding.part, Detail::Carried { open, why }))
     };
-    graded.evidence.open_findings.iter().filter_map(of_finding).collect()
+    graded.evidence.open_findings.iter().filter(|open| !hidden_links::is_of_them(open)).filter_map(of_finding).collect()
+}
+
+pub(super) fn is_same_link(old: &[End; 2], new: &[End; 2]) -> bool {
+    old.iter().all(|end| *end == End::default() || new.iter().any(|other| end.matches(other)))
 }
 
 /// A link is cleared by flows that cross it clean both ways, and by the counters that showed it. If it is not in the
 /// graph any more, its cable was moved, and the same goes for all links of its switch.
 fn link_stands(graded: &Graded, faults: &Faults, open: &OpenFinding) -> bool {
     let graph = graded.wiring.graph;
-    let is_same = |old: &[End; 2], new: &[End; 2]| {
-        old.iter().all(|end| *end == End::default() || new.iter().any(|other| end.matches(other)))
-    };
     let mut failed = faults.all().filter(|fault| fault.grade == Grade::Fail).flat_map(|fault| &fault.links);
-    if failed.any(|new| open.finding.links.iter().any(|old| is_same(old, new))) {
+    if failed.any(|new| open.finding.links.iter().any(|old| is_same_link(old, new))) {
         return false;
     }
     let loaded: HashSet<usize> = leaves::loads(graded).iter().map(|load| load.leaf).collect();
@@ -77,7 +79,9 @@ fn link_stands(graded: &Graded, faults: &Faults, open: &OpenFinding) -> bool {
     };
     let is_cleared = |old: &[End; 2]| {
         let like = |old: &[End; 2]| {
-            Vec::from_iter((0..graph.links.len()).filter(|link| is_same(old, &graph.ends(Crossing::new(*link, 0)))))
+            Vec::from_iter(
+                (0..graph.links.len()).filter(|link| is_same_link(old, &graph.ends(Crossing::new(*link, 0)))),
+            )
         };
         let its_switch = [End { port: None, address: None, ..old[0].clone() }, End::default()];
         let links = Some(like(old)).filter(|links| !links.is_empty()).unwrap_or_else(|| like(&its_switch));
@@ -200,7 +204,7 @@ pub fn shown_by<'a>(graded: &Graded<'a>, faults: &Faults<'a>, fault: &Fault<'a>)
         (Detail::Link(LinkDetail::BadRoutes { .. }), _) => {
             graded.placed.unexplained(graded).filter(|flows| graded.placed.is_bad_route(flows)).flatten().collect()
         }
-        (Detail::Link(_) | Detail::Incast(_) | Detail::Drift(_), _) => Vec::new(),
+        (Detail::Link(_) | Detail::Incast(_) | Detail::Drift(_) | Detail::NotMeasured(_), _) => Vec::new(),
         (Detail::ReceiversCountDamage { .. }, _) => {
             let sent = nics.iter().flat_map(|nic| graded.direction(*nic, Side::From));
             sent.filter(|measured| has_own_errors(graded, measured, measured.to)).collect()

@@ -4,6 +4,7 @@ pub mod carried;
 pub mod changes;
 pub mod counters;
 pub mod doctor;
+pub mod hidden_links;
 pub mod incast;
 pub mod inventory;
 pub mod leaves;

@@ -66,6 +66,9 @@ fn usual_action<'a>(fault: &Fault<'a>) -> &'a str {
         return action;
     }
     match (&fault.detail, fault.part) {
+        (Detail::NotMeasured(Gap::HiddenLinks(_)), _) => {
+            "Once the NICs are mended, run `accept --retest` on this result with no host or NIC left out."
+        }
         (Detail::NotMeasured(Gap::InUse(InUse::Unknown)), _) => "Run nvidia-smi, and read what it says of the GPU.",
         (Detail::NotMeasured(Gap::InUse(_) | Gap::BesideAJob), _) => "Check it again when the node is idle.",
         (Detail::FailedCheck(check) | Detail::OverruledCheck(check), _) => &check.action,

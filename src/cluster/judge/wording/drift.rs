@@ -77,8 +77,8 @@ fn fall(graded: &Graded, Fall { figure, then, now, .. }: &Fall) -> String {
     let (unit, place) = match figure {
         Figure::HostLoopback => ("Gb/s", format!("in loopback on {} memory", Kind::Host)),
         Figure::GpuLoopback => ("Gb/s", format!("in loopback on {} memory", graded.memory())),
-        Figure::Send => ("Gb/s", "when it sends".into()),
-        Figure::Receive => ("Gb/s", "when it receives".into()),
+        Figure::Send => ("Gb/s", "in sending".into()),
+        Figure::Receive => ("Gb/s", "in receiving".into()),
         Figure::Latency => ("µs", "for a read".into()),
     };
     format!("{}, {place}", against(*now, *then, unit))

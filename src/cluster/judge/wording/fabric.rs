@@ -179,7 +179,7 @@ pub fn note(graded: &Graded, note: &FabricNote) -> String {
             show_round_number(1.0 / share)
         ),
         FabricNote::Uncrossed { uncrossed, links } => format!(
-            "{uncrossed} of {} between switches were not crossed both ways: no known path between two good NICs takes them",
+            "{uncrossed} of {} between switches were not crossed both ways: no known path between two good NICs of this run takes them",
             count(*links, "link")
         ),
         FabricNote::Spread { leaves } => format!(

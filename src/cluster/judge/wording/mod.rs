@@ -283,6 +283,10 @@ fn gap(gap: &Gap) -> String {
         Gap::InUse(InUse::Unknown) => {
             "nvidia-smi does not say whether a job is using its GPU, so only a few bytes went through it".into()
         }
+        Gap::HiddenLinks(links) => format!(
+            "no flow has crossed {} between switches both ways, since the routes there may lead only to NICs that had not passed",
+            count(*links, "link")
+        ),
         Gap::BesideAJob => "its loopback was slow beside a job, which may be the cause".into(),
         Gap::InUse(InUse::Traffic) => "it carries traffic, so only a few bytes went through it".into(),
         Gap::Error(error) => format!("could not measure with another host: {error}"),

@@ -60,6 +60,7 @@ pub struct Flags {
 pub fn run(flags: Flags) -> Result<Status> {
     let began = Instant::now();
     let output = flags.repair_list.add_to::<NodeCheck>(flags.output.open::<NodeCheck>()?)?;
+    output.spare("--baseline", flags.baseline.baseline.as_deref())?;
     let baseline = flags.baseline.read()?;
     let usual = Settings {
         tests: vec![Test::Bw],

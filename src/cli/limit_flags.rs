@@ -16,7 +16,7 @@ use crate::plan::units::{parse_duration, parse_gbps};
 #[command(next_help_heading = "Limits")]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct LimitFlags {
-    /// The rate that was ordered, in Gb/s [default: the commonest port rate of each rail]
+    /// The rate that was ordered, in Gb/s [default: what each rail's ports and PCIe links carry]
     #[arg(long, value_name = "GBPS", value_parser = parse_gbps)]
     #[serde(alias = "expect_gbps")]
     expect_gbps: Option<f64>,

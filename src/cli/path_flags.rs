@@ -8,7 +8,7 @@ use crate::plan::{Class, Connect, Post, QpType, Setting};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Queues")]
 pub struct TuningFlags {
-    /// Queue pairs in all; in a run, this and the next three also take lists, as in 1,4 or 1..16 [default: 4 for bandwidth, 1 for latency]
+    /// Queue pairs in all; in `client` and `loopback`, this and the next three also take lists, as in 1,4 or 1..16 [default: 4 for bandwidth, 1 for latency]
     #[arg(long, value_name = "COUNT", value_parser = parse_counts)]
     pub qps: Option<Counts>,
     /// Threads for bandwidth [default: 1]

@@ -26,7 +26,7 @@ use crate::report::Report;
 use crate::report::json::Head;
 
 const EXAMPLES: &str = "\
-For a cluster, --out also takes .xml (JUnit), .prom (Prometheus) and .exclude (the hosts that Slurm should avoid).
+For a cluster, --out also takes .md (the repair list), .xml (JUnit), .prom (Prometheus) and .exclude (the hosts that Slurm should avoid).
 Limits that are not given stay as they were. The exit status is that of the result.
 
 Examples:
@@ -155,6 +155,8 @@ impl Flags {
 
     fn show<R: Report>(&self, saved: &Saved, body: R) -> Result<Status> {
         let mut output = self.repair_list.add_to::<R>(self.output.open::<R>()?)?;
+        output.spare("--baseline", self.baseline.baseline.as_deref())?;
+        output.spare("--cabling", self.cabling.as_deref())?;
         output.head = Head { kind: R::KIND.into(), ..saved.head.clone() };
         output.finish(body)
     }

@@ -67,6 +67,7 @@ pub fn read<R: Report>(text: &str) -> Result<Document<R>> {
 fn parse<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
     serde_json::from_str(text).map_err(|error| match error.is_eof() {
         true => failure!(Usage, "it is cut short ({error}); copy it again, or run the measurement again"),
-        false => failure!(Usage, "it is not a result of rdma-gpu-bench: {error}"),
+        false if text.trim_start().starts_with('{') => failure!(Usage, "it is not a result of rdma-gpu-bench: {error}"),
+        false => failure!(Usage, "it is not a result of rdma-gpu-bench as JSON; give the file of --out FILE.json"),
     })
 }

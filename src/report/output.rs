@@ -59,6 +59,14 @@ impl Output {
         self.files.iter().any(|(file, _)| files::resolve(file).is_ok_and(|file| file == wanted))
     }
 
+    /// Refuses to write over a file that is read for `flag`.
+    pub fn spare(&self, flag: &str, path: Option<&Path>) -> Result<()> {
+        match path.filter(|path| self.writes_to(path)) {
+            Some(path) => fail!(Usage, "{} is the file of {flag}, and would be lost; write to another", path.display()),
+            None => Ok(()),
+        }
+    }
+
     /// Writes `body` to the files and to stdout.
     pub fn finish<R: Report>(&self, body: R) -> Result<Status> {
         self.deliver(body).status

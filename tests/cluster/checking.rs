@@ -112,7 +112,8 @@ fn a_baseline_shows_a_drop_a_new_firmware_and_a_nic_that_vanished() {
         [&result["findings"][0]["serial"], &result["findings"][1]["evidence"]],
         ["MT123", "firmware changed from 1.0.0 to 2.0.0"]
     );
-    check(&tree, "", "--baseline then.json --size 64K").exits(2).says("--size 1048576");
+    check(&tree, "", "--baseline then.json --out ./then.json").exits(2).says("would be lost");
+    check(&tree, "", "--baseline then.json --size 64K").exits(2).says("--size 1M");
 }
 
 #[test]

@@ -269,11 +269,14 @@ fn a_result_of_the_first_release_serves_and_other_settings_are_refused() {
         }
     });
     assert_eq!([changed("same.json", "same.json"), changed("slower.json", "same.json")], [0, 1]);
-    compare("same.json", "larger.json").exits(2).says("larger.json was taken with --size 8388608");
-    lab.run_without_nic("accept --hosts n1 --dry-run --baseline larger.json").exits(0).says("--size 8388608");
+    compare("same.json", "larger.json").exits(2).says("larger.json was taken with --size 8M");
+    lab.run_without_nic("accept --hosts n1 --dry-run --baseline larger.json").exits(0).says("--size 8M");
     lab.run_without_nic("accept --hosts n1 --dry-run --baseline larger.json --size 1M")
         .exits(2)
         .says("cannot be compared");
+    lab.run_without_nic("report slower.json --baseline same.json --out same.json").exits(2).says("would be lost");
+    lab.run_without_nic("report slower.json --baseline same.json --out page.html").says("own verdict was fail");
+    compare("same.json", "page.html").exits(2).says("give the file of --out FILE.json");
     lab.run_without_nic("report same.json --max-drop 3").exits(2).says("without --baseline");
     lab.run_without_nic("report same.json --baseline same.json --max-drop 0.05").exits(2).says("as in 5");
     compare("same.json", &in_project("tests/fixtures/doctor.json").display().to_string()).exits(2).says("of kind");

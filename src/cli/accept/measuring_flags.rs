@@ -60,7 +60,7 @@ pub struct FlowFlags {
     /// The operation of the bandwidth test [default: write, or where there is none read or send]
     #[arg(long)]
     op: Option<Op>,
-    /// Both directions of a pair at once; in `accept` the slower one counts
+    /// Both directions of a pair at once; in a verdict the slower one counts
     #[arg(long)]
     bidir: bool,
     /// When the payload is checked [default: end]

@@ -38,7 +38,7 @@ const EXAMPLES: &str = "\
 
 Examples:
   rdma-gpu-bench accept --hosts 'gpu[001-128]' --mem rocm --out result.json --out sign-off.html
-  salloc -N 64 --exclusive rdma-gpu-bench accept --mem cuda --exclude-nic mlx5_8
+  salloc -N 64 --exclusive --no-kill rdma-gpu-bench accept --mem cuda --exclude-nic mlx5_8
   rdma-gpu-bench accept --hostfile hosts --copy-binary --soak 2h --dry-run
   rdma-gpu-bench accept --hostfile hosts --topology ibnetdiscover.txt --cabling plan.csv
   rdma-gpu-bench accept --retest result.json --out after-repairs.json --repair-list ticket.md
@@ -85,6 +85,8 @@ pub struct Flags {
 
 pub fn run(flags: Flags) -> Result<Status> {
     let output = flags.repair_list.add_to::<Acceptance>(flags.output.open::<Acceptance>()?)?;
+    output.spare("--baseline", flags.baseline.baseline.as_deref())?;
+    output.spare("--cabling", flags.cabling.as_deref())?;
     let (ResumeState { mut evidence, hosts, passed }, limits) = flags.resume_state()?;
     let discovery = flags.fabric.discovery()?;
     discovery.check_hosts(&evidence.hosts.iter().map(|host| host.name.clone()).collect::<Vec<_>>())?;

@@ -11,8 +11,9 @@ use super::evidence::{Evidence, Host, Stage, SurveyedPort};
 use super::fabric_record::{FabricRecord, SourceKind};
 use super::settings::Settings;
 use super::survey::{OWN_VERSION, SurveyedGpu};
-use super::verdict::{Acceptance, NicVerdict};
+use super::verdict::{Acceptance, NicVerdict, Verdict};
 use crate::fabric::graph::{Crossing, End};
+use crate::plan::units::show_size;
 use crate::statistics::median;
 use crate::words::words;
 
@@ -25,6 +26,7 @@ pub struct SavedBaseline {
     pub file: String,
     /// When its run started.
     pub started: String,
+    pub verdict: Verdict,
     pub settings: Settings,
     /// Those that were surveyed.
     pub hosts: Vec<EarlierHost>,
@@ -93,6 +95,7 @@ impl SavedBaseline {
         Self {
             file,
             started,
+            verdict: result.verdict,
             settings: evidence.settings.clone(),
             hosts: evidence.hosts.iter().filter_map(host).collect(),
             rails: by_rail.iter().map(|(rail, nics)| (rail.to_string(), medians(nics))).collect(),
@@ -106,6 +109,9 @@ impl SavedBaseline {
         let spell = |(flag, value): (String, serde_json::Value)| match value {
             serde_json::Value::Bool(true) => format!("--{flag}"),
             serde_json::Value::String(word) => format!("--{flag} {word}"),
+            serde_json::Value::Number(bytes) if ["size", "span"].contains(&&*flag) => {
+                format!("--{flag} {}", show_size(bytes.as_u64().unwrap_or_default()))
+            }
             serde_json::Value::Number(number) => format!("--{flag} {number}"),
             serde_json::Value::Array(list) if !list.is_empty() => format!("another --{flag}"),
             _ => format!("no --{flag}"),

@@ -16,6 +16,7 @@ use std::collections::HashMap;
 pub use node::reason;
 
 use super::{Export, Report, Sheet};
+use crate::cluster::drift::matching;
 use crate::cluster::fabric_record::SourceKind;
 use crate::cluster::hosts::{compress, node};
 use crate::cluster::schedule::PARTNERS;
@@ -255,7 +256,23 @@ fn caveats(result: &Acceptance) -> Vec<String> {
         let since = since.map_or(String::new(), |time| format!(", the oldest measured at {}", time.to_the_second()));
         format!("This is a retest: figures from earlier runs stand for {}{since}.", count(carried().count(), "NIC"))
     });
-    [early, emulated, earlier].into_iter().flatten().collect()
+    [early, emulated, earlier].into_iter().flatten().chain(doubts_of_the_baseline(result)).collect()
+}
+
+/// Signs that it may be the wrong file.
+fn doubts_of_the_baseline(result: &Acceptance) -> Vec<String> {
+    let evidence = &result.evidence;
+    let Some(baseline) = &evidence.baseline else { return Vec::new() };
+    let known = matching::of(&evidence.hosts, baseline).iter().flatten().count();
+    let surveyed = evidence.hosts.iter().filter(|host| host.survey.is_some()).count();
+    let last = result.nics.iter().filter_map(|nic| nic.measured).max();
+    let is_later = last.zip(baseline.started.parse().ok()).is_some_and(|(last, started)| last < started);
+    let doubts = [
+        (known < surveyed).then(|| format!("The baseline has only {known} of the {}.", count(surveyed, "host"))),
+        (baseline.verdict != Verdict::Pass).then(|| format!("The baseline's own verdict was {}.", baseline.verdict)),
+        is_later.then(|| "The baseline is of a later run than this result.".into()),
+    ];
+    doubts.into_iter().flatten().collect()
 }
 
 /// How it was measured and judged.
@@ -283,6 +300,10 @@ fn method(result: &Acceptance) -> Vec<String> {
     let schedules = schedules.into_iter().flatten().collect::<Vec<_>>().join(", ");
     let expected = limits.expect_gbps.map_or("the expected rate".into(), |gbps| format!("{gbps} Gb/s"));
     let latency = limits.max_latency_us.map_or(String::new(), |most| format!(" or {most} µs"));
+    let latency = match settings.tests.contains(&crate::plan::Test::Lat) {
+        true => format!(", or over {} times the median latency{latency}", limits.latency_factor),
+        false => String::new(),
+    };
     let against = result.evidence.baseline.as_ref().map(|baseline| {
         format!("Fail over {}% under the baseline {}, of {}.", limits.max_drop(), baseline.file, baseline.started)
     });
@@ -294,8 +315,8 @@ fn method(result: &Acceptance) -> Vec<String> {
             settings.seconds
         ),
         format!(
-            "Fail under {}% of {expected}, or over {} times the median latency{latency}; warn under {}% of the median.",
-            limits.fail_percent, limits.latency_factor, limits.warn_percent
+            "Fail under {}% of {expected}{latency}; warn under {}% of the median.",
+            limits.fail_percent, limits.warn_percent
         ),
     ];
     lines.into_iter().chain(against).collect()

@@ -49,7 +49,8 @@ pub fn markdown(result: &Acceptance) -> Result<String> {
     let row = |row: &Vec<Cell>| {
         line(&|at| match &row[at] {
             Cell::Empty => String::new(),
-            command if COLUMNS[at] == "retest" => as_code(&command.shown()),
+            // A table's bar is escaped even in code.
+            command if COLUMNS[at] == "retest" => as_code(&command.shown()).replace('|', "\\|"),
             cell => as_text(&cell.shown()),
         })
     };
@@ -62,6 +63,11 @@ pub fn markdown(result: &Acceptance) -> Result<String> {
         }
     };
     let paragraphs = [format!("Verdict: {}. {}.", result.verdict, tally(result))].into_iter().chain(caveats(result));
+    let sign_off = (!sheet.rows.is_empty() && !result.evidence.settings.is_a_check).then(|| {
+        let command = quoted([retest_of_all(result), vec!["--out".into(), "after-repairs.json".into()]].concat());
+        format!("\nWhen all are mended, test them together: {}\n", as_code(&command))
+    });
+    let table = table + &sign_off.unwrap_or_default();
     Ok(format!("# Repair list\n\n{}{table}", String::from_iter(paragraphs.map(|text| as_text(&text) + "\n\n"))))
 }
 
@@ -78,11 +84,11 @@ fn as_text(text: &str) -> String {
     text.iter().enumerate().map(escaped).collect()
 }
 
-/// Between more backticks than it holds. A table's bar is escaped even there.
+/// Between more backticks than it holds.
 fn as_code(text: &str) -> String {
     let fence = "`".repeat(text.matches('`').count() + 1);
     let space = if text.contains('`') { " " } else { "" };
-    format!("{fence}{space}{}{space}{fence}", printable(text).replace('|', "\\|"))
+    format!("{fence}{space}{}{space}{fence}", printable(text))
 }
 
 fn rack(finding: &Finding) -> Option<&String> {
@@ -170,9 +176,7 @@ fn partners(result: &Acceptance) -> HashMap<&str, BTreeSet<&str>> {
 
 /// A failure clears only with the partners that showed it, so the command names them too.
 fn retest(result: &Acceptance, finding: &Finding, partners: &HashMap<&str, BTreeSet<&str>>) -> String {
-    let mut words = vec!["rdma-gpu-bench".to_owned()];
-    let command: &[&str] = if result.evidence.settings.is_a_check { &["check"] } else { &["accept", "--retest"] };
-    words.extend(command.iter().map(|word| word.to_string()).chain(result.retest_words.iter().cloned()));
+    let mut words = retest_of_all(result);
     let host = finding.host.as_deref();
     let others = host.map(|host| &partners[host]).filter(|others| (1..MOST_HOSTS_NAMED).contains(&others.len()));
     if let Some(others) = others {
@@ -180,5 +184,15 @@ fn retest(result: &Acceptance, finding: &Finding, partners: &HashMap<&str, BTree
         hosts.sort_by_cached_key(|host| natural_key(host));
         words.extend(["--hosts".into(), compress(hosts)]);
     }
+    quoted(words)
+}
+
+fn retest_of_all(result: &Acceptance) -> Vec<String> {
+    let command: &[&str] = if result.evidence.settings.is_a_check { &["check"] } else { &["accept", "--retest"] };
+    let command = ["rdma-gpu-bench"].iter().chain(command).map(|word| word.to_string());
+    command.chain(result.retest_words.iter().cloned()).collect()
+}
+
+fn quoted(words: Vec<String>) -> String {
     shlex::Quoter::new().allow_nul(true).join(words.iter().map(String::as_str)).expect("only a NUL could be refused")
 }

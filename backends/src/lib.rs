@@ -206,6 +206,12 @@ pub trait Buffer: Send + Sync {
     /// Fills `data` from the buffer, starting at `offset`.
     fn read(&self, offset: u64, data: &mut [u8]) -> Result<()>;
 
+    /// Zeroed host memory of `bytes`, above zero, that `read` and `write` copy at full speed. For an accelerator it is
+    /// pinned, which pays only over many copies.
+    fn staging(&self, bytes: usize) -> Result<Box<dyn AsMut<[u8]>>> {
+        Ok(Box::new(vec![0; bytes]))
+    }
+
     /// Exports the whole buffer. [`ErrorKind::Unsupported`] says that the runtime or the driver cannot.
     fn export_dmabuf(&self) -> Result<DmaBuf>;
 }

@@ -7,6 +7,7 @@ use std::thread;
 
 use anyhow::Result;
 use backends::Buffer;
+use multiversion::multiversion;
 
 use crate::spawn::no_thread;
 
@@ -64,6 +65,7 @@ impl Pattern {
     }
 
     /// SplitMix64, seekable by word.
+    #[inline(always)]
     fn word(self, index: u64) -> [u8; 8] {
         let mixed = mix(self.seed.wrapping_add(index.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
         (if self.is_constant { self.seed } else { mixed } ^ self.inversion).to_le_bytes()
@@ -90,14 +92,27 @@ impl Pattern {
         head.iter_mut().zip(offset..).for_each(|(byte, offset)| *byte = self.byte(offset));
         let (words, tail) = rest.as_chunks_mut::<8>();
         let first = offset.div_ceil(8);
-        words.iter_mut().zip(first..).for_each(|(word, index)| *word = self.word(index));
+        // Wide vectors lower some CPUs' clocks for a while, which a row of small messages would show.
+        if words.len() as u64 * 8 > PIECE / 2 {
+            generate_in_vectors(self, first, words);
+        } else {
+            self.generate_words(first, words);
+        }
         tail.copy_from_slice(&self.word(first + words.len() as u64)[..tail.len()]);
+    }
+
+    #[inline(always)]
+    fn generate_words(self, first: u64, words: &mut [[u8; 8]]) {
+        for (word, index) in words.iter_mut().zip(first..) {
+            *word = self.word(index);
+        }
     }
 
     /// Writes the pattern's `range` to `buffer`, whose byte `base` stands for the pattern's first.
     pub fn fill(self, buffer: &dyn Buffer, base: u64, range: Range<u64>) -> Result<()> {
         let fill = |share: Range<u64>| {
-            let mut scratch = scratch(&share);
+            let mut scratch = scratch(buffer, &share)?;
+            let scratch = (*scratch).as_mut();
             for (offset, length) in pieces(share) {
                 self.generate(offset, &mut scratch[..length]);
                 buffer.write(base.wrapping_add(offset), &scratch[..length])?;
@@ -123,7 +138,9 @@ impl Pattern {
         stride: u64,
     ) -> Result<Option<Mismatch>> {
         let check = |share: Range<u64>| {
-            let (mut expected, mut found) = (scratch(&share), scratch(&share));
+            let mut found = scratch(buffer, &share)?;
+            let found = (*found).as_mut();
+            let mut expected = vec![0; found.len()];
             for (offset, length) in pieces(share) {
                 self.generate(offset, &mut expected[..length]);
                 buffer.read(base.wrapping_add(offset), &mut found[..length])?;
@@ -149,6 +166,12 @@ impl Pattern {
     }
 }
 
+#[multiversion(targets("x86_64+avx512f+avx512dq", "x86_64+avx2"))]
+fn generate_in_vectors(pattern: Pattern, first: u64, words: &mut [[u8; 8]]) {
+    pattern.generate_words(first, words);
+}
+
+#[inline(always)]
 fn mix(mut z: u64) -> u64 {
     z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -172,8 +195,12 @@ fn in_shares<T: Send>(range: Range<u64>, work: impl Fn(Range<u64>) -> Result<T> 
     })
 }
 
-fn scratch(range: &Range<u64>) -> Vec<u8> {
-    vec![0; range.end.saturating_sub(range.start).min(PIECE) as usize]
+/// Room for one piece of `range`.
+fn scratch(buffer: &dyn Buffer, range: &Range<u64>) -> Result<Box<dyn AsMut<[u8]>>> {
+    match range.end.saturating_sub(range.start) {
+        LEAST_SHARE.. => Ok(buffer.staging(PIECE as usize)?),
+        bytes => Ok(Box::new(vec![0; bytes.min(PIECE) as usize])),
+    }
 }
 
 fn pieces(range: Range<u64>) -> impl Iterator<Item = (u64, usize)> {
@@ -192,6 +219,15 @@ mod tests {
     fn the_pattern_is_splitmix64() {
         // The generator's published first output for a state of zero.
         assert_eq!(u64::from_le_bytes(Pattern::new(0).word(1)), 0xe220_a839_7b1d_cdaf);
+    }
+
+    #[test]
+    fn a_whole_piece_has_the_bytes_of_its_parts() {
+        for pattern in [Pattern::new(7), Pattern::new(7).poison(), Pattern::constant(5)] {
+            let mut piece = vec![0; PIECE as usize];
+            pattern.generate(3, &mut piece);
+            assert!(piece.into_iter().zip(3..).all(|(byte, offset)| byte == pattern.byte(offset)));
+        }
     }
 
     #[test]

@@ -159,6 +159,23 @@ fn pinned_memory_stages_for_any_card() {
 }
 
 #[test]
+fn a_buffers_own_staging_starts_zeroed_carries_its_bytes_and_outlives_it() {
+    let (backend, _turn) = open();
+    for (request, seed) in everywhere(&*backend, BYTES).iter().zip(0..) {
+        let (buffer, pattern) = (backend.allocate(request).unwrap(), Pattern::new(seed));
+        let [mut there, mut back] = [(); 2].map(|()| buffer.staging(BYTES as usize).unwrap());
+        let (there, back) = ((*there).as_mut(), (*back).as_mut());
+        assert!(*back == vec![0; BYTES as usize], "{request:?}");
+        pattern.generate(0, there);
+        buffer.write(0, there).unwrap();
+        assert_eq!(pattern.check(&*buffer, 0, 0..BYTES).unwrap(), None, "{request:?}");
+        buffer.read(0, back).unwrap();
+        drop(buffer);
+        assert!(there == back, "{request:?}");
+    }
+}
+
+#[test]
 fn a_dmabuf_covers_its_buffer_where_the_card_claims_to_export() {
     let (backend, _turn) = open();
     // Small neighbours, which a runtime may carve from one block.

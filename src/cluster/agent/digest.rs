@@ -43,9 +43,42 @@ pub fn reading(result: &RunResult) -> Reading {
 }
 
 /// A stall of our own thread is not the link's. The link gets no more credit than an interval has shown it to deserve.
+/// Past its port's rate, where a loopback may go, every interval must have shown it.
 fn gbps_while_fed(figures: &Bandwidth) -> f64 {
-    match figures.share_lost_off_cpu().zip(figures.best_interval_gbps) {
-        Some((lost, best)) => (figures.gbps / (1.0 - lost)).min(best).max(figures.gbps),
-        None => figures.gbps,
+    let Some((lost, best)) = figures.share_lost_off_cpu().zip(figures.best_interval_gbps) else { return figures.gbps };
+    let port = figures.line_rate_share.map_or(best, |share| figures.gbps / share);
+    let most = port.max(figures.worst_interval_gbps.unwrap_or(0.0)).min(best);
+    (figures.gbps / (1.0 - lost)).min(most).max(figures.gbps)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// On a port of 100 Gb/s, with the sender away for a fifth of the time.
+    fn credited(gbps: f64, worst: f64, best: f64) -> f64 {
+        let figures = Bandwidth {
+            gbps,
+            seconds: 1.0,
+            worst_interval_gbps: Some(worst),
+            best_interval_gbps: Some(best),
+            off_cpu_seconds: Some(0.2),
+            starved_seconds: Some(0.2),
+            line_rate_share: Some(gbps / 100.0),
+            ..Bandwidth::default()
+        };
+        gbps_while_fed(&figures).round()
+    }
+
+    #[test]
+    fn a_held_up_sender_is_credited_with_no_more_than_its_link_has_shown_or_its_port_carries() {
+        assert_eq!(credited(76.0, 60.0, 99.0), 95.0);
+        assert_eq!(credited(38.0, 39.0, 40.0), 40.0);
+        assert_eq!(credited(99.0, 99.0, 110.0), 100.0);
+    }
+
+    #[test]
+    fn a_loopback_that_is_faster_than_its_port_keeps_its_credit() {
+        assert_eq!(credited(160.0, 198.0, 201.0), 198.0);
     }
 }

@@ -75,7 +75,8 @@ int cuCtxEnablePeerAccess(struct context *peer, unsigned flags) {
     NEED_CURRENT;
     if (flags || peer == current || !SETTING("PEER", 1)) return PEER_ACCESS_UNSUPPORTED;
     if (peer_access[current->card][peer->card]) return PEER_ACCESS_ALREADY_ENABLED;
-    return peer_access[current->card][peer->card] = true, OK;
+    peer_access[current->card][peer->card] = true;
+    return OK;
 }
 
 int cuMemAlloc_v2(uint64_t *address, size_t n) { NEED_CURRENT; return !n ? INVALID_VALUE : allocate(address, n) ? OK : OUT_OF_MEMORY; }

@@ -77,9 +77,14 @@ fn out_of_memory() {
 
 #[test]
 fn an_old_runtime() {
-    refused(&rocm().with("KFD_MODEL_GFX", "gfx942"), "--mem rocm", &["sees no GPU", "newer than itself"]);
-    refused(&rocm(), "--mem rocm --pool extended", &["no pool \"extended\"", "coarse or fine"]);
-    rocm().run_without_nic("copy --mem rocm --engines 2").exits(3).says("ROCm 5.6");
+    let (mi300, striped) = (rocm().with("KFD_MODEL_GFX", "gfx942"), "copy --mem rocm:0 --size 1M --engines 2");
+    if rocm_is_old() {
+        refused(&mi300, "--mem rocm", &["sees no GPU", "newer than itself"]);
+        refused(&rocm(), "--mem rocm --pool extended", &["no pool \"extended\"", "coarse or fine"]);
+        rocm().run_without_nic(striped).exits(3).says("ROCm 5.6");
+    } else {
+        mi300.run_without_nic(&format!("{striped} --pool extended")).exits(0);
+    }
     mlu().with("MODEL_OLD", "1").run_without_nic("copy --mem mlu").exits(3).says("lacks cnMallocHost; update");
 }
 

@@ -26,11 +26,14 @@ fn rocm_cards_have_their_shape_and_links() {
     let (cards, _) = listed(&lab, "rocm");
     let (card, links) = (&cards[1], rows(&cards[1], "links"));
     holds(card, json!({"index": 1, "name": "Modelled gfx90a", "pci": "0001:53:00.0", "memory_bytes": 4u64 << 30}));
-    holds(card, json!({"pools": ["coarse", "fine"]}));
-    // This runtime does not know the last two, which is not to say that there are none.
-    let shape =
-        json!({"gfx": "gfx90a", "compute_units": "104", "shader_engines": "8", "xccs": null, "sdma_engines": null});
-    holds(&card["details"], shape);
+    holds(&card["details"], json!({"gfx": "gfx90a", "compute_units": "104", "shader_engines": "8"}));
+    // An old runtime does not know these counts, which is not to say that there are none.
+    let (pools, counts) = match rocm_is_old() {
+        true => (json!(["coarse", "fine"]), json!({"xccs": null, "sdma_engines": null})),
+        false => (json!(["coarse", "fine", "extended"]), json!({"xccs": "1", "sdma_engines": "2"})),
+    };
+    assert_eq!(card["pools"], pools);
+    holds(&card["details"], counts);
     assert_eq!((cards.len(), links.len(), &links[0]), (8, 7, &json!({"to": 0, "kind": "xgmi", "count": null})));
     lab.run("", "devices").exits(0).says("gfx90a").says("xgmi").says("0001:53:00.0");
     assert_eq!(listed(&rocm().with("KFD_MODEL_LINK", "pcie"), "rocm").0[0]["links"][0]["kind"], "pcie");

@@ -1,10 +1,15 @@
 //! A lab for each vendor's runtime.
 
-use crate::support::Lab;
+use crate::support::{Lab, declares};
 
-/// Debian's ROCr, which has no dma-buf.
+/// The system's ROCr.
 pub fn rocm() -> Lab {
     Lab::new().under("model-rocm").with("ROCM_PATH", "/usr")
+}
+
+/// Debian 12's ROCr 5.2 has no dma-buf, no extended pool and no choice of engines. Debian 13's 6.1 has all three.
+pub fn rocm_is_old() -> bool {
+    !declares("hsa/hsa_ext_amd.h", "hsa_amd_portable_export_dmabuf")
 }
 
 pub fn newer_rocr() -> Lab {

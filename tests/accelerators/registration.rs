@@ -47,7 +47,9 @@ fn newer_rocr_tries_peer_memory_and_then_dmabuf() {
 fn when_both_fail_each_answer_is_given() {
     fails(&mlu(), "dmabuf=0 peermem=0", "--mem mlu", &["not supported", "Bad address", "cambricon"]);
     fails(&cuda().with("MODEL_CUDA_RDMA", "0"), "dmabuf=0 peermem=0", "--mem cuda", &["no GPUDirect RDMA"]);
-    fails(&small_bar(rocm()), "peermem=0", "--mem rocm", &["Bad address", "ROCm 5.6", "small BAR"]);
+    let (lab, needed) =
+        (small_bar(rocm()).with("KFD_MODEL_DMABUF", "0"), if rocm_is_old() { "ROCm 5.6" } else { "KFD 1.12" });
+    fails(&lab, "peermem=0", "--mem rocm", &["Bad address", needed, "small BAR"]);
 }
 
 #[test]
@@ -73,7 +75,7 @@ fn the_cost_is_measured_by_size_and_route() {
     let both = ["dmabuf", "peermem"].map(|route| [4096, 1 << 20].map(|size| (route.to_owned(), size)));
     assert_eq!(costs(&mlu(), "mlu"), both.concat());
     assert_eq!(costs(&cuda(), "cuda"), both.concat());
-    assert_eq!(costs(&small_bar(rocm()), "rocm"), both[1]);
+    assert_eq!(costs(&small_bar(rocm()), "rocm"), both[usize::from(rocm_is_old())..].concat());
 }
 
 #[test]

@@ -13,7 +13,7 @@ fn conforms(lab: Lab, kind: &str) -> Ran {
 
 #[test]
 fn rocm_conforms() {
-    conforms(small_bar(rocm()), "rocm").says("use ROCm 5.6 or newer");
+    conforms(small_bar(rocm()), "rocm").says(if rocm_is_old() { "use ROCm 5.6 or newer" } else { "coarse: exported" });
 }
 
 #[test]

@@ -15,7 +15,9 @@ fn no_row_passes_its_rate() {
     {
         let row = &rows("", &format!("--rate 2 {shape}"))[0];
         let rates = [&row["gbps"], &row["reverse_gbps"]].into_iter().filter_map(Value::as_f64);
-        assert!(rates.clone().all(|gbps| gbps > 0.2 && gbps < 2.02) && row["settings"]["rate_gbps"] == 2.0, "{row}");
+        // Messages are posted a round trip early, and a busy machine makes that look longer than it is.
+        let most = 2.02 * (1.0 + row["round_trip_seconds"].as_f64().unwrap_or(0.0) / number(row, "/seconds"));
+        assert!(rates.clone().all(|gbps| gbps > 0.2 && gbps < most) && row["settings"]["rate_gbps"] == 2.0, "{row}");
     }
     Lab::new().run("slot=1", "loopback --rate 2").exits(0).says("of the 2.00 of --rate");
 }

@@ -18,6 +18,11 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_rdma-gpu-bench");
 /// Only a hang takes this long.
 const TIMEOUT: Duration = Duration::from_secs(240);
 
+/// Whether a header under /usr/include has this name, which tells how new the system's library is.
+pub fn declares(header: &str, name: &str) -> bool {
+    std::fs::read_to_string(format!("/usr/include/{header}")).expect("scripts/setup installs it").contains(name)
+}
+
 pub fn in_project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::model::{Model, assert_found, findings};
-use crate::support::run;
+use crate::support::{libefa_writes, run};
 
 /// The model's speed is that of the CPUs, so only what is dead may fail.
 const LENIENT: &str =
@@ -19,8 +19,11 @@ fn a_library_that_cannot_write_is_measured_by_reads_and_a_blocked_host_is_named(
     model.plant("all", "provider=efa nics=2 abort=1");
     let result = accept(&model, "--mem mlu --journal run.jsonl", 0);
     assert_found(&result, &[], 8);
-    assert!(result["settings"]["op"] == "read" && result["notes"].to_string().contains("have no RDMA writes"));
-    assert_eq!(model.lab.run_without_nic("report run.jsonl --format json").exits(0).json()["settings"]["op"], "read");
+    let op = if libefa_writes() { "write" } else { "read" };
+    assert!(
+        result["settings"]["op"] == op && result["notes"].to_string().contains("have no RDMA writes") == (op == "read")
+    );
+    assert_eq!(model.lab.run_without_nic("report run.jsonl --format json").exits(0).json()["settings"]["op"], op);
 
     model.plant("n2", "blocked=1");
     let result = accept(&model, "--test bw --no-incast", 1);

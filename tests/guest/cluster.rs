@@ -67,5 +67,7 @@ fn an_incast_into_a_shaped_wire_shows_its_queue_and_resends_nothing() {
     };
     // A guest that is held up can reorder packets by itself, so such a run is repeated.
     let mut runs = std::iter::repeat_with(counters).take(3).inspect(|counters| println!("{counters}"));
-    assert!(runs.any(|counters| counters.contains("duplicate_request 0 out_of_seq_request 0")));
+    assert!(
+        runs.any(|counters| ["duplicate_request 0", "out_of_seq_request 0"].iter().all(|it| counters.contains(it)))
+    );
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Lab, declares, number, verified_rows};
+use crate::support::{Lab, libefa_writes, number, verified_rows};
 
 const EFA: &str = "provider=efa reorder=64";
 
@@ -32,7 +32,7 @@ fn the_systems_library_reads_and_sends_and_writes_or_says_that_it_cannot() {
     let lab = Lab::new().under("model-mlu");
     moves_checked_data(&lab, "read,send");
     let unasked = result(&lab, "--size 1M --iters 9");
-    let writes = declares("infiniband/efadv.h", "EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE");
+    let writes = libefa_writes();
     assert!(verified_rows(&unasked).iter().all(|row| row["op"] == if writes { "write" } else { "read" }));
     assert_eq!(unasked["warnings"].to_string().contains("cannot do RDMA writes"), !writes, "{unasked}");
     if !writes {

@@ -23,6 +23,11 @@ pub fn declares(header: &str, name: &str) -> bool {
     std::fs::read_to_string(format!("/usr/include/{header}")).expect("scripts/setup installs it").contains(name)
 }
 
+/// Debian 12's cannot, and Debian 13's can.
+pub fn libefa_writes() -> bool {
+    declares("infiniband/efadv.h", "EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE")
+}
+
 pub fn in_project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }

@@ -1,6 +1,6 @@
 //! `accept` on AWS's EFA, through the real libefa.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::model::{Model, assert_found, findings};
 use crate::support::{libefa_writes, run};
@@ -19,10 +19,9 @@ fn a_library_that_cannot_write_is_measured_by_reads_and_a_blocked_host_is_named(
     model.plant("all", "provider=efa nics=2 abort=1");
     let result = accept(&model, "--mem mlu --journal run.jsonl", 0);
     assert_found(&result, &[], 8);
-    let op = if libefa_writes() { "write" } else { "read" };
-    assert!(
-        result["settings"]["op"] == op && result["notes"].to_string().contains("have no RDMA writes") == (op == "read")
-    );
+    let op = json!((!libefa_writes()).then_some("read"));
+    assert_eq!(result["settings"]["op"], op);
+    assert_eq!(result["notes"].to_string().contains("have no RDMA writes"), !libefa_writes());
     assert_eq!(model.lab.run_without_nic("report run.jsonl --format json").exits(0).json()["settings"]["op"], op);
 
     model.plant("n2", "blocked=1");

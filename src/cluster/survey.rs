@@ -175,10 +175,14 @@ impl SurveyedPort {
         }
     }
 
-    /// What the narrowest link of that route carries, of those that can be believed at a port of this rate.
+    /// The links of that route that can be believed at a port of this rate.
+    pub fn believed_route(&self, memory: Kind, gpu: usize, rate_gbps: Option<f64>) -> impl Iterator<Item = &RouteLink> {
+        self.route(memory, gpu).iter().filter(move |link| link.is_believed(rate_gbps))
+    }
+
+    /// What the narrowest of those carries.
     pub fn narrowest_gbps(&self, memory: Kind, gpu: usize, rate_gbps: Option<f64>) -> f64 {
-        let believed = self.route(memory, gpu).iter().filter(|link| link.is_believed(rate_gbps));
-        believed.map(|link| link.gbps).fold(f64::INFINITY, f64::min)
+        self.believed_route(memory, gpu, rate_gbps).map(|link| link.gbps).fold(f64::INFINITY, f64::min)
     }
 
     /// It has a GPU of its own, and cannot use it.

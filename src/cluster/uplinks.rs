@@ -52,8 +52,9 @@ pub fn believed_loads<'f>(
     sends: bool,
 ) -> impl Iterator<Item = (Lane<'f>, f64)> + use<'f> {
     let nic = &fleet.nics[nic];
-    let route = nic.port.as_ref().map_or(&[][..], |port| port.route(flow.memory, flow.gpu));
-    let believed = route.iter().filter(|link| link.is_believed(fleet.rails[nic.rail].rate_gbps));
+    let route =
+        nic.port.as_ref().map(|port| port.believed_route(flow.memory, flow.gpu, fleet.rails[nic.rail].rate_gbps));
+    let believed = route.into_iter().flatten();
     believed.map(move |link| ((nic.host, link.device.as_str(), sends), link.gbps * PCIE_PAYLOAD_SHARE))
 }
 

@@ -195,6 +195,11 @@ impl Graph {
         [self.end(near), if is_unknown { End::default() } else { self.end(far) }]
     }
 
+    /// In the order in which the link has them.
+    pub fn link_ends(&self, link: usize) -> [End; 2] {
+        self.ends(Crossing::new(link, 0))
+    }
+
     /// Whether every index that it holds is of a switch. A saved one may hold any number.
     pub fn is_whole(&self) -> bool {
         self.links.iter().flat_map(|link| &link.ends).all(|end| end.switch < self.switches.len())

@@ -12,7 +12,7 @@ use super::fabric_record::{FabricRecord, SourceKind};
 use super::settings::Settings;
 use super::survey::{OWN_VERSION, SurveyedGpu};
 use super::verdict::{Acceptance, NicVerdict, Verdict};
-use crate::fabric::graph::{Crossing, End};
+use crate::fabric::graph::End;
 use crate::plan::units::show_size;
 use crate::statistics::median;
 use crate::words::words;
@@ -169,7 +169,7 @@ pub fn listed_links(evidence: &Evidence) -> Vec<[End; 2]> {
         fabric.sources.iter().any(|source| source.used && source.kind == SourceKind::Ibnetdiscover)
     };
     let Some(fabric) = evidence.fabric.as_ref().filter(is_listed) else { return Vec::new() };
-    let links = (0..fabric.graph.links.len()).map(|link| fabric.graph.ends(Crossing::new(link, 0)));
+    let links = (0..fabric.graph.links.len()).map(|link| fabric.graph.link_ends(link));
     links.filter(|ends| ends.iter().all(|end| end.port.is_some())).collect()
 }
 

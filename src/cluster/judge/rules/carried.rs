@@ -18,7 +18,7 @@ use crate::cluster::judge::graded::Graded;
 use crate::cluster::judge::measurement::GradedMeasurement;
 use crate::cluster::judge::thresholds::{CONGESTED_SHARE, reaches_share};
 use crate::cluster::verdict::{Cause, Grade, Part, Paths};
-use crate::fabric::graph::{Crossing, End};
+use crate::fabric::graph::End;
 
 /// What became of one measurement that showed a failure.
 #[derive(Clone, Copy, PartialEq)]
@@ -79,9 +79,7 @@ fn link_stands(graded: &Graded, faults: &Faults, open: &OpenFinding) -> bool {
     };
     let is_cleared = |old: &[End; 2]| {
         let like = |old: &[End; 2]| {
-            Vec::from_iter(
-                (0..graph.links.len()).filter(|link| is_same_link(old, &graph.ends(Crossing::new(*link, 0)))),
-            )
+            Vec::from_iter((0..graph.links.len()).filter(|link| is_same_link(old, &graph.link_ends(*link))))
         };
         let its_switch = [End { port: None, address: None, ..old[0].clone() }, End::default()];
         let links = Some(like(old)).filter(|links| !links.is_empty()).unwrap_or_else(|| like(&its_switch));

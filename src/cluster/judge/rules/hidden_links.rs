@@ -6,7 +6,7 @@ use crate::cluster::judge::coverage::{self, is_clear};
 use crate::cluster::judge::fault::{Detail, Fault, Faults, Gap, Place};
 use crate::cluster::judge::graded::Graded;
 use crate::cluster::verdict::{Grade, Part, Paths};
-use crate::fabric::graph::{Crossing, End};
+use crate::fabric::graph::End;
 
 /// Those that an earlier run left, and that no flow has crossed since.
 pub fn still_uncrossed<'a>(graded: &Graded<'a>, _: &Faults<'a>) -> Vec<Fault<'a>> {
@@ -18,7 +18,7 @@ pub(in crate::cluster::judge) fn left_open<'a>(graded: &Graded<'a>, faults: &Fau
     let hides = |fault: &Fault| fault.grade > Grade::Warn && !fault.place.nics(graded.fleet).is_empty();
     let coverage = coverage::of(graded).filter(|it| it.paths != Paths::Spread && faults.all().any(hides));
     let mut links = left_by_earlier_runs(graded);
-    let uncrossed = coverage.iter().flat_map(|it| &it.uncrossed).map(|link| ends(graded, *link));
+    let uncrossed = coverage.iter().flat_map(|it| &it.uncrossed).map(|link| graded.wiring.graph.link_ends(*link));
     let new = Vec::from_iter(uncrossed.filter(|new| !links.iter().any(|old| is_same_link(old, new))));
     links.extend(new);
     untested(links)
@@ -34,15 +34,11 @@ fn left_by_earlier_runs(graded: &Graded) -> Vec<[End; 2]> {
     let mut links = Vec::from_iter(open.flat_map(|open| &open.finding.links).cloned());
     for link in 0..graded.wiring.graph.links.len() {
         if !links.is_empty() && is_clear(graded, link) {
-            let clear = ends(graded, link);
+            let clear = graded.wiring.graph.link_ends(link);
             links.retain(|old| !is_same_link(old, &clear));
         }
     }
     links
-}
-
-fn ends(graded: &Graded, link: usize) -> [End; 2] {
-    graded.wiring.graph.ends(Crossing::new(link, 0))
 }
 
 fn untested<'a>(links: Vec<[End; 2]>) -> Option<Fault<'a>> {

@@ -10,10 +10,11 @@ mod simulation;
 use std::collections::HashSet;
 use std::time::Instant;
 
+use judge::verdict::{Acceptance, Grade, Part};
 use nix::sys::resource::{UsageWho, getrusage};
-use rdma_gpu_bench::cluster::verdict::{Acceptance, Grade, Part};
 use rdma_gpu_bench::report::json::Head;
 use rdma_gpu_bench::report::{Document, Format, render};
+
 use simulation::fat_tree::{FatTree, LinkDefect, Shape};
 use simulation::{Defect, Simulation, place};
 

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use backends::{Kind, Request};
-use rdma_gpu_bench::measure::pattern::Pattern;
+use engine::measure::pattern::Pattern;
 
 const BYTES: u64 = 256 << 20;
 

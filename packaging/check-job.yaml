@@ -28,7 +28,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: check
-          image: rdma-gpu-bench:0.2.0
+          image: rdma-gpu-bench:0.3.0
           args: [check, --expect-nics, "8", --expect-gpus, "8"]
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:

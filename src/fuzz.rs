@@ -1,23 +1,26 @@
 //! Each parser that the project wrote, with what is done with its result, for `scripts/fuzz`. None may panic or hang.
 
-use crate::cluster::evidence::Evidence;
-use crate::cluster::launch::gres;
-use crate::cluster::limits::ClusterLimits;
-use crate::cluster::traffic::matrix;
-use crate::cluster::verdict::Acceptance;
-use crate::cluster::{hosts, journal, judge};
-use crate::fabric::graph::Graph;
-use crate::fabric::sources::file::Topology;
-use crate::fabric::sources::{lldp, port_errors};
-use crate::fabric::tiers::Tiers;
-use crate::fabric::{cabling, siblings};
-use crate::machine::config_space::ConfigSpace;
-use crate::machine::physical::{dcb, mlxlink, module};
-use crate::machine::vpd;
-use crate::perftest::keys::Key;
-use crate::plan::{Layout, Role, RowPlan, units};
-use crate::protocol::frame;
-use crate::protocol::message::Message;
+use base::hosts;
+use cluster::journal;
+use cluster::launch::gres;
+use cluster::traffic::matrix;
+use engine::protocol::frame;
+use engine::protocol::message::Message;
+use engine::rank::Order;
+use fabric::graph::Graph;
+use fabric::sources::file::Topology;
+use fabric::sources::{lldp, port_errors};
+use fabric::tiers::Tiers;
+use fabric::{cabling, siblings};
+use judge::evidence::Evidence;
+use judge::limits::ClusterLimits;
+use judge::verdict::Acceptance;
+use machine::config_space::ConfigSpace;
+use machine::physical::{dcb, mlxlink, module};
+use machine::vpd;
+use perftest::keys::Key;
+use plan::{Layout, units};
+
 use crate::report::json::{self, Head};
 use crate::report::{Document, Format, render};
 
@@ -26,7 +29,7 @@ pub fn parse(name: &str, bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     match name {
         "topology" => topology(&text),
-        "cabling" => drop(cabling::read(&text)),
+        "cabling" => drop(cabling::read(bytes)),
         "matrix" => drop(matrix::read(&text)),
         "hosts" => {
             let mut list = hosts::HostList::default();
@@ -39,7 +42,7 @@ pub fn parse(name: &str, bytes: &[u8]) {
         "tools" => {
             _ = (
                 lldp::from_lldpcli(&text),
-                port_errors::read(&text),
+                port_errors::read(&text, &text),
                 mlxlink::read(&text),
                 gres::of_job(&text, &["n1"]),
             )
@@ -76,9 +79,10 @@ fn hardware(bytes: &[u8]) {
 
 fn wire(bytes: &[u8]) {
     _ = (Key::read(&mut &bytes[..]), frame::read::<Message>(bytes, frame::MAX_FRAME));
-    if let Ok(Message::Row(row)) = serde_json::from_slice(bytes) {
-        let row = RowPlan::from(row);
-        _ = row.check().map(|_| Layout::new(&row, Role::Server));
+    if let Ok(Message::Order(Order::Create(ends))) = serde_json::from_slice(bytes) {
+        for end in ends {
+            _ = end.spec.check().map(|()| Layout::new(&end.spec, end.role));
+        }
     }
 }
 
@@ -105,5 +109,17 @@ mod tests {
             }
         }
         assert!(inputs > 0);
+    }
+
+    #[test]
+    fn the_seeds_of_control_messages_are_ones_that_this_protocol_takes() {
+        use super::{Message, Order, frame};
+
+        let order = serde_json::from_slice(include_bytes!("../fuzz/inputs/wire/order")).unwrap();
+        let framed = frame::read(&include_bytes!("../fuzz/inputs/wire/frame")[..], frame::MAX_FRAME).unwrap();
+        for message in [order, framed] {
+            let Message::Order(Order::Create(ends)) = message else { panic!("{message:?}") };
+            ends[0].spec.check().unwrap();
+        }
     }
 }

@@ -24,11 +24,22 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    is_not_installed: bool,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), is_not_installed: false }
+    }
+
+    pub(crate) fn not_installed(message: impl Into<String>) -> Self {
+        Self { is_not_installed: true, ..Self::new(ErrorKind::Unavailable, message) }
+    }
+
+    /// Whether the runtime's library was not found, or its backend is not in this build. A runtime that is there and
+    /// does not start is [`ErrorKind::Unavailable`] too.
+    pub fn is_not_installed(&self) -> bool {
+        self.is_not_installed
     }
 
     /// The category of the failure.

@@ -4,7 +4,8 @@ use std::io;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
-use crate::{Backend, Buffer, Device, DmaBuf, Error, ErrorKind, Kind, Request, Result, atomic_copy, check_range};
+use crate::buffer::check_range;
+use crate::{Backend, Buffer, Device, DmaBuf, Error, ErrorKind, Kind, Request, Result, atomic_copy};
 
 const HUGE_PAGE: usize = 2 << 20;
 const MPOL_PREFERRED: libc::c_int = 1;

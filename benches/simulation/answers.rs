@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::net::{IpAddr, Ipv4Addr};
 
-use rdma_gpu_bench::cluster::evidence::{LinkLayer, SurveyedPort};
-use rdma_gpu_bench::cluster::question::{Answer, Question};
-use rdma_gpu_bench::cluster::verdict::Finding;
-use rdma_gpu_bench::fabric::graph::End;
-use rdma_gpu_bench::fabric::sources::lldp::Neighbour;
-use rdma_gpu_bench::fabric::sources::lldp_listener::Heard;
-use rdma_gpu_bench::fabric::sources::port_errors::PortErrors;
-use rdma_gpu_bench::fabric::sources::tracer::TraceOrder;
-use rdma_gpu_bench::fabric::subnet::{Table, Tables, show_guid};
-use rdma_gpu_bench::fabric::traces::Traced;
+use cluster::question::{Answer, Question};
+use fabric::graph::End;
+use fabric::sources::lldp::Neighbour;
+use fabric::sources::lldp_listener::Heard;
+use fabric::sources::port_errors::{PortErrors, SubnetErrors};
+use fabric::sources::tracer::{Source, TraceOrder};
+use fabric::subnet::{Table, Tables, show_guid};
+use fabric::traces::Traced;
+use judge::evidence::{LinkLayer, SurveyedPort};
+use judge::verdict::Finding;
 
 use super::fat_tree::{FatTree, Hop, Link, LinkDefect, Spines};
 use super::{Place, host_name};
@@ -53,27 +53,34 @@ impl FatTree {
     /// The links that a finding names, by their indices.
     pub fn named_by(&self, finding: &Finding) -> Vec<usize> {
         let find = |[lower, _]: &[End; 2]| match (lower.address, &lower.switch, &lower.port) {
+            (Some(IpAddr::V4(address)), ..) if address >= LOOPBACKS => None,
             (Some(IpAddr::V4(address)), ..) => Some(address.to_bits().checked_sub(LINKS.to_bits())? as usize / 2),
             (_, Some(switch), Some(port)) => self.links.iter().position(|link| {
                 link.ends.iter().any(|end| self.switches[end.0].name == *switch && end.1.to_string() == *port)
             }),
             _ => None,
         };
-        // No trace crosses a black hole, which is therefore named by an address of each of its switches.
-        let switch = |end: &End| match (&end.switch, end.switch_id.as_ref()?.parse::<Ipv4Addr>()) {
+        finding.links.iter().flat_map(|ends| find(ends).map_or_else(|| self.between(ends), |link| vec![link])).collect()
+    }
+
+    /// No trace crosses a black hole or a cable that is gone, which is therefore named by its switches, or by one of
+    /// them.
+    fn between(&self, ends: &[End; 2]) -> Vec<usize> {
+        let switch = |end: &End| match (&end.switch, end.switch_id.as_ref()?.parse::<Ipv4Addr>().ok()) {
             (Some(name), _) => self.switches.iter().position(|switch| switch.name == *name),
-            (_, address) => {
-                let hop = address.ok()?.to_bits().checked_sub(LINKS.to_bits())? as usize ^ 1;
-                (hop / 2 < self.links.len()).then(|| self.end(hop).0)
+            (_, Some(address)) if address >= LOOPBACKS => Some((address.to_bits() - LOOPBACKS.to_bits()) as usize),
+            (_, Some(address)) if address >= LINKS => {
+                Some(self.end((address.to_bits() - LINKS.to_bits()) as usize ^ 1).0)
             }
+            (_, address) => Some(self.socket(self.nic_at(address?.into())).0),
         };
-        let black_hole = |[a, b]: &[End; 2]| {
-            let (a, b) = (switch(a)?, switch(b)?);
-            let joins = |link: &Link| link.ends.map(|end| end.0) == [a.min(b), a.max(b)];
-            self.links.iter().position(|link| link.defect == Some(LinkDefect::Dead) && joins(link))
-        };
-        let links = finding.links.iter().filter_map(|ends| find(ends).or_else(|| black_hole(ends)));
-        links.filter(|link| *link < self.links.len()).collect()
+        let known = Vec::from_iter(ends.iter().filter_map(switch));
+        let joins = |link: &Link| !known.is_empty() && known.iter().all(|it| link.ends.iter().any(|end| end.0 == *it));
+        let all = Vec::from_iter((0..self.links.len()).filter(|link| joins(&self.links[*link])));
+        let is_unseen =
+            |link: &usize| matches!(self.links[*link].defect, Some(LinkDefect::Dead | LinkDefect::Unplugged));
+        let is_traced = self.spines == Spines::AnswerByPort && !self.is_infiniband && all.iter().any(is_unseen);
+        all.into_iter().filter(|link| !is_traced || is_unseen(link)).collect()
     }
 
     pub fn address_port(&self, nic: Place, port: &mut SurveyedPort) {
@@ -112,13 +119,18 @@ impl FatTree {
             Question::PortErrors(_) => {
                 let lossy = self.links.iter().filter(|link| matches!(link.defect, Some(LinkDefect::Lossy(_))));
                 let errors = lossy.map(|link| link.ends[1]).map(|(switch, port)| PortErrors {
+                    node: switch.to_string(),
                     guid: SWITCH_GUIDS + switch as u64,
                     port: port as u8,
                     counter: "SymbolErrorCounter".into(),
                     count: 20 * now as u64,
                 });
-                (Answer::PortErrors(errors.collect()), DIAGS_SECONDS)
+                (
+                    Answer::PortErrors(SubnetErrors { counters: errors.collect(), ..SubnetErrors::default() }),
+                    DIAGS_SECONDS,
+                )
             }
+            Question::Claims { .. } | Question::Traffic(_) => (Answer::AreInUse(Vec::new()), 0.0),
             Question::FecCounts(ports) => (Answer::FecCounts(vec![None; ports.len()]), 0.0),
         }
     }
@@ -126,8 +138,13 @@ impl FatTree {
     fn neighbour(&self, nic: Place) -> Heard {
         let (leaf, port) = self.socket(nic);
         let name = Some(self.switches[leaf].name.clone());
-        let neighbour =
-            Neighbour { chassis: format!("chassis-{leaf}"), name, port: format!("swp{port}"), lifetime_seconds: 120 };
+        let neighbour = Neighbour {
+            chassis: format!("chassis-{leaf}"),
+            name,
+            port: format!("swp{port}"),
+            label: None,
+            lifetime_seconds: 120,
+        };
         if self.has_lldp { Heard::Neighbour(neighbour) } else { Heard::Deaf("no right to listen".into()) }
     }
 
@@ -143,14 +160,17 @@ impl FatTree {
             _ => address(NICS, 2 * self.number(from)),
         };
         let to_target = |target: &IpAddr| {
-            let of_label = |label: &u32| {
-                let path = self.path(from, self.nic_at(*target), *label);
+            if !self.are_joined(from, self.nic_at(*target)) {
+                return Traced::default();
+            }
+            let of_source = |source: &Source| {
+                let path = self.path(from, self.nic_at(*target), source.port().into());
                 let mut hops = vec![Some(own_leaf)];
                 hops.extend(path.iter().take_while(|hop| !self.is_dead(**hop)).map(answer));
                 hops.resize(path.len() + 1, None);
-                (*label, hops)
+                (source.label, hops)
             };
-            Traced { arrived: true, labels: order.labels.iter().map(of_label).collect() }
+            Traced { arrived: true, labels: order.sources.iter().map(of_source).collect() }
         };
         order.targets.iter().map(to_target).collect()
     }
@@ -158,12 +178,15 @@ impl FatTree {
     pub fn ibnetdiscover(&self) -> String {
         let node = |switch: usize| format!("\"S-{:016x}\"", SWITCH_GUIDS + switch as u64);
         let mut ports: Vec<BTreeMap<usize, String>> = vec![BTreeMap::new(); self.switches.len()];
-        for link in self.links.iter().filter(|link| link.defect != Some(LinkDefect::Unplugged)) {
+        for (index, link) in
+            self.links.iter().enumerate().filter(|(_, link)| link.defect != Some(LinkDefect::Unplugged))
+        {
             let lanes = if link.defect == Some(LinkDefect::HalfRate) { 2 } else { 4 };
+            let speed = ["HDR", "NDR", "XDR"][(2.0 * self.link_rates[self.tier_of(index)]).log2() as usize];
             for ((near, port), (far, far_port)) in [(link.ends[0], link.ends[1]), (link.ends[1], link.ends[0])] {
                 ports[near].insert(
                     port,
-                    format!("{}[{far_port}]\t\t# \"{}\" lid 0 {lanes}xNDR", node(far), self.switches[far].name),
+                    format!("{}[{far_port}]\t\t# \"{}\" lid 0 {lanes}x{speed}", node(far), self.switches[far].name),
                 );
             }
         }
@@ -185,14 +208,35 @@ impl FatTree {
                 self.switches[switch].name
             )
         };
-        ports.iter().enumerate().map(of_switch).collect::<String>() + &adapters
+        let storage = self.storage_switch(&mut ports);
+        ports.iter().enumerate().map(of_switch).collect::<String>() + &storage + &adapters
+    }
+
+    /// With six hosts that are not tested, and slower cables. It adds those to the other switches' `ports`.
+    fn storage_switch(&self, ports: &mut [BTreeMap<usize, String>]) -> String {
+        let (id, mut lines, mut adapters) = (format!("\"S-{:016x}\"", SWITCH_GUIDS - 1), String::new(), String::new());
+        for (port, &switch) in (7..).zip(&self.storage) {
+            ports[switch].insert(250, format!("{id}[{port}]\t\t# \"storage\" lid 0 4xEDR"));
+            let (guid, name) = (SWITCH_GUIDS + switch as u64, &self.switches[switch].name);
+            writeln!(lines, "[{port}]\t\"S-{guid:016x}\"[250]\t\t# \"{name}\" lid 0 4xEDR").unwrap();
+        }
+        for (port, guid, lid) in (1..7).map(|port| (port, NIC_GUIDS - port, 40_000 + port)) {
+            writeln!(lines, "[{port}]\t\"H-{guid:016x}\"[1]({guid:x}) \t\t# \"disks{port} mlx5_0\" lid {lid} 4xEDR")
+                .unwrap();
+            writeln!(adapters, "Ca\t1 \"H-{guid:016x}\"\t\t# \"disks{port} mlx5_0\"").unwrap();
+            writeln!(adapters, "[1]({guid:x}) \t{id}[{port}]\t\t# lid {lid} lmc 0 \"storage\" lid 0 4xEDR\n").unwrap();
+        }
+        let text = format!("Switch\t254 {id}\t\t# \"storage\" base port 0 lid 0 lmc 0\n{lines}\n{adapters}");
+        if self.storage.is_empty() { String::new() } else { text }
     }
 
     fn tables(&self) -> Tables {
         let table = |switch: usize| {
             let port = |to: Place| match self.socket(to) {
                 (leaf, port) if leaf == switch => port as u8,
-                (leaf, _) => self.end(self.exit(switch, leaf, self.destination_key(switch, to)) ^ 1).1 as u8,
+                (leaf, _) => self
+                    .exit(switch, leaf, self.destination_key(switch, to))
+                    .map_or(u8::MAX, |hop| self.end(hop ^ 1).1 as u8),
             };
             (
                 SWITCH_GUIDS + switch as u64,

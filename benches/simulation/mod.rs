@@ -2,34 +2,37 @@
 #![allow(dead_code, reason = "the benchmark and the tests each use their own part")]
 
 mod answers;
+pub mod drawn;
 pub mod fat_tree;
+pub mod truth;
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rdma_gpu_bench::cluster::campaign::{self, Testbed};
-use rdma_gpu_bench::cluster::discovery::Discovery;
-use rdma_gpu_bench::cluster::drift::SavedBaseline;
-use rdma_gpu_bench::cluster::evidence::{
-    Class, Code, Counter, Evidence, Kind, LinkLayer, Measurement, NicId, Port, PortState, Reading, Side, Stage, Survey,
-    SurveyedPort, Times,
+use base::time::Timestamp;
+use cluster::campaign::{self, Choose, Kept, Testbed};
+use cluster::discovery::Discovery;
+use cluster::forecast::SURVEY_SECONDS;
+use cluster::journal::Journal;
+use cluster::question::{Answer, Question};
+use fabric::cabling::PlannedCable;
+use fabric::sources::tracer::source_port;
+use judge::drift::SavedBaseline;
+use judge::evidence::{
+    Code, Counter, Evidence, Kind, LinkLayer, Meaning, Measurement, NicId, Port, PortState, Reading, Rise, Side, Stage,
+    Survey, SurveyedPort, Times,
 };
-use rdma_gpu_bench::cluster::fleet::Fleet;
-use rdma_gpu_bench::cluster::forecast::SURVEY_SECONDS;
-use rdma_gpu_bench::cluster::journal::Journal;
-use rdma_gpu_bench::cluster::judge::judge;
-use rdma_gpu_bench::cluster::limits::ClusterLimits;
-use rdma_gpu_bench::cluster::question::{Answer, Question};
-use rdma_gpu_bench::cluster::resume::{Allowed, ResumeState};
-use rdma_gpu_bench::cluster::schedule::{Flow, Round};
-use rdma_gpu_bench::cluster::settings::Settings;
-use rdma_gpu_bench::cluster::verdict::Acceptance;
-use rdma_gpu_bench::fabric::cabling::PlannedCable;
-use rdma_gpu_bench::plan::Test;
-use rdma_gpu_bench::time::Timestamp;
+use judge::fleet::Fleet;
+use judge::judge;
+use judge::limits::ClusterLimits;
+use judge::resume::{Allowed, ResumeState};
+use judge::schedule::{Flow, Round, Width};
+use judge::settings::Settings;
+use judge::verdict::Acceptance;
+use plan::{Disturbance, Test};
 
-use fat_tree::{Delivery, Demand, FatTree};
+use fat_tree::{Delivery, Demand, FatTree, Hashing};
 
 /// The payload of a 400 Gb/s RoCE port.
 const HEALTHY_GBPS: f64 = 392.0;
@@ -53,6 +56,12 @@ pub enum Defect {
     Late(f64),
     /// A soak's worst interval is nothing.
     Stalls,
+    /// The NIC is healthy, and its thread loses its CPU for the rest of the time.
+    BusyCpu(f64),
+    /// The NIC is healthy, and a job that began after the survey takes the rest of its rate.
+    Job(f64),
+    /// Only while several NICs send to it.
+    Crowded(f64),
     Corrupts,
     /// It is plugged into this rail, and rails are isolated.
     PluggedInto(usize),
@@ -79,6 +88,12 @@ pub struct Simulation {
     pub limits: ClusterLimits,
     /// The standard deviation of every figure, as a share of it.
     pub noise: f64,
+    /// The share of all measurements in which a thread loses its CPU.
+    pub lost_cpus: f64,
+    /// The share of a port that one queue pair fills.
+    pub one_queue_pair: f64,
+    /// This rail has older cards, of half the rate.
+    pub older_rail: Option<usize>,
     pub random: Random,
     pub fabric: Fabric,
     /// Without one, all NICs are as if on one switch that says nothing of itself.
@@ -110,6 +125,11 @@ pub fn place(host: &str, rail: &str) -> Place {
     (host[3..].parse::<usize>().unwrap() - 1, rail["mlx5_".len()..].parse().unwrap())
 }
 
+/// The same by its PCI address, which stays when its rail gets another name.
+pub fn place_at(host: &str, pci: Option<&String>) -> Place {
+    (place(host, "mlx5_0").0, pci.map_or(0, |pci| usize::from_str_radix(&pci[5..6], 16).unwrap()))
+}
+
 impl Simulation {
     pub fn new(hosts: usize, rails: usize, seed: u64) -> Self {
         Self {
@@ -118,6 +138,9 @@ impl Simulation {
             settings: Settings { memory: Kind::Rocm, ..Settings::default() },
             limits: ClusterLimits::default(),
             noise: 0.02,
+            lost_cpus: 0.0,
+            one_queue_pair: 1.0,
+            older_rail: None,
             random: Random(seed),
             fabric: Box::new(|_, _, _| 1.0),
             tree: None,
@@ -184,11 +207,12 @@ impl Simulation {
             pci: Some(format!("0000:{:02x}:00.0", 0x10 * rail + 0x0c)),
             place: Some(rail.to_string()),
             usable: true,
+            card: self.older_rail.map(|older| if rail == older { "older" } else { "newer" }.into()),
             link: Port {
                 number: 1,
                 state: Some(if has(rail, Defect::Down) { PortState::Down } else { PortState::Active }),
                 link_layer: Some(LinkLayer::Ethernet),
-                rate_gbps: Some(if has(rail, Defect::HalfRate) { 200.0 } else { 400.0 }),
+                rate_gbps: Some(self.card_share(rail) * if has(rail, Defect::HalfRate) { 200.0 } else { 400.0 }),
                 ..Port::default()
             },
             ..SurveyedPort::default()
@@ -201,19 +225,29 @@ impl Simulation {
         present.map(addressed).collect()
     }
 
-    /// What one end leaves of the rate.
-    fn share(&self, nic: Place, side: Side, flow: &Flow, stage: Stage) -> f64 {
+    fn card_share(&self, rail: usize) -> f64 {
+        if self.older_rail == Some(rail) { 0.5 } else { 1.0 }
+    }
+
+    /// What a flow's two ends leave of the rate. `busy` has the number of flows of each host, and of each receiver.
+    fn share_of_ends(&self, [from, to]: [Place; 2], flow: &Flow, busy: &Busy) -> f64 {
+        let sending = self.settings.receiving_side().other();
+        self.share(from, Side::From == sending, flow, busy).min(self.share(to, Side::To == sending, flow, busy))
+    }
+
+    fn share(&self, nic: Place, sends: bool, flow: &Flow, busy: &Busy) -> f64 {
         let on_wire = flow.from != flow.to;
         let share = |defect: &Defect| match *defect {
             Defect::Cable(share) | Defect::Lossy(share) if on_wire => share,
-            Defect::Sending(share) if on_wire && side == Side::From => share,
+            Defect::Sending(share) if on_wire && sends => share,
+            Defect::Crowded(share) if !sends && busy.senders[&nic] > 1 => share / busy.senders[&nic] as f64,
             Defect::GpuPath(share) if flow.memory != Kind::Host => share,
-            Defect::Uplink(share) if stage != Stage::Retest => share,
-            Defect::Slot(share) => share,
+            Defect::Uplink(share) if busy.nics[&nic.0].len() > 1 => share,
+            Defect::Slot(share) | Defect::Job(share) => share,
             Defect::HalfRate => 0.5,
             _ => 1.0,
         };
-        self.defects(nic).iter().map(share).fold(1.0, f64::min)
+        self.card_share(nic.1) * self.defects(nic).iter().map(share).fold(1.0, f64::min)
     }
 
     fn plug(&self, nic: Place) -> Option<usize> {
@@ -222,11 +256,16 @@ impl Simulation {
             .find_map(|defect| if let Defect::PluggedInto(rail) = defect { Some(*rail) } else { None })
     }
 
-    fn measure(&mut self, from: Place, to: Place, flow: &Flow, round: &Round, delivery: Option<Delivery>) -> Reading {
+    fn measure(
+        &mut self,
+        [from, to]: [Place; 2],
+        flow: &Flow,
+        round: &Round,
+        mut share: f64,
+        delivery: Option<Delivery>,
+    ) -> Reading {
         let mut defects = [self.defects(from), self.defects(to)].concat();
         defects.extend(delivery.filter(|it| it.is_lossy).map(|_| Defect::Lossy(1.0)));
-        let mut share =
-            self.share(from, Side::From, flow, round.stage).min(self.share(to, Side::To, flow, round.stage));
         let plugs = (self.plug(from), self.plug(to));
         if from != to {
             let is_apart = plugs != (None, None) && plugs.0.unwrap_or(from.1) != plugs.1.unwrap_or(to.1);
@@ -246,46 +285,70 @@ impl Simulation {
         let late =
             defects.iter().filter_map(|defect| if let Defect::Late(times) = defect { Some(*times) } else { None });
         let microseconds = HEALTHY_MICROSECONDS * if from == to { 0.4 } else { late.fold(1.0, f64::max) };
+        let microseconds = microseconds + delivery.map_or(0.0, |it| it.delay_us);
         let mut figure = |test, healthy: f64| {
             round.tests.contains(&test).then(|| healthy * (1.0 + self.noise * self.random.normal()))
         };
         let (gbps, latency_us) = (figure(Test::Bw, HEALTHY_GBPS * share), figure(Test::Lat, microseconds));
         let stalls = round.stage == Stage::Soak && defects.contains(&Defect::Stalls);
         let worst_interval_gbps = gbps.map(|gbps| if stalls { 0.0 } else { gbps });
-        Reading {
+        let mut reading = Reading {
             gbps,
             worst_interval_gbps,
+            worst_undisturbed_gbps: worst_interval_gbps,
             latency_us,
             verified: Some(true),
             counters: counters(&defects, from != to),
             ..Reading::default()
+        };
+        let busy = |defect: &Defect| if let Defect::BusyCpu(share) = defect { Some(*share) } else { None };
+        let by_chance = self.lost_cpus > 0.0 && self.random.between(0.0, 1.0) < self.lost_cpus;
+        let by_chance = by_chance.then(|| self.random.between(0.3, 0.97));
+        if let Some(share) = self.defects(from).iter().find_map(busy).or(by_chance) {
+            lower(&mut reading, share);
+            (reading.disturbed, reading.off_cpu_share) = (Some(Disturbance::Cpu), Some(1.0 - share));
         }
+        reading
     }
+}
+
+/// Who takes part in a round.
+#[derive(Default)]
+struct Busy {
+    /// By host.
+    nics: HashMap<usize, HashSet<usize>>,
+    /// By receiver.
+    senders: HashMap<Place, usize>,
 }
 
 fn counters(defects: &[Defect], on_wire: bool) -> Vec<Counter> {
     let rise = |defect: &Defect| match defect {
-        Defect::Lossy(_) if on_wire => Some(("packet_seq_err", Class::Retransmit)),
-        Defect::SymbolErrors if on_wire => Some(("port_rcv_errors", Class::Link)),
+        Defect::Lossy(_) if on_wire => Some(("packet_seq_err", Meaning::Retransmit)),
+        Defect::SymbolErrors if on_wire => Some(("port_rcv_errors", Meaning::DamagedPacket)),
         _ => None,
     };
     let at_both =
-        |(name, class): (&str, Class)| Side::BOTH.map(|at| Counter { at, name: name.into(), class, by: 57, of: None });
+        |(name, meaning): (&str, Meaning)| Side::BOTH.map(|at| Counter::new(at, Rise::new(name, meaning, 57)));
     defects.iter().filter_map(rise).flat_map(at_both).collect()
 }
 
+/// Leaves this share of all its rates.
+fn lower(reading: &mut Reading, share: f64) {
+    let rates = [&mut reading.gbps, &mut reading.worst_interval_gbps, &mut reading.worst_undisturbed_gbps];
+    rates.into_iter().flatten().for_each(|gbps| *gbps *= share);
+}
+
 /// Senders that would bring more than a receiver's port carries get less.
-fn share_receivers(flows: &[Flow], readings: &mut [Reading]) {
-    let mut offered: HashMap<usize, f64> = HashMap::new();
-    for (flow, reading) in flows.iter().zip(&*readings) {
-        *offered.entry(flow.to).or_default() += reading.gbps.unwrap_or(0.0);
-    }
-    for (flow, reading) in flows.iter().zip(readings) {
-        reading.gbps.iter_mut().for_each(|gbps| *gbps *= (HEALTHY_GBPS / offered[&flow.to]).min(1.0));
-    }
+fn share_receivers(receivers: &[Place], most: impl Fn(Place) -> f64, shares: &mut [f64]) {
+    let mut offered: HashMap<Place, f64> = HashMap::new();
+    receivers.iter().zip(&*shares).for_each(|(receiver, share)| *offered.entry(*receiver).or_default() += share);
+    receivers.iter().zip(shares).for_each(|(receiver, share)| *share *= (most(*receiver) / offered[receiver]).min(1.0));
 }
 
 impl Testbed for Simulation {
+    fn spares_jobs(&self) -> bool {
+        true
+    }
     fn survey(&mut self, journal: &mut Journal) -> Result<()> {
         for host in (0..self.hosts).filter(|host| self.is_started(*host)) {
             if self.launcher_is_broken {
@@ -308,6 +371,20 @@ impl Testbed for Simulation {
     }
 
     fn ask(&mut self, _: &str, questions: Vec<(usize, Question)>, _: &mut Journal) -> Result<Vec<(usize, Answer)>> {
+        let has_a_job = |host: usize, name: &str| {
+            let rail =
+                self.ports(host).into_iter().find(|port| port.nic == name).and_then(|port| port.place?.parse().ok());
+            rail.is_some_and(|rail| self.defects((host, rail)).iter().any(|defect| matches!(defect, Defect::Job(_))))
+        };
+        if let [(_, Question::Traffic(_)), ..] = &questions[..] {
+            let answer = |(host, question): &(usize, Question)| match question {
+                Question::Traffic(nics) => {
+                    (*host, Answer::AreInUse(nics.iter().map(|nic| has_a_job(*host, &nic.name)).collect()))
+                }
+                _ => unreachable!("all hosts are asked alike"),
+            };
+            return Ok(questions.iter().map(answer).collect());
+        }
         let Some(tree) = &self.tree else { return Ok(Vec::new()) };
         let (began, now) = (Instant::now(), self.scheduled_seconds);
         let answer = |(host, question): (usize, Question)| {
@@ -321,32 +398,84 @@ impl Testbed for Simulation {
     }
 
     fn run(&mut self, fleet: &Fleet, round: &Round, _: &str, journal: &mut Journal) -> Result<()> {
+        let keys = round.flows.iter().map(|flow| self.connect(flow)).collect();
+        self.run_connected(fleet, round, keys, journal);
+        Ok(())
+    }
+
+    fn draw(
+        &mut self,
+        fleet: &Fleet,
+        draws: &Round,
+        _: &str,
+        journal: &mut Journal,
+        choose: &mut Choose,
+    ) -> Result<()> {
+        let keys = Vec::from_iter(draws.flows.iter().map(|flow| self.connect(flow)[0]));
+        let kept = choose(self, journal, &Vec::from_iter(keys.iter().map(|keys| Some(keys.map(|key| key as u16)))))?;
+        let keys = kept.iter().map(|it| it.draws.iter().map(|draw| keys[*draw]).collect()).collect();
+        self.run_connected(fleet, &Kept::round(&kept, draws), keys, journal);
+        Ok(())
+    }
+}
+
+impl Simulation {
+    /// What each of a flow's queue pairs is hashed by, each way.
+    fn connect(&mut self, flow: &Flow) -> Vec<[u32; 2]> {
+        let queue_pairs = match flow.width {
+            Width::One => 1,
+            Width::Usual => 4,
+            Width::Many => 16,
+        };
+        let mut any_port = || self.random.between(49_152.0, 65_536.0) as u32;
+        match (&self.tree, flow.label) {
+            (None | Some(FatTree { is_infiniband: true, .. }), _) => vec![[0; 2]; queue_pairs],
+            (Some(FatTree { hashing: Hashing::Labels, .. }), Some(label)) => {
+                vec![[source_port(label).into(); 2]; queue_pairs]
+            }
+            _ => (0..queue_pairs).map(|_| [any_port(), any_port()]).collect(),
+        }
+    }
+
+    fn run_connected(&mut self, fleet: &Fleet, round: &Round, keys: Vec<Vec<[u32; 2]>>, journal: &mut Journal) {
+        let began = Instant::now();
         self.rounds += 1;
         let [started, ended] = [0.0, round.seconds]
             .map(|seconds| Timestamp::from_unix(Duration::from_secs_f64(self.scheduled_seconds + seconds)));
         self.scheduled_seconds += round.expected_seconds();
-        let ends = |flow: &Flow| [flow.from, flow.to].map(|nic| (fleet.nics[nic].host, fleet.nics[nic].rail));
-        let queue_pairs = if round.stage == Stage::Load { 16 } else { 4 };
-        let demand = |flow: &Flow| Demand { from: ends(flow)[0], to: ends(flow)[1], label: flow.label, queue_pairs };
-        let began = Instant::now();
-        let noise = Random(self.random.0);
+        let ends = |flow: &Flow| {
+            [flow.from, flow.to].map(|nic| place_at(&fleet.nics[nic].id.host, fleet.nics[nic].pci.as_ref()))
+        };
+        let is_read = self.settings.receiving_side() == Side::From;
+        let payload = |flow: &Flow| [usize::from(is_read), usize::from(!is_read)].map(|end| ends(flow)[end]);
+        let mut busy = Busy::default();
+        for [sender, receiver] in round.flows.iter().map(payload) {
+            [sender, receiver].into_iter().for_each(|(host, rail)| _ = busy.nics.entry(host).or_default().insert(rail));
+            *busy.senders.entry(receiver).or_default() += 1;
+        }
+        let mut shares = Vec::from_iter(round.flows.iter().map(|flow| self.share_of_ends(ends(flow), flow, &busy)));
+        let demand = |((flow, keys), most): ((&Flow, &Vec<[u32; 2]>), &f64)| {
+            let ([from, to], keys) =
+                (payload(flow), keys.iter().map(|[a, b]| if is_read { [*b, *a] } else { [*a, *b] }).collect());
+            Demand { from, to, keys, most: *most, most_of_one: self.one_queue_pair }
+        };
         let deliveries = self
             .tree
             .as_ref()
-            .map(|tree| tree.carry(&round.flows.iter().map(demand).collect::<Vec<_>>(), &mut self.random));
-        self.simulating += began.elapsed();
-        let measure = |(index, flow): (usize, &Flow)| {
+            .map(|tree| tree.carry(&Vec::from_iter(round.flows.iter().zip(&keys).zip(&shares).map(demand))));
+        shares
+            .iter_mut()
+            .zip(deliveries.iter().flatten())
+            .for_each(|(share, delivery)| *share = share.min(delivery.share));
+        let receivers = Vec::from_iter(round.flows.iter().map(|flow| payload(flow)[1]));
+        share_receivers(&receivers, |(_, rail)| self.card_share(rail), &mut shares);
+        let tells_ports =
+            self.tree.as_ref().is_some_and(|tree| tree.hashing == Hashing::ToldPorts && !tree.is_infiniband);
+        for (index, flow) in round.flows.iter().enumerate() {
             let [from, to] = ends(flow);
-            self.measure(from, to, flow, round, deliveries.as_ref().map(|all| all[index]))
-        };
-        let mut readings: Vec<Reading> = round.flows.iter().enumerate().map(measure).collect();
-        if matches!(round.stage, Stage::Incast | Stage::IncastAlone) {
-            share_receivers(&round.flows, &mut readings);
-            // What a seed gives after a run does not depend on whether that had incasts.
-            self.random = noise;
-        }
-        for ((index, flow), mut reading) in round.flows.iter().enumerate().zip(readings) {
-            let [from, to] = ends(flow);
+            let mut reading =
+                self.measure([from, to], flow, round, shares[index], deliveries.as_ref().map(|all| all[index]));
+            reading.udp_port = tells_ports.then_some(keys[index][0][0] as u16);
             (self.accident)(from, to, round.stage, self.rounds, &mut reading);
             let times = reading.error.is_none().then_some(Times { barrier: started, started, ended });
             journal.record(Measurement::new(fleet, round, index, times, reading));
@@ -354,7 +483,7 @@ impl Testbed for Simulation {
         if let Some((host, _)) = self.death.filter(|(_, round)| *round == self.rounds) {
             journal.update_host(host, |record| record.lost = Some("it died".into()));
         }
-        Ok(())
+        self.simulating += began.elapsed();
     }
 }
 

@@ -1,8 +1,9 @@
 //! The hidden command that `accept` starts on each host.
 
+use base::failure::Status;
+use cluster::agent;
+
 use super::machine_flags::MachineFlags;
-use crate::cluster::agent;
-use crate::failure::Status;
 
 #[derive(clap::Args)]
 pub struct Flags {

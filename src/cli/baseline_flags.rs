@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use base::failure::fail;
+use judge::drift::SavedBaseline;
+use judge::evidence::Evidence;
+use judge::limits::ClusterLimits;
 
 use super::saved::Saved;
-use crate::cluster::drift::SavedBaseline;
-use crate::cluster::evidence::Evidence;
-use crate::cluster::limits::ClusterLimits;
-use crate::failure::fail;
 
 #[derive(clap::Args)]
 pub struct BaselineFlags {

@@ -3,23 +3,23 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use base::failure::{Code, Failure, Status};
+use cluster::campaign;
+use cluster::coordinator::{CheckTerms, Coordinator};
+use cluster::journal::Journal;
+use judge::drift::matching;
+use judge::evidence::{Evidence, Kind};
+use judge::limits::ClusterLimits;
+use judge::settings::Settings;
+use judge::verdict::{Acceptance, NodeCheck};
+use machine::host_name;
+use plan::Test;
+use plan::units::parse_duration;
 
 use super::accept::measuring_flags::FlowFlags;
 use super::baseline_flags::{self, BaselineFlags};
-use super::limit_flags::LimitFlags;
+use super::limit_flags::{self, LimitFlags};
 use super::output_flags::{OutputFlags, RepairListFlags};
-use crate::cluster::coordinator::{CheckTerms, Coordinator};
-use crate::cluster::drift::matching;
-use crate::cluster::evidence::{Evidence, Kind};
-use crate::cluster::journal::Journal;
-use crate::cluster::limits::ClusterLimits;
-use crate::cluster::settings::Settings;
-use crate::cluster::verdict::{Acceptance, NodeCheck};
-use crate::cluster::{campaign, judge};
-use crate::failure::{Code, Failure, Status};
-use crate::machine::host_name;
-use crate::plan::Test;
-use crate::plan::units::parse_duration;
 use crate::report::accept::reason;
 
 const EXAMPLES: &str = "\
@@ -29,7 +29,7 @@ Examples:
   rdma-gpu-bench check --expect-nics 8 --expect-gpus 8
   rdma-gpu-bench check --out /var/lib/rdma-gpu-bench/baseline.json
   rdma-gpu-bench check --baseline /var/lib/rdma-gpu-bench/baseline.json
-Exit status: 0 sound, 1 bad, 2 wrong usage, 3 not tested in full, 130 interrupted.";
+Exit status: 0 healthy, 1 bad, 2 wrong usage, 3 not tested in full, 130 interrupted.";
 
 /// Long enough for a figure to 1%.
 const USUAL_SECONDS: f64 = 0.1;
@@ -40,6 +40,7 @@ const USUAL_SECONDS: f64 = 0.1;
 #[command(mut_arg("duration", |flag| flag.help("Of each loopback [default: 100ms]")))]
 #[command(mut_arg("nic", |flag| flag.help("The NICs to test, as in 'mlx5_[0-7]' [default: all of the fabric]")))]
 #[command(mut_arg("expect_gbps", |flag| flag.help("The rate that each port and its loopback must have, in Gb/s")))]
+#[command(mut_arg("oversubscription", |flag| flag.hide(true)))]
 #[command(mut_arg("latency_factor", |flag| flag.hide(true)), mut_arg("max_latency", |flag| flag.hide(true)))]
 pub struct Flags {
     /// End after this long, even if a driver hangs
@@ -81,9 +82,10 @@ pub fn run(flags: Flags) -> Result<Status> {
     limits.check_cover(&evidence.settings)?;
     baseline_flags::check(&evidence, &limits)?;
 
-    crate::interrupt::catch()?;
+    base::interrupt::catch()?;
     let mut journal = Journal::in_memory(evidence);
-    let mut coordinator = Coordinator::of_check(CheckTerms { began, timeout: flags.timeout, finds_memory });
+    let mut coordinator = Coordinator::of_check(CheckTerms { began, timeout: flags.timeout });
+    coordinator.finds_memory = finds_memory;
     let error = campaign::check_node(&mut coordinator, &mut journal, &limits).err().map(|error| Failure::of(&error));
     drop(coordinator);
     if let Some(error) = error.clone().filter(|error| error.code == Code::Usage) {
@@ -111,12 +113,9 @@ pub fn concluded(mut result: Acceptance) -> NodeCheck {
         ("--mem", Some(settings.memory.to_string())),
         ("--nic", list(&settings.nics)),
         ("--exclude-nic", list(&settings.excluded_nics)),
-        ("--expect-nics", limits.expect_nics.map(|count| count.to_string())),
-        ("--expect-gpus", limits.expect_gpus.map(|count| count.to_string())),
-        ("--expect-gbps", limits.expect_gbps.map(|gbps| gbps.to_string())),
         ("--baseline", result.evidence.baseline.as_ref().map(|baseline| baseline.file.clone())),
-        ("--max-drop", limits.max_drop_percent.map(|percent| percent.to_string())),
     ];
-    result.retest_words = flags.into_iter().filter_map(|(flag, value)| Some([flag.into(), value?])).flatten().collect();
+    let flags = flags.into_iter().filter_map(|(flag, value)| Some([flag.into(), value?])).flatten();
+    result.retest_words = flags.chain(limit_flags::words(&limits, &ClusterLimits::default())).collect();
     NodeCheck { reason: reason(&result), result }
 }

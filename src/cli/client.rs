@@ -1,14 +1,14 @@
 use anyhow::Result;
+use base::failure::Status;
+use engine::measure::result::RunResult;
+use engine::protocol::greeting::Token;
+use engine::session::client;
 
 use super::machine_flags::MachineFlags;
 use super::output_flags::OutputFlags;
 use super::run_flags::RunFlags;
 use super::server::DEFAULT_PORT;
 use super::watcher::watch;
-use crate::failure::Status;
-use crate::measure::result::RunResult;
-use crate::protocol::greeting::Token;
-use crate::session::{client, several};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -41,7 +41,5 @@ pub fn run(flags: Flags) -> Result<Status> {
     let output = flags.output.open::<RunResult>()?;
     let pairs = flags.machine.pairs();
     let connect = |plan: &_| client::connect(&flags.host, flags.port, token.as_ref(), plan);
-    watch(&plans[0], &output, |observer| {
-        several::run(&plans, |plan, observer| client::run(plan, &pairs, connect, observer), observer)
-    })
+    watch(&plans[0], &output, |observer| client::run(&plans, &pairs, connect, observer))
 }

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use backends::Kind;
+use base::failure::{Failure, Status, fail};
+use base::interrupt;
+use base::text::say;
+use engine::measure::copy::{CopyPlan, CopyResult, measure};
+use plan::units::{Sizes, parse_duration, parse_size, parse_sizes};
+use plan::{Length, Memory};
 
 use super::output_flags::OutputFlags;
-use crate::failure::{Failure, Status, fail};
-use crate::interrupt;
-use crate::measure::copy::{CopyPlan, CopyResult, measure};
-use crate::plan::units::{Sizes, parse_duration, parse_size, parse_sizes};
-use crate::plan::{Length, Memory};
-use crate::text::say;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -76,7 +76,7 @@ impl Flags {
         if self.mem.iter().any(|memory| memory.kind != kind) {
             fail!(Usage, "no runtime copies to another vendor's card; run copy once for each kind");
         }
-        if self.engines.is_some() && kind != Kind::Rocm {
+        if self.engines.is_some() && !kind.descriptor().takes_engine_count {
             fail!(Usage, "--engines is for rocm only, since {kind} chooses its engines itself; leave it out");
         }
         Ok(kind)

@@ -1,11 +1,11 @@
 use anyhow::Result;
 use backends::Kind;
+use base::failure::Status;
+use engine::doctor::inventory::Inventory;
+use machine::probe::{Open, Probe};
 
 use super::machine_flags::MachineFlags;
 use super::output_flags::OutputFlags;
-use crate::doctor::inventory::Inventory;
-use crate::failure::Status;
-use crate::machine::probe::{Open, Probe};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

@@ -1,13 +1,13 @@
 use anyhow::Result;
 use backends::Kind;
+use base::failure::{Status, fail};
+use engine::doctor::{Diagnosis, GpuProof, diagnose};
+use machine::probe::{Open, Probe};
+use plan::NicChoice;
+use verbs::disable_scatter_to_cqe;
 
 use super::machine_flags::MachineFlags;
 use super::output_flags::OutputFlags;
-use crate::doctor::{Diagnosis, GpuProof, diagnose};
-use crate::failure::{Status, fail};
-use crate::machine::probe::{Open, Probe};
-use crate::plan::NicChoice;
-use crate::verbs::disable_scatter_to_cqe;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

@@ -1,9 +1,10 @@
 use anyhow::Result;
+use base::failure::Status;
+use base::text::print;
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-use crate::failure::Status;
-use crate::report::{print, schema};
+use crate::report::schema;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

@@ -4,12 +4,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
+use base::failure::{fail, failure};
+use base::files::read_text;
+use judge::limits::ClusterLimits;
+use plan::units::{parse_duration, parse_gbps};
 use serde::{Deserialize, Deserializer};
-
-use crate::cluster::limits::ClusterLimits;
-use crate::failure::{fail, failure};
-use crate::files::read_text;
-use crate::plan::units::{parse_duration, parse_gbps};
 
 /// The flags, which are also the keys of a limits file.
 #[derive(clap::Args, Default, PartialEq, Deserialize)]
@@ -18,36 +17,33 @@ use crate::plan::units::{parse_duration, parse_gbps};
 pub struct LimitFlags {
     /// The rate that was ordered, in Gb/s [default: what each rail's ports and PCIe links carry]
     #[arg(long, value_name = "GBPS", value_parser = parse_gbps)]
-    #[serde(alias = "expect_gbps")]
     expect_gbps: Option<f64>,
     /// Fail under this share of the expected rate [default: 90]
     #[arg(long, value_name = "PERCENT")]
-    #[serde(alias = "fail_percent")]
     fail_percent: Option<f64>,
-    /// Warn under this share of the rail's median [default: 95]
+    /// Warn under this share of what like parts reach [default: 95]
     #[arg(long, value_name = "PERCENT")]
-    #[serde(alias = "warn_percent")]
     warn_percent: Option<f64>,
-    /// Fail above this many times the rail's median latency [default: 2]
+    /// Fail above this many times the latency of like parts [default: 2]
     #[arg(long, value_name = "TIMES")]
-    #[serde(alias = "latency_factor")]
     latency_factor: Option<f64>,
     /// Fail above this latency at p50, as in 8us
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    #[serde(alias = "max_latency", deserialize_with = "time")]
+    #[serde(deserialize_with = "time")]
     max_latency: Option<Duration>,
     /// Fail a host with fewer NICs on the fabric
     #[arg(long, value_name = "N")]
-    #[serde(alias = "expect_nics")]
     expect_nics: Option<usize>,
     /// Fail a host with fewer GPUs
     #[arg(long, value_name = "N")]
-    #[serde(alias = "expect_gpus")]
     expect_gpus: Option<usize>,
     /// Fail a figure that has fallen further than this from the baseline's [default: 5]
     #[arg(long, value_name = "PERCENT", value_parser = |text: &str| text.trim_end_matches('%').parse::<f64>())]
-    #[serde(alias = "max_drop")]
     pub max_drop: Option<f64>,
+    /// What was ordered above the leaves, as in 2 or 2:1; a thinner tier fails [default: a thin tier warns]
+    #[arg(long, value_name = "RATIO", value_parser = parse_ratio)]
+    #[serde(deserialize_with = "ratio")]
+    oversubscription: Option<f64>,
     /// A TOML file with these flags as its keys; a flag outranks it
     #[arg(long = "limits", value_name = "FILE")]
     #[serde(skip)]
@@ -56,6 +52,37 @@ pub struct LimitFlags {
 
 fn time<'de, D: Deserializer<'de>>(text: D) -> Result<Option<Duration>, D::Error> {
     parse_duration(&String::deserialize(text)?).map(Some).map_err(serde::de::Error::custom)
+}
+
+fn parse_ratio(text: &str) -> Result<f64, String> {
+    let (below, above) = text.split_once(':').unwrap_or((text, "1"));
+    let [below, above] = [below, above].map(|number| number.trim().parse::<f64>().ok());
+    below.zip(above).map(|(below, above)| below / above).ok_or_else(|| "give a ratio, as in 2 or 2:1".into())
+}
+
+fn ratio<'de, D: Deserializer<'de>>(value: D) -> Result<Option<f64>, D::Error> {
+    let value = toml::Value::deserialize(value)?;
+    parse_ratio(&value.as_str().map_or(value.to_string(), String::from)).map(Some).map_err(serde::de::Error::custom)
+}
+
+/// The flags that turn `usual` into `limits`.
+pub fn words(limits: &ClusterLimits, usual: &ClusterLimits) -> Vec<String> {
+    let values = |limits: &ClusterLimits| {
+        let shown = |number: Option<f64>| number.map(|number| number.to_string());
+        [
+            ("--expect-nics", limits.expect_nics.map(|count| count.to_string())),
+            ("--expect-gpus", limits.expect_gpus.map(|count| count.to_string())),
+            ("--expect-gbps", shown(limits.expect_gbps)),
+            ("--fail-percent", shown(Some(limits.fail_percent))),
+            ("--warn-percent", shown(Some(limits.warn_percent))),
+            ("--latency-factor", shown(Some(limits.latency_factor))),
+            ("--max-latency", limits.max_latency_us.map(|most| format!("{most}us"))),
+            ("--max-drop", shown(limits.max_drop_percent)),
+            ("--oversubscription", shown(limits.oversubscription)),
+        ]
+    };
+    let changed = values(limits).into_iter().zip(values(usual)).filter(|(own, usual)| own != usual);
+    changed.filter_map(|((flag, value), _)| Some([flag.into(), value?])).flatten().collect()
 }
 
 impl LimitFlags {
@@ -103,6 +130,7 @@ impl LimitFlags {
             max_drop_percent: self.max_drop.or(limits.max_drop_percent),
             expect_nics: self.expect_nics.or(limits.expect_nics),
             expect_gpus: self.expect_gpus.or(limits.expect_gpus),
+            oversubscription: self.oversubscription.or(limits.oversubscription),
         }
     }
 }

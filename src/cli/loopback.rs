@@ -1,12 +1,12 @@
 use anyhow::Result;
+use base::failure::Status;
+use engine::measure::result::RunResult;
+use engine::session::loopback;
 
 use super::machine_flags::MachineFlags;
 use super::output_flags::OutputFlags;
 use super::run_flags::RunFlags;
 use super::watcher::watch;
-use crate::failure::Status;
-use crate::measure::result::RunResult;
-use crate::session::{loopback, several};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -26,7 +26,5 @@ pub fn run(flags: Flags) -> Result<Status> {
     let plans = flags.run.plans()?;
     let output = flags.output.open::<RunResult>()?;
     let pairs = flags.machine.pairs();
-    watch(&plans[0], &output, |observer| {
-        several::run(&plans, |plan, observer| loopback::run(plan, &pairs, observer), observer)
-    })
+    watch(&plans[0], &output, |observer| loopback::run(&plans, &pairs, observer))
 }

@@ -1,6 +1,6 @@
 //! What the user tells a command of this machine.
 
-use crate::machine::pairing::PairMap;
+use machine::pairing::PairMap;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "This machine")]

@@ -24,10 +24,9 @@ mod watcher;
 
 use std::process::ExitCode;
 
+use base::failure::{Failure, Status, catch_panic};
+use base::text::say;
 use clap::{CommandFactory, Parser};
-
-use crate::failure::{Failure, Status, catch_panic};
-use crate::text::say;
 
 /// RDMA latency and bandwidth between host, ROCm, MLU and CUDA buffers, with the payload checked
 #[derive(Parser)]
@@ -72,7 +71,7 @@ enum Command {
 }
 
 fn run() -> anyhow::Result<Status> {
-    crate::process::raise_limits();
+    base::process::raise_limits();
     let words: Vec<_> = std::env::args_os().collect();
     if let Some(program) = words.first().and_then(perftest::program_of) {
         return perftest::stand_in(program, words);
@@ -81,7 +80,7 @@ fn run() -> anyhow::Result<Status> {
         Ok(command) => command,
         Err(usage) if usage.use_stderr() => usage.exit(),
         // clap's own exit would give status 0 for help that could not be written.
-        Err(help) => return crate::report::stdout_outcome(help.print()).map(|()| Status::Passed),
+        Err(help) => return base::text::stdout_outcome(help.print()).map(|()| Status::Passed),
     };
     match command {
         Command::Perftest(flags) => perftest::run(flags),

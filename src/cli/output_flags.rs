@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use base::failure::fail;
 
-use crate::failure::fail;
 use crate::report::{Format, Output, Report};
 
 #[derive(clap::Args)]

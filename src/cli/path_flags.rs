@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::plan::units::{Counts, FlowLabels, parse_counts, parse_duration, parse_flow_labels, parse_size};
-use crate::plan::{Class, Connect, Post, QpType, Setting};
+use plan::units::{Counts, FlowLabels, parse_counts, parse_duration, parse_flow_labels, parse_size};
+use plan::{Class, Connect, Post, QpType, Setting};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Queues")]

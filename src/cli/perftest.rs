@@ -2,14 +2,13 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use base::failure::{Status, fail, failure};
+use base::text::print;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, FromArgMatches};
-
-use crate::failure::{Status, fail, failure};
-use crate::machine::pairing::PairMap;
-use crate::perftest::{self, Program};
-use crate::report::print;
-use crate::verbs::disable_scatter_to_cqe;
+use machine::pairing::PairMap;
+use perftest::{self, Program};
+use verbs::disable_scatter_to_cqe;
 
 #[derive(clap::Args)]
 #[command(
@@ -59,7 +58,7 @@ pub fn stand_in(program: Program, command: Vec<OsString>) -> Result<Status> {
         // SAFETY: no thread has been started.
         unsafe { disable_scatter_to_cqe() };
     }
-    crate::interrupt::catch()?;
+    base::interrupt::catch()?;
     perftest::run(program, flags, &PairMap::default())
 }
 

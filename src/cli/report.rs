@@ -3,25 +3,26 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use base::failure::{Status, fail};
+use cluster::journal;
+use cluster::traffic::result::TrafficResult;
+use engine::doctor::Diagnosis;
+use engine::doctor::inventory::Inventory;
+use engine::measure::copy::CopyResult;
+use engine::measure::drift;
+use engine::measure::result::RunResult;
+use judge::cabling;
+use judge::limits::ClusterLimits;
+use judge::verdict::{Acceptance, NodeCheck};
+use plan::units::parse_gbps;
+use plan::{Limits, Test};
 
 use super::accept::fabric_flags::read_plan;
 use super::baseline_flags::{self, BaselineFlags};
 use super::check;
-use super::limit_flags::LimitFlags;
+use super::limit_flags::{self, LimitFlags};
 use super::output_flags::{OutputFlags, RepairListFlags};
 use super::saved::Saved;
-use crate::cluster::limits::ClusterLimits;
-use crate::cluster::traffic::result::TrafficResult;
-use crate::cluster::verdict::{Acceptance, NodeCheck};
-use crate::cluster::{cabling, journal, judge};
-use crate::doctor::Diagnosis;
-use crate::doctor::inventory::Inventory;
-use crate::failure::{Status, fail};
-use crate::measure::copy::CopyResult;
-use crate::measure::drift;
-use crate::measure::result::RunResult;
-use crate::plan::units::parse_gbps;
-use crate::plan::{Limits, Test};
 use crate::report::Report;
 use crate::report::json::Head;
 
@@ -76,7 +77,14 @@ pub fn run(flags: Flags) -> Result<Status> {
         Acceptance::KIND | NodeCheck::KIND | journal::KIND if of_a_run => {
             fail!(Usage, "a cluster's limits are --expect-gbps and --fail-percent")
         }
-        Acceptance::KIND | NodeCheck::KIND if !of_a_cluster => flags.show_cluster(&saved, saved.acceptance()?),
+        Acceptance::KIND | NodeCheck::KIND if !of_a_cluster => {
+            let mut result = saved.acceptance()?;
+            // A result keeps its verdict, but need not have recorded what that says nothing of.
+            if result.not_checked.is_empty() {
+                result.not_checked = judge::judge(result.evidence.clone(), result.limits).not_checked;
+            }
+            flags.show_cluster(&saved, result)
+        }
         Acceptance::KIND | NodeCheck::KIND | journal::KIND => flags.show_cluster(&saved, flags.judge_cluster(&saved)?),
         kind if of_a_run || of_a_cluster => fail!(Usage, "these limits do not apply to a result of kind {kind:?}"),
         Inventory::KIND => flags.show(&saved, saved.body::<Inventory>()?),
@@ -94,22 +102,30 @@ impl Flags {
     fn judge_cluster(&self, saved: &Saved) -> Result<Acceptance> {
         let (mut evidence, limits) = saved.evidence()?;
         if let Some(path) = &self.cabling {
-            evidence.cabling = read_plan(path)?;
+            evidence.cabling = cabling::hosts_first(read_plan(path)?, &evidence.hosts);
             cabling::check(&evidence)?;
         }
         evidence.baseline = self.baseline.read()?.or(evidence.baseline);
-        let limits = self.limits.apply(limits)?;
+        let (saved_limits, limits) = (limits, self.limits.apply(limits)?);
         limits.check_cover(&evidence.settings)?;
         if self.compares() {
             baseline_flags::check(&evidence, &limits)?;
         }
-        Ok(judge::judge(evidence, limits))
+        // The saved file lacks what was given here, so a retest must be given it again.
+        let files = [("--baseline", &self.baseline.baseline), ("--cabling", &self.cabling)].into_iter();
+        let files =
+            files.filter_map(|(flag, path)| Some([flag.into(), path.as_ref()?.display().to_string()])).flatten();
+        let retest_words = files.chain(limit_flags::words(&limits, &saved_limits)).collect();
+        Ok(Acceptance { retest_words, ..judge::judge(evidence, limits) })
     }
 
     fn show_cluster(&self, saved: &Saved, result: Acceptance) -> Result<Status> {
         match result.evidence.settings.is_a_check {
             true => self.show(saved, check::concluded(result)),
-            false => self.show(saved, Acceptance { retest_words: vec![self.result.display().to_string()], ..result }),
+            false => {
+                let retest_words = [vec![self.result.display().to_string()], result.retest_words].concat();
+                self.show(saved, Acceptance { retest_words, ..result })
+            }
         }
     }
 

@@ -4,21 +4,21 @@ use std::time::Duration;
 
 use anyhow::Result;
 use backends::Kind;
-
-use super::path_flags::{PathFlags, ProbeFlags, TuningFlags};
-use crate::machine::cpus::parse_list;
-use crate::plan::units::{Sizes, parse_duration, parse_gbps, parse_sizes};
-use crate::plan::{
+use engine::session::nics::{self, Nics};
+use machine::cpus::parse_list;
+use plan::units::{Sizes, parse_duration, parse_gbps, parse_sizes};
+use plan::{
     Length, Limits, Memory, NicChoice, Notify, Op, PathOptions, Placement, Plan, Register, Setting, Sweep, Test,
     TransportKind, Tuning, Verify,
 };
-use crate::session::several::{self, Nics};
 
-const USUAL_DURATION: Duration = Duration::from_millis(250);
+use super::path_flags::{PathFlags, ProbeFlags, TuningFlags};
+
+const DEFAULT_DURATION: Duration = Duration::from_millis(250);
 /// Behind a full queue a read takes milliseconds, and p99 needs a hundred of them.
 const PROBE_DURATION: Duration = Duration::from_secs(2);
 
-const USUAL_INTERVALS: u32 = 10;
+const DEFAULT_INTERVALS: u32 = 10;
 
 /// An alias, so that clap takes it for one value.
 type Cpus = Vec<usize>;
@@ -33,7 +33,7 @@ pub struct RunFlags {
     limits: RowLimitFlags,
     #[command(flatten)]
     tuning: TuningFlags,
-    /// How write latency sees a write arrive [default: poll between host buffers, else immediate]
+    /// How write latency sees a write arrive [default: poll between host buffers up to one MTU, else immediate]
     #[arg(long, help_heading = "Queues")]
     notify: Option<Notify>,
     #[command(flatten)]
@@ -172,8 +172,8 @@ impl RunFlags {
             true => vec![Test::Bw, Test::Lat],
             false => what.test,
         };
-        let usual = if what.probe.class().is_some() { PROBE_DURATION } else { USUAL_DURATION };
-        let duration = what.duration.unwrap_or(usual.max(what.interval.unwrap_or_default() * USUAL_INTERVALS));
+        let least = if what.probe.class().is_some() { PROBE_DURATION } else { DEFAULT_DURATION };
+        let duration = what.duration.unwrap_or(least.max(what.interval.unwrap_or_default() * DEFAULT_INTERVALS));
         let (local, peer) = ends.placements();
         let any_op = what.op.is_empty();
         let mut ops = Vec::from_iter(any_op.then_some(Op::Write));
@@ -198,6 +198,7 @@ impl RunFlags {
                 relaxed_ordering: !fabric.no_relaxed_ordering,
                 ack_timeout: fabric.ack_timeout,
                 timeout,
+                unanswered_gids: 0,
             },
             sweeps: vec![Sweep {
                 ops,
@@ -224,7 +225,7 @@ impl RunFlags {
                 max_latency_us: limits.max_latency.map(|time| time.as_nanos() as f64 / 1e3),
             },
         };
-        several::plans(&plan, &nics)
+        nics::plans(&plan, &nics)
     }
 }
 

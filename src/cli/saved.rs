@@ -3,14 +3,15 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use base::failure::{fail, failure};
+use base::files::read_text;
+use base::hosts;
+use cluster::journal;
+use judge::drift::SavedBaseline;
+use judge::evidence::Evidence;
+use judge::limits::ClusterLimits;
+use judge::verdict::{Acceptance, NodeCheck};
 
-use crate::cluster::drift::SavedBaseline;
-use crate::cluster::evidence::Evidence;
-use crate::cluster::limits::ClusterLimits;
-use crate::cluster::verdict::{Acceptance, NodeCheck};
-use crate::cluster::{hosts, journal, judge};
-use crate::failure::{fail, failure};
-use crate::files::read_text;
 use crate::report::Report;
 use crate::report::json::{self, Head};
 

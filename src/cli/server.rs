@@ -6,25 +6,27 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use backends::Kind;
+use base::failure::{Failure, Status, fail};
+use base::interrupt;
+use base::net;
+use base::process;
+use base::spawn;
+use base::text::log;
+use base::text::{count, say, warn};
+use engine::measure::result::RunResult;
+use engine::protocol::greeting::{TOKEN_VARIABLE, Token};
+use engine::server::locks::{MAX_MEMORY, ResourceLocks, Slot};
+use engine::server::{end_if_stuck, listener};
+use engine::session::preflight;
+use engine::session::server::{Defaults, Session};
 use nix::sys::signal::Signal;
+use plan::units::parse_size;
+use plan::{Memory, NicChoice, PathOptions, Placement};
+use verbs::{Device, disable_scatter_to_cqe};
 
 use super::machine_flags::MachineFlags;
 use super::output_flags::OutputFlags;
-use crate::failure::{Failure, Status, fail};
-use crate::interrupt;
-use crate::measure::result::RunResult;
-use crate::plan::units::parse_size;
-use crate::plan::{Memory, NicChoice, PathOptions, Placement};
-use crate::protocol::greeting::{TOKEN_VARIABLE, Token};
 use crate::report::{Document, Format};
-use crate::server::locks::{MAX_MEMORY, ResourceLocks, Slot};
-use crate::server::{end_if_stuck, listener};
-use crate::session::preflight;
-use crate::session::server::{Defaults, Session};
-use crate::text::log;
-use crate::text::{count, say, warn};
-use crate::verbs::{Device, disable_scatter_to_cqe};
-use crate::{net, process, spawn};
 
 pub const DEFAULT_PORT: u16 = 18520;
 /// A vendor's runtime can take a minute to start.
@@ -158,9 +160,9 @@ fn serve_one(flags: Flags, slot: Slot) -> Result<Status> {
     let output = flags.output.open::<RunResult>()?;
     let pairs = flags.machine.pairs();
     let locks = ResourceLocks::open(slot, flags.max_memory)?;
-    let served = Session::hear(socket, &Defaults { nic: flags.nic, memory: flags.mem }).and_then(|session| {
+    let served = Session::accept(socket, &Defaults { nic: flags.nic, memory: flags.mem }).and_then(|session| {
         if session.uses_device_memory() {
-            // SAFETY: hearing a request starts no thread.
+            // SAFETY: reading a request starts no thread.
             unsafe { disable_scatter_to_cqe() };
         }
         session.serve(&pairs, Some(&locks), |has_gone| {

@@ -4,7 +4,18 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
+use base::failure::{Code, Status, fail, failure};
+use base::files::read_text;
 use clap::value_parser;
+use cluster::job;
+use cluster::traffic::moe::Moe;
+use cluster::traffic::pattern::Pattern;
+use cluster::traffic::result::TrafficResult;
+use cluster::traffic::{self, Request, matrix};
+use judge::evidence::Evidence;
+use judge::settings::Settings;
+use plan::units::{parse_duration, parse_gbps};
+use plan::{Limits, Op, Test, Verify};
 
 use super::accept::fabric_flags::FabricFlags;
 use super::accept::host_flags::{HostFlags, chosen};
@@ -12,18 +23,6 @@ use super::accept::launch_flags::LaunchFlags;
 use super::accept::measuring_flags::FlowFlags;
 use super::output_flags::OutputFlags;
 use super::path_flags::ProbeFlags;
-use crate::cluster::coordinator::Coordinator;
-use crate::cluster::evidence::Evidence;
-use crate::cluster::job;
-use crate::cluster::settings::Settings;
-use crate::cluster::traffic::moe::Moe;
-use crate::cluster::traffic::pattern::Pattern;
-use crate::cluster::traffic::result::TrafficResult;
-use crate::cluster::traffic::{self, Plan, matrix};
-use crate::failure::{Code, Status, fail, failure};
-use crate::files::read_text;
-use crate::plan::units::{parse_duration, parse_gbps};
-use crate::plan::{Limits, Op, Test, Verify};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -67,9 +66,6 @@ pub struct Flags {
     /// The most that each NIC sends, shared evenly among its flows
     #[arg(long, value_name = "GBPS", value_parser = parse_gbps)]
     rate: Option<f64>,
-    /// As for a run, of which only bandwidth applies
-    #[arg(long, hide = true, value_parser = ["bw"])]
-    test: Option<String>,
     #[command(flatten)]
     probe: ProbeFlags,
     #[command(flatten)]
@@ -120,7 +116,7 @@ pub fn run(flags: Flags) -> Result<Status> {
     let names = chosen(flags.hosts.named()?, &flags.hosts.excluded()?)?;
     let settings = flags.flows.over(Settings { tests: vec![Test::Bw], ..Settings::default() })?;
     let launch = flags.launching.launch(&names)?;
-    let plan = Plan {
+    let request = Request {
         pattern: flags.pattern()?,
         seed: flags.seed,
         rate_gbps: flags.rate,
@@ -131,17 +127,16 @@ pub fn run(flags: Flags) -> Result<Status> {
             min_interval_gbps: flags.min_interval_gbps,
             max_latency_us: flags.max_latency.map(|time| time.as_nanos() as f64 / 1e3),
         },
-        timeout: launch.timeout,
     };
-    plan.pattern.check(names.len())?;
-    check(&settings, &plan)?;
+    request.pattern.check(names.len())?;
+    check(&settings, &request)?;
     job::check(&settings, launch.timeout)?;
     let discovery = flags.fabric.discovery()?;
     discovery.check_hosts(&names)?;
 
-    crate::interrupt::catch()?;
-    let coordinator = Coordinator::new(launch, (0..names.len()).collect());
-    let result = traffic::run(coordinator, Evidence::new(settings, &names), &discovery, &plan);
+    base::interrupt::catch()?;
+    let coordinator = flags.launching.coordinator(launch, (0..names.len()).collect());
+    let result = traffic::run(coordinator, Evidence::new(settings, &names), &discovery, &request);
     match result.error.clone() {
         Some(error) if error.code == Code::Usage => Err(error.into()),
         _ => output.finish(result),
@@ -191,8 +186,8 @@ impl ExpertFlags {
 }
 
 /// Refuses the flags of a run that a pattern has no use for.
-fn check(settings: &Settings, plan: &Plan) -> Result<()> {
-    let (traffic, has_rounds) = (&settings.traffic, plan.pattern.has_rounds());
+fn check(settings: &Settings, request: &Request) -> Result<()> {
+    let (traffic, has_rounds) = (&settings.traffic, request.pattern.has_rounds());
     let refusals = [
         (
             traffic.qp_type.is_some_and(|qp_type| !qp_type.is_reliable()),
@@ -203,12 +198,11 @@ fn check(settings: &Settings, plan: &Plan) -> Result<()> {
             traffic.threads.is_some_and(|threads| threads > 1),
             "one thread serves all flows of a NIC; leave --threads out",
         ),
-        (traffic.events, "one thread polls all flows of a NIC; leave --events out"),
         (traffic.verify == Some(Verify::Every), "traffic checks its payload after each part; give --verify end or off"),
         (traffic.bidir && has_rounds, "moe and a matrix say themselves what goes each way; leave --bidir out"),
-        (plan.rate_gbps.is_some() && has_rounds, "rounds are timed at full speed; leave --rate out"),
-        (plan.rounds.is_some() && !has_rounds, "--iters counts the rounds of moe or a matrix; give --duration"),
-        (plan.probe.is_some_and(|class| class.service_level > Some(15)), "--probe-sl is out of range; give 0 to 15"),
+        (request.rate_gbps.is_some() && has_rounds, "rounds are timed at full speed; leave --rate out"),
+        (request.rounds.is_some() && !has_rounds, "--iters counts the rounds of moe or a matrix; give --duration"),
+        (request.probe.is_some_and(|class| class.service_level > Some(15)), "--probe-sl is out of range; give 0 to 15"),
     ];
     refusals.into_iter().find(|(is_refused, _)| *is_refused).map_or(Ok(()), |(_, why)| Err(failure!(Usage, "{why}")))
 }

@@ -1,9 +1,8 @@
 //! Lines against a count or against time, as inline SVG.
 
 use askama::Template;
-
-use crate::plan::units::{show_number, show_round_number, show_size};
-use crate::time::Timestamp;
+use base::time::Timestamp;
+use plan::units::{show_number, show_round_number, show_size};
 
 /// The edges of the plot in the template's picture.
 const LEFT: f64 = 64.0;

@@ -1,10 +1,11 @@
 //! The result of `copy`: matrices for a reader, and flat rows for CSV.
 
+use base::failure::{Failure, Status};
+use base::text::printable;
+use engine::measure::copy::{CopyLatency, CopyResult, CopyRow, Way};
+use plan::units::show_size;
+
 use super::{Cell, Report, Sheet, html, table};
-use crate::failure::{Failure, Status};
-use crate::measure::copy::{CopyLatency, CopyResult, CopyRow, Way};
-use crate::plan::units::show_size;
-use crate::text::printable;
 
 const COLUMNS: [&str; 12] = [
     "test",
@@ -32,8 +33,8 @@ impl Report for CopyResult {
 
     fn text(&self) -> String {
         let section = |(title, sheet): &(String, Sheet)| format!("{}\n{}\n", printable(title), table::write(sheet));
-        let notes = self.notes().into_iter().map(|note| printable(&note) + "\n");
-        self.sections().iter().map(section).chain(notes).collect()
+        let notes = notes(self).into_iter().map(|note| printable(&note) + "\n");
+        sections(self).iter().map(section).chain(notes).collect()
     }
 
     fn sheet(&self) -> Sheet {
@@ -41,9 +42,9 @@ impl Report for CopyResult {
     }
 
     fn html(&self) -> impl askama::Template {
-        let tables = self.sections().into_iter().map(|(title, sheet)| (title, html::Table::new(sheet))).collect();
+        let tables = sections(self).into_iter().map(|(title, sheet)| (title, html::Table::new(sheet))).collect();
         let error = self.error.as_ref().map(|error| format!("error: {error}"));
-        html::Sections { tables, notes: self.notes().into_iter().chain(error).collect() }
+        html::Sections { tables, notes: notes(self).into_iter().chain(error).collect() }
     }
 }
 
@@ -80,52 +81,48 @@ fn distinct<T: PartialEq>(values: impl Iterator<Item = T>) -> Vec<T> {
     })
 }
 
-impl CopyResult {
-    /// The cards, and each matrix that has a figure, under their titles.
-    fn sections(&self) -> Vec<(String, Sheet)> {
-        let cards = self.cards.iter().map(|card| {
-            vec![Cell::text(&card.memory), Cell::text(&card.name), card.pci.clone().into(), card.pool.clone().into()]
-        });
-        let cards = Sheet::new(&["memory", "name", "pci", "pool"], cards);
-        let mut sections = Vec::from_iter((!cards.rows.is_empty()).then(|| ("Cards".to_owned(), cards)));
-        for size in distinct(self.results.iter().map(|row| row.size)) {
-            let rows = self.results.iter().filter(move |row| row.size == size);
-            let size = show_size(size);
-            let alone = rows.clone().map(|row| (&row.way, figure(row.one_way.gbps, row.verified)));
-            let both = rows.filter_map(|row| Some((&row.way, figure(row.both_ways?.gbps, row.verified))));
-            sections.extend(self.matrix(format!("Copies of {size}, one way: Gb/s"), alone.collect()));
-            sections
-                .extend(self.matrix(format!("Copies of {size}, both ways: Gb/s in each direction"), both.collect()));
-        }
-        if let Some(first) = self.latencies.first() {
-            let medians = self.latencies.iter().map(|row| (&row.way, figure(row.latency_us.p50, row.verified)));
-            sections
-                .extend(self.matrix(format!("Latency of {}-byte copies: median µs", first.size), medians.collect()));
-        }
-        sections
+/// The cards, and each matrix that has a figure, under their titles.
+fn sections(result: &CopyResult) -> Vec<(String, Sheet)> {
+    let cards = result.cards.iter().map(|card| {
+        vec![Cell::text(&card.memory), Cell::text(&card.name), card.pci.clone().into(), card.pool.clone().into()]
+    });
+    let cards = Sheet::new(&["memory", "name", "pci", "pool"], cards);
+    let mut sections = Vec::from_iter((!cards.rows.is_empty()).then(|| ("Cards".to_owned(), cards)));
+    for size in distinct(result.results.iter().map(|row| row.size)) {
+        let rows = result.results.iter().filter(move |row| row.size == size);
+        let size = show_size(size);
+        let alone = rows.clone().map(|row| (&row.way, figure(row.one_way.gbps, row.verified)));
+        let both = rows.filter_map(|row| Some((&row.way, figure(row.both_ways?.gbps, row.verified))));
+        sections.extend(matrix(result, format!("Copies of {size}, one way: Gb/s"), alone.collect()));
+        sections.extend(matrix(result, format!("Copies of {size}, both ways: Gb/s in each direction"), both.collect()));
     }
+    if let Some(first) = result.latencies.first() {
+        let medians = result.latencies.iter().map(|row| (&row.way, figure(row.latency_us.p50, row.verified)));
+        sections.extend(matrix(result, format!("Latency of {}-byte copies: median µs", first.size), medians.collect()));
+    }
+    sections
+}
 
-    fn matrix(&self, title: String, figures: Vec<(&Way, Cell)>) -> Option<(String, Sheet)> {
-        let places: Vec<_> = ["host"].into_iter().chain(self.cards.iter().map(|card| &*card.memory)).collect();
-        let cell = |from: &str, to: &str| {
-            let is_here = |way: &Way| way.from == from && way.to == to;
-            match figures.iter().find(|(way, _)| is_here(way)) {
-                Some((_, cell)) => cell.clone(),
-                None => self.unlinked.iter().any(is_here).then_some("no link").into(),
-            }
-        };
-        let row = |from: &&str| [Cell::text(from)].into_iter().chain(places.iter().map(|to| cell(from, to))).collect();
-        let sheet = Sheet::new(&[&["from \\ to"], &places[..]].concat(), places.iter().map(row));
-        (!figures.is_empty()).then_some((title, sheet))
-    }
-
-    fn notes(&self) -> Vec<String> {
-        let mut notes: Vec<_> = self.runtime.iter().map(|(name, value)| format!("{name}: {value}")).collect();
-        if !self.results.is_empty() {
-            notes.push(format!("method: {}", distinct(self.results.iter().map(|row| &*row.method)).join(", ")));
-            let intact = self.results.iter().filter(|row| row.verified).count();
-            notes.push(format!("{intact} of {} bandwidths verified. 8 Gb/s is 1 GB/s.", self.results.len()));
+fn matrix(result: &CopyResult, title: String, figures: Vec<(&Way, Cell)>) -> Option<(String, Sheet)> {
+    let places: Vec<_> = ["host"].into_iter().chain(result.cards.iter().map(|card| &*card.memory)).collect();
+    let cell = |from: &str, to: &str| {
+        let is_here = |way: &Way| way.from == from && way.to == to;
+        match figures.iter().find(|(way, _)| is_here(way)) {
+            Some((_, cell)) => cell.clone(),
+            None => result.unlinked.iter().any(is_here).then_some("no link").into(),
         }
-        notes
+    };
+    let row = |from: &&str| [Cell::text(from)].into_iter().chain(places.iter().map(|to| cell(from, to))).collect();
+    let sheet = Sheet::new(&[&["from \\ to"], &places[..]].concat(), places.iter().map(row));
+    (!figures.is_empty()).then_some((title, sheet))
+}
+
+fn notes(result: &CopyResult) -> Vec<String> {
+    let mut notes: Vec<_> = result.runtime.iter().map(|(name, value)| format!("{name}: {value}")).collect();
+    if !result.results.is_empty() {
+        notes.push(format!("method: {}", distinct(result.results.iter().map(|row| &*row.method)).join(", ")));
+        let intact = result.results.iter().filter(|row| row.verified).count();
+        notes.push(format!("{intact} of {} bandwidths verified. 8 Gb/s is 1 GB/s.", result.results.len()));
     }
+    notes
 }

@@ -1,9 +1,9 @@
 //! CSV, with every digit of each figure and an empty cell for what was not measured.
 
 use anyhow::Result;
+use base::text::printable;
 
 use super::{Cell, Sheet};
-use crate::text::printable;
 
 pub fn write(sheet: &Sheet) -> Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use base::failure::Status;
+use base::text::printable;
+use engine::doctor::inventory::{Inventory, ListedAccelerator, ListedNic, ListedRuntime, TreeNode};
+use machine::left_out::LeftOut;
+use machine::port::Port;
+use plan::units::show_size;
+
 use super::{Cell, Report, Sheet, html, table};
-use crate::doctor::inventory::{Inventory, ListedAccelerator, ListedNic, ListedRuntime, TreeNode};
-use crate::failure::Status;
-use crate::machine::left_out::LeftOut;
-use crate::machine::port::Port;
-use crate::plan::units::show_size;
-use crate::text::printable;
 
 /// A saved tree may be any shape, and a real one is never this deep.
 const DEEPEST: usize = 16;

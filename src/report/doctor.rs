@@ -1,10 +1,11 @@
 //! The result of `doctor`.
 
+use base::failure::Status;
+use base::text::printable;
+use engine::doctor::Diagnosis;
+use machine::checks::{Check, CheckId, Health};
+
 use super::{Cell, Report, Sheet};
-use crate::checks::{Check, CheckId, Health};
-use crate::doctor::Diagnosis;
-use crate::failure::Status;
-use crate::text::printable;
 
 /// The subjects that are spelled out where many checks say the same.
 const MOST_SUBJECTS: usize = 4;

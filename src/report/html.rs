@@ -5,10 +5,9 @@ use std::fmt;
 
 use askama::Template;
 use askama::filters::Escaper;
+use base::text::printable;
 
-use super::json::Head;
-use super::{Document, Report, Sheet};
-use crate::text::printable;
+use super::Sheet;
 
 /// The escaper of every template; see askama.toml.
 #[derive(Clone, Copy)]
@@ -20,17 +19,6 @@ impl Escaper for Escape {
         let text = printable(text).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
         to.write_str(&html_escape::encode_quoted_attribute(&text))
     }
-}
-
-#[derive(Template)]
-#[template(path = "page.html")]
-struct Page<'a, T: Template> {
-    head: &'a Head,
-    main: T,
-}
-
-pub fn page<R: Report>(document: &Document<R>) -> askama::Result<String> {
-    Page { head: &document.head, main: document.body.html() }.render()
 }
 
 #[derive(Template)]

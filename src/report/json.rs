@@ -3,11 +3,12 @@
 use std::time::SystemTime;
 
 use anyhow::Result;
+use base::failure::{fail, failure};
+use judge::upgrade::Upgrade;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Report;
-use crate::failure::{fail, failure};
 
 pub const SCHEMA: u32 = 1;
 
@@ -61,13 +62,22 @@ pub fn read<R: Report>(text: &str) -> Result<Document<R>> {
     if head.kind != R::KIND {
         fail!(Usage, "it holds a result of kind {:?}, not {:?}", head.kind, R::KIND);
     }
-    Ok(Document { head, body: parse(text)? })
+    let Some(mut upgrade) = Upgrade::from_version(&head.version) else {
+        return Ok(Document { head, body: parse(text)? });
+    };
+    let mut saved = parse(text)?;
+    upgrade.apply(&mut saved);
+    Ok(Document { head, body: serde_json::from_value(saved).map_err(|error| refusal(text, &error))? })
 }
 
 fn parse<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
-    serde_json::from_str(text).map_err(|error| match error.is_eof() {
+    serde_json::from_str(text).map_err(|error| refusal(text, &error))
+}
+
+fn refusal(text: &str, error: &serde_json::Error) -> anyhow::Error {
+    match error.is_eof() {
         true => failure!(Usage, "it is cut short ({error}); copy it again, or run the measurement again"),
         false if text.trim_start().starts_with('{') => failure!(Usage, "it is not a result of rdma-gpu-bench: {error}"),
         false => failure!(Usage, "it is not a result of rdma-gpu-bench as JSON; give the file of --out FILE.json"),
-    })
+    }
 }

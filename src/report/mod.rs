@@ -8,7 +8,9 @@ mod devices;
 mod doctor;
 mod html;
 pub mod json;
+mod kind;
 mod output;
+mod page;
 pub mod run;
 pub mod schema;
 mod sheet;
@@ -16,70 +18,17 @@ mod table;
 mod traffic;
 
 use anyhow::Result;
-use schemars::JsonSchema;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
-use crate::failure::Status;
 pub use json::Document;
-pub use output::{Output, print, stdout_outcome};
+pub use kind::{Export, Format, Report};
+pub use output::Output;
 pub use sheet::{Cell, Sheet};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    Table,
-    Json,
-    Csv,
-    Html,
-    /// One of a kind's [`Report::EXPORTS`], by its place there.
-    Export(usize),
-}
-
-/// A format that only one kind of result has.
-pub struct Export<R> {
-    pub extension: &'static str,
-    pub write: fn(&R) -> Result<String>,
-}
-
-/// A kind of result.
-pub trait Report: Serialize + DeserializeOwned + JsonSchema + 'static {
-    /// The document's `kind`.
-    const KIND: &'static str;
-    const EXPORTS: &'static [Export<Self>] = &[];
-
-    fn status(&self) -> Status;
-
-    /// For a terminal: text that is not the tool's own has been through `printable`.
-    fn text(&self) -> String;
-
-    /// Flat rows, for CSV.
-    fn sheet(&self) -> Sheet;
-
-    /// The inside of the page's `<main>`.
-    fn html(&self) -> impl askama::Template {
-        html::Table::new(self.sheet())
-    }
-
-    /// The formats that `--out` can write it in, by their files' extensions.
-    fn files() -> Vec<(&'static str, Format)> {
-        let exports = Self::EXPORTS.iter().enumerate().map(|(place, export)| (export.extension, Format::Export(place)));
-        let exports = exports.filter(|(extension, _)| *extension != "csv");
-        [("json", Format::Json), ("csv", Format::Csv), ("html", Format::Html)].into_iter().chain(exports).collect()
-    }
-
-    /// Those of `--repair-list`.
-    fn repair_lists() -> Vec<(&'static str, Format)> {
-        let exports = Self::EXPORTS.iter().enumerate().map(|(place, export)| (export.extension, Format::Export(place)));
-        exports.filter(|(extension, _)| ["csv", "md"].contains(extension)).collect()
-    }
-}
 
 pub fn render<R: Report>(document: &Document<R>, format: Format) -> Result<String> {
     match format {
         Format::Table => Ok(document.body.text()),
         Format::Json => json::write(document),
         Format::Csv => csv::write(&document.body.sheet()),
-        Format::Html => Ok(html::page(document)?),
+        Format::Html => Ok(page::write(document)?),
         Format::Export(place) => (R::EXPORTS[place].write)(&document.body),
     }
 }

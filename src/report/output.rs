@@ -1,15 +1,15 @@
 //! Where a result goes: stdout, and the files of `--out`.
 
-use std::io::{ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use base::failure::{Status, fail, failure};
+use base::files;
+use base::text::{print, say};
 
 use super::json::Head;
 use super::{Document, Format, Report, render};
-use crate::failure::{Status, fail, failure};
-use crate::files;
 
 pub struct Output {
     /// When the command started.
@@ -84,7 +84,15 @@ impl Output {
         }
         let printed = render(&document, self.stdout).and_then(|text| print(&text));
         is_saved_as_json |= printed.is_ok() && self.stdout == Format::Json && stdout_is_on_disk();
-        Delivery { status: saved.and(printed).map(|()| document.body.status()), is_saved_as_json }
+        let status = match (saved.and(printed), document.body.status()) {
+            // A failure that was found outranks a file that could not be written.
+            (Err(error), Status::Failed) => {
+                say(format_args!("error: {error:#}"));
+                Ok(Status::Failed)
+            }
+            (written, status) => written.map(|()| status),
+        };
+        Delivery { status, is_saved_as_json }
     }
 
     /// Writes the files that a later result can replace. What goes wrong is reported when that is written.
@@ -108,20 +116,6 @@ fn write<R: Report>(document: &Document<R>, path: &Path, format: Format) -> Resu
 fn stdout_is_on_disk() -> bool {
     let stdout = std::io::stdout().as_fd().try_clone_to_owned().map(std::fs::File::from);
     stdout.is_ok_and(|file| file.metadata().is_ok_and(|found| found.is_file()) && file.sync_data().is_ok())
-}
-
-/// To stdout.
-pub fn print(text: &str) -> Result<()> {
-    let mut stdout = std::io::stdout().lock();
-    stdout_outcome(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()))
-}
-
-/// The outcome of a write to stdout. A reader that has gone, as `head` does, is no error.
-pub fn stdout_outcome(written: std::io::Result<()>) -> Result<()> {
-    match written {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("cannot write to stdout"),
-        _ => Ok(()),
-    }
 }
 
 fn format_of(path: &Path, formats: &[(&str, Format)]) -> Result<Format> {

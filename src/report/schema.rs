@@ -1,17 +1,17 @@
 //! The JSON Schema of every kind of result, made from the types.
 
+use cluster::forecast::Forecast;
+use cluster::traffic::result::TrafficResult;
+use engine::doctor::Diagnosis;
+use engine::doctor::inventory::Inventory;
+use engine::measure::copy::CopyResult;
+use engine::measure::result::RunResult;
+use judge::verdict::{Acceptance, NodeCheck};
 use schemars::SchemaGenerator;
 use serde_json::{Value, json};
 
 use super::Report;
 use super::json::{Head, SCHEMA};
-use crate::cluster::forecast::Forecast;
-use crate::cluster::traffic::result::TrafficResult;
-use crate::cluster::verdict::{Acceptance, NodeCheck};
-use crate::doctor::Diagnosis;
-use crate::doctor::inventory::Inventory;
-use crate::measure::copy::CopyResult;
-use crate::measure::result::RunResult;
 
 fn kind<R: Report>(generator: &mut SchemaGenerator) -> Value {
     let head = json!({"properties": {"schema": {"const": SCHEMA}, "kind": {"const": R::KIND}}});

@@ -35,7 +35,7 @@ impl Cell {
             Cell::Empty => "-".into(),
             Cell::Text(text) => text.clone(),
             Cell::Count(count) => count.to_string(),
-            Cell::Number(number) => crate::plan::units::show_number(*number),
+            Cell::Number(number) => plan::units::show_number(*number),
         }
     }
 }

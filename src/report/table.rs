@@ -1,7 +1,8 @@
 //! Aligned columns for a terminal.
 
+use base::text::printable;
+
 use super::Sheet;
-use crate::text::printable;
 
 /// Figures to the right, words to the left.
 pub fn write(sheet: &Sheet) -> String {

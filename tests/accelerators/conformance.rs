@@ -7,8 +7,8 @@ use std::io::{Seek, SeekFrom};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use backends::{Backend, Buffer, CopyRequest, ErrorKind, Kind, Place, Request};
-use rdma_gpu_bench::measure::pattern::Pattern;
-use rdma_gpu_bench::plan::units::parse_pci;
+use engine::measure::pattern::Pattern;
+use plan::units::parse_pci;
 
 /// Odd, and longer than any piece that a backend cuts a copy into.
 const BYTES: u64 = (2 << 20) + 4099;

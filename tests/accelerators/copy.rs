@@ -101,7 +101,7 @@ fn every_format_shows_the_same_figures() {
     let lab = mlu();
     let ran = lab.run_without_nic("copy --mem mlu --size 64K --iters 2 --out r.json --out r.csv --out r.html").exits(0);
     let gbps = json_file(lab.path("r.json"))["results"][0]["gbps"].as_f64().unwrap();
-    let shown = rdma_gpu_bench::plan::units::show_number(gbps);
+    let shown = plan::units::show_number(gbps);
     let host_line = ran.stdout.lines().find(|line| line.starts_with("host")).unwrap();
     assert_eq!(host_line.split_whitespace().take(3).collect::<Vec<_>>(), ["host", "-", &shown]);
     let file = |name| fs::read_to_string(lab.path(name)).unwrap();

@@ -96,6 +96,23 @@ fn each_end_gets_the_card_and_the_pool_that_it_names() {
 }
 
 #[test]
+fn an_mlu_that_only_the_older_peer_client_can_register_gets_the_pool_that_it_reaches() {
+    let lab = mlu();
+    let pool = |flags: &str| {
+        let result = lab.run(NIC, &format!("loopback --mem mlu --test bw --size 4K --iters 9 --format json {flags}"));
+        result.exits(0).json()["local"]["pool"].take()
+    };
+    let load = |client: &str| std::fs::create_dir_all(lab.path("sys/kernel/mm/memory_peers").join(client)).unwrap();
+    load("cambricon_peer_mem");
+    assert_eq!(
+        ["--register peermem", "--register peermem --pool device", ""].map(pool),
+        ["peerable", "device", "device"]
+    );
+    load("mlu_peer_mem");
+    assert_eq!(pool("--register peermem"), "device");
+}
+
+#[test]
 fn tcp_stages_each_kind_without_a_nic() {
     for (lab, kind) in [(small_bar(rocm()), "rocm"), (mlu(), "mlu"), (cuda(), "cuda")] {
         let arguments = format!("loopback --transport tcp --mem {kind}:0 --peer-mem {kind}:1 {EVERYTHING}");

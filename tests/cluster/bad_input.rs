@@ -46,7 +46,7 @@ fn a_dry_run_shows_the_plan_and_starts_nothing() {
     let lab = Lab::new();
     fs::write(lab.path("hosts"), "\u{feff}# rack 1\r\ngpu[01-04] slots=8\r\ngpu01:8\r\n\r\nme@spare\r\n").unwrap();
     let accept = "accept --dry-run --hostfile hosts --exclude gpu03 --launch 'touch {host}' --mem rocm --soak 1h";
-    lab.run_without_nic(accept).exits(0).says("4 hosts: gpu[01-02,04],me@spare").says("Expected time: 1h 2m 28s");
+    lab.run_without_nic(accept).exits(0).says("4 hosts: gpu[01-02,04],me@spare").says("Expected time: 1h 3m 6s");
     let plan = lab.run_without_nic(&format!("{accept} --format json")).exits(0).json();
     assert_eq!(plan["stages"][3], json!({"stage": "pairs", "rounds": 6, "seconds": 36.0}));
     assert_eq!(fs::read_dir(lab.path("")).unwrap().count(), 2, "only sys and hosts");

@@ -1,9 +1,9 @@
 //! Who is blamed for what, in simulated clusters that have faults which the model NIC cannot show.
 
-use rdma_gpu_bench::cluster::evidence::{Class, Code, Counter, Reading, Side, Stage, UnreadCounter};
-use rdma_gpu_bench::cluster::judge::judge;
-use rdma_gpu_bench::cluster::resume::{Allowed, ResumeState};
-use rdma_gpu_bench::cluster::verdict::{Acceptance, Cause, Grade, Verdict};
+use judge::evidence::{Code, Counter, Meaning, Reading, Rise, Side, Stage, UnreadCounter};
+use judge::judge;
+use judge::resume::{Allowed, ResumeState};
+use judge::verdict::{Acceptance, Cause, Grade, Verdict};
 
 use crate::simulation::{Defect, Place, Simulation, host_name};
 
@@ -27,7 +27,7 @@ pub fn always(hosts: usize, rails: usize, prepare: impl Fn(&mut Simulation), exp
         cluster.noise = 0.01;
         prepare(&mut cluster);
         let result = cluster.accept();
-        assert_eq!(findings(&result), expected, "seed {seed}: {:#?}", result.findings);
+        assert_eq!(findings(&result), expected, "seed {seed}: {:?}", result.findings);
         result
     });
     results.collect::<Vec<_>>().pop().unwrap()
@@ -43,6 +43,12 @@ fn healthy_clusters_of_any_size_pass() {
         let result = always(hosts, 4, |_| {}, &[]);
         assert_eq!((result.verdict, result.count(Grade::Pass)), (Verdict::Pass, 4 * hosts));
     }
+}
+
+#[test]
+fn a_healthy_nic_on_a_busy_cpu_is_untested_and_hides_no_bad_cable() {
+    let defects = [((1, 2), Defect::BusyCpu(0.5)), ((3, 2), Defect::Cable(0.5))];
+    always(9, 4, with(&defects), &["fail 3 mlx5_2 cable", "untested 1 mlx5_2 undetermined"]);
 }
 
 #[test]
@@ -169,7 +175,7 @@ fn a_slow_link_between_switches_is_not_blamed_on_cables() {
         cluster.fabric = Box::new(move |from, to, _| if apart(from, to) { 0.5 } else { 1.0 });
         let result = cluster.accept();
         assert_eq!(result.verdict, Verdict::Fail);
-        assert!(result.findings.iter().all(|finding| finding.host.is_none()), "{hosts}: {:#?}", result.findings);
+        assert!(result.findings.iter().all(|finding| finding.host.is_none()), "{hosts}: {:?}", result.findings);
     }
 }
 
@@ -292,7 +298,7 @@ fn a_retest_measures_what_did_not_pass_and_answers_for_all() {
         &["fail 9 mlx5_1 cable", "fail 20 mlx5_3 port"],
     );
     let ResumeState { evidence, hosts, passed } = ResumeState::after(first.evidence, first.limits, &EVERYTHING);
-    assert_eq!((hosts.len(), passed.len()), (7, 120));
+    assert_eq!((hosts.len(), passed.len()), (5, 120));
 
     let mut cluster = Simulation::new(32, 4, 1);
     cluster.plant((9, 1), Defect::Cable(0.5));
@@ -356,7 +362,7 @@ fn a_nic_whose_measurements_mostly_break_off_does_not_pass() {
 }
 
 #[test]
-fn a_steadily_slow_flow_of_a_soak_is_retested() {
+fn a_nic_that_is_slow_with_every_partner_of_a_soak_fails() {
     let slow = |is_slow: fn(usize, usize) -> bool| {
         move |cluster: &mut Simulation| {
             cluster.settings.soak_seconds = Some(60.0);
@@ -364,10 +370,10 @@ fn a_steadily_slow_flow_of_a_soak_is_retested() {
                 Box::new(move |from, to, stage| if stage == Stage::Soak && is_slow(from.0, to.0) { 0.7 } else { 1.0 });
         }
     };
-    assert!(always(8, 1, slow(|from, to| (from, to) == (0, 7)), &[]).notes[0].text.contains("1 ran again alone"));
+    always(8, 1, slow(|from, to| (from, to) == (0, 7)), &[]);
     always(8, 1, slow(|from, to| from == 0 && to != 7), &[]);
     always(8, 1, slow(|from, _| from == 0), &["fail 0 mlx5_0 cable"]);
-    always(8, 1, slow(|_, _| true), &["fail - mlx5_0 fabric"]);
+    always(8, 1, slow(|_, _| true), &["fail - mlx5_0 undetermined"]);
 }
 
 #[test]
@@ -376,8 +382,7 @@ fn damaged_packets_are_blamed_on_the_end_that_they_have_in_common() {
         move |cluster: &mut Simulation| {
             cluster.settings.soak_seconds = Some(60.0);
             cluster.accident = Box::new(move |from, to, _, _, reading| {
-                let counter =
-                    Counter { at: Side::To, name: "port_rcv_errors".into(), class: Class::Link, by: 9, of: None };
+                let counter = Counter::new(Side::To, Rise::new("port_rcv_errors", Meaning::DamagedPacket, 9));
                 reading.counters.extend((from != to && is_hit(from.0, to.0)).then_some(counter));
             });
         }
@@ -389,7 +394,7 @@ fn damaged_packets_are_blamed_on_the_end_that_they_have_in_common() {
 }
 
 #[test]
-fn unread_counters_and_untested_accelerators_are_noted() {
+fn unread_counters_and_untested_accelerators_are_listed_as_not_checked() {
     let prepare = |cluster: &mut Simulation| {
         cluster.noise = 0.0;
         cluster.accident = Box::new(|_, to, _, _, reading| {
@@ -398,8 +403,13 @@ fn unread_counters_and_untested_accelerators_are_noted() {
         });
     };
     let Acceptance { mut evidence, limits, .. } = always(4, 2, prepare, &[]);
-    evidence.hosts.iter_mut().for_each(|host| host.survey.as_mut().unwrap().accelerators = Some(8));
-    let notes = judge(evidence, limits).notes;
-    assert!(notes[0].text.contains("symbol_error on gpu00002 mlx5_0") && notes[0].hosts == [host_name(1)], "{notes:?}");
-    assert!(notes[1].text.starts_with("no measurement went through 24 GPUs") && notes[1].hosts.len() == 4);
+    for survey in evidence.hosts.iter_mut().flat_map(|host| &mut host.survey) {
+        (survey.accelerators, survey.unnamed_gpus_measured) = (Some(8), Some(2));
+    }
+    let [gpus, counters, ..] = &judge(evidence, limits).not_checked[..] else { panic!("one of them is not listed") };
+    assert!(
+        counters.why.contains("symbol_error on gpu00002 mlx5_0") && counters.hosts == [host_name(1)],
+        "{counters:?}"
+    );
+    assert_eq!((&*gpus.what, gpus.hosts.len()), ("24 GPUs", 4));
 }

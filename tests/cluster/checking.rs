@@ -9,9 +9,6 @@ use crate::model::findings;
 use crate::support::{BINARY, Lab, Ran, Running, in_project, json_file, run};
 use crate::tree::{NVIDIA, Tree};
 
-/// A busy machine leaves a sound loopback far more than a third.
-const LENIENT: &str = "--fail-percent 35 --warn-percent 0";
-
 /// Two CUDA cards, each behind a switch with a NIC.
 fn node() -> Tree {
     let tree = Tree(Lab::new().under("model-cuda"));
@@ -26,7 +23,7 @@ fn node() -> Tree {
 }
 
 fn check(tree: &Tree, nic: &str, flags: &str) -> Ran {
-    let mut command = tree.0.command(&format!("nics=2 {nic}"), &format!("check {LENIENT} {flags}"));
+    let mut command = tree.0.command(&format!("nics=2 {nic}"), &format!("check {flags}"));
     run(command.env("PATH", format!("{}:{}", tree.0.path("").display(), std::env::var("PATH").unwrap())))
 }
 
@@ -54,7 +51,7 @@ fn write_script(lab: &Lab, name: &str, text: &str) {
 }
 
 #[test]
-fn a_sound_node_gives_one_line_and_its_result_opens_again() {
+fn a_healthy_node_gives_one_line_and_its_result_opens_again() {
     let tree = node();
     let ran = check(&tree, "", "--expect-nics 2 --expect-gpus 2 --out a.json").exits(0).says("pass: 2 NICs and 2 GPUs");
     assert_eq!((ran.stdout.lines().count(), &*ran.stderr), (1, ""));
@@ -128,8 +125,8 @@ fn a_gpu_in_use_gets_no_allocation_and_its_nic_only_a_few_bytes() {
         [(Some("host"), None, Some(true))]
     );
     found(&tree, "1.slot=0", "", 1, &["fail NODE model_1 slot"]);
-    let both = ["untested NODE - undetermined"];
-    assert!(found(&tree, "vendor=713 0.slot=20", "", 3, &both).to_string().contains("slow beside a job"));
+    let both = ["untested NODE model_0 undetermined", "untested NODE model_1 undetermined"];
+    assert!(found(&tree, "vendor=713 0.slot=20", "", 3, &both).to_string().contains("slow beside other traffic"));
     found(&tree, "0.corrupt=9", "", 1, &["fail NODE model_0 slot", "untested NODE model_1 undetermined"]);
 
     write_script(
@@ -142,7 +139,7 @@ fn a_gpu_in_use_gets_no_allocation_and_its_nic_only_a_few_bytes() {
 }
 
 #[test]
-fn a_like_card_in_a_slot_that_is_made_narrower_is_sound_at_that_slots_rate() {
+fn a_like_card_in_a_slot_that_is_made_narrower_is_healthy_at_that_slots_rate() {
     let tree = node();
     tree.nic("37:01.0/3b:00.0", 0, "model_2", 400);
     let nics = "nics=3 vendor=713 2.slot=60";
@@ -162,7 +159,7 @@ fn a_nic_that_carries_traffic_is_not_judged_by_its_rate() {
     let idle = "echo '00000000:1A:00.0, 4, 1'; echo '00000000:2A:00.0, 4, 2'";
     write_script(&tree.0, "nvidia-smi", &format!("{idle}; echo 99000000000 >'{}'", counter.display()));
     let result = found(&tree, "1.slot=20", "", 3, &["untested NODE model_1 undetermined"]);
-    assert!(result["reason"].as_str().unwrap().contains("carries traffic"));
+    assert!(result["reason"].as_str().unwrap().contains("carries other traffic"));
     tree.port("model_1", "counters/port_xmit_data", "0");
     found(&tree, "vendor=713 0.slot=20", "", 1, &["fail NODE model_0 slot", "untested NODE model_1 undetermined"]);
 }
@@ -206,7 +203,11 @@ fn slurm_drains_a_bad_node_with_the_checks_line_and_leaves_the_others() {
             in_project("packaging/slurm-check").display()
         ),
     );
-    fs::write(lab.path("settings"), "CHECK_FLAGS=(--duration 20ms --fail-percent 0 --warn-percent 0)\n").unwrap();
+    fs::write(
+        lab.path("settings"),
+        "CHECK_FLAGS=(--duration 20ms --fail-percent 0 --warn-percent 0)\nBOOT_SECONDS=0\n",
+    )
+    .unwrap();
     let slurm = |conf: &str, nodes: usize, script: &str| {
         let script = format!(
             "echo \"PATH='$PWD:$PATH'\" >>settings\n(export RDMA_GPU_BENCH_CHECK_SETTINGS=$PWD/settings; declare -px LD_LIBRARY_PATH SLURM_CONF RDMA_GPU_BENCH_CHECK_SETTINGS) >environment.new\n{script}\nsinfo -hN -o '%N %E'"
@@ -236,4 +237,20 @@ fn slurm_drains_a_bad_node_with_the_checks_line_and_leaves_the_others() {
         "{reasons}"
     );
     assert_eq!(["n1", "n2", "n3"].map(|node| lab.path(&format!("ran-{node}")).exists()), [true, false, true]);
+}
+
+#[test]
+fn the_health_check_spares_a_node_that_is_still_booting_and_the_prolog_does_not() {
+    let lab = Lab::new();
+    write_script(&lab, "rdma-gpu-bench", "echo 'fail: the port is down'; exit 1");
+    write_script(&lab, "scontrol", "touch drained");
+    ["sinfo", "logger"].iter().for_each(|name| write_script(&lab, name, "true"));
+    let drains = |boot_seconds: u64, context: &str| {
+        fs::write(lab.path("settings"), format!("PATH=$PWD:$PATH BOOT_SECONDS={boot_seconds}")).unwrap();
+        let mut hook = lab.program(None, in_project("packaging/slurm-check").to_str().unwrap(), "");
+        hook.env("RDMA_GPU_BENCH_CHECK_SETTINGS", lab.path("settings")).env("SLURM_SCRIPT_CONTEXT", context);
+        run(hook.env("RDMA_GPU_BENCH_CHECK_LOCK", lab.path("lock")).env("SLURMD_NODENAME", "n1"));
+        fs::remove_file(lab.path("drained")).is_ok()
+    };
+    assert_eq!([drains(1 << 40, ""), drains(1 << 40, "prolog_slurmd"), drains(0, "")], [false, true, true]);
 }

@@ -1,9 +1,9 @@
 //! `--baseline`: what is slower, missing, new or changed, and the clusters that only look so.
 
-use rdma_gpu_bench::cluster::drift::SavedBaseline;
-use rdma_gpu_bench::cluster::evidence::{Kind, Stage, Survey};
-use rdma_gpu_bench::cluster::survey::SurveyedGpu;
-use rdma_gpu_bench::cluster::verdict::{Acceptance, Finding, Grade, Verdict};
+use judge::drift::SavedBaseline;
+use judge::evidence::{Kind, Stage, Survey};
+use judge::survey::SurveyedGpu;
+use judge::verdict::{Acceptance, Finding, Grade, Verdict};
 
 use crate::blame::EVERYTHING;
 use crate::fat_trees::{Fabric, TWO_TIERS, cluster};
@@ -180,7 +180,7 @@ fn new_parts_and_hosts_warn_and_hosts_that_were_not_asked_for_are_noted() {
     baseline.hosts[7].name = "spare1".into();
     let result = cluster.accept();
     assert_eq!(findings(&result), ["warn gpu00001 mlx5_3 slot changed", "warn gpu00008 - host changed"]);
-    assert!(result.notes.iter().any(|note| note.hosts == ["spare1"]));
+    assert!(result.not_checked.iter().any(|it| it.hosts == ["spare1"]));
 }
 
 #[test]
@@ -234,7 +234,7 @@ fn a_gpu_of_another_kind_and_a_cards_partitions_are_no_change() {
     assert_eq!(findings(&cluster.accept()), NOTHING);
     assert_eq!(findings(&after(|_, survey| survey.accelerators = Some(16))), NOTHING);
 
-    // The first release counted what the runtime lists.
+    // A baseline without addresses has the number that the runtime lists.
     cluster
         .baseline
         .iter_mut()

@@ -25,7 +25,7 @@ fn a_library_that_cannot_write_is_measured_by_reads_and_a_blocked_host_is_named(
     assert_eq!(model.lab.run_without_nic("report run.jsonl --format json").exits(0).json()["settings"]["op"], op);
 
     model.plant("n2", "blocked=1");
-    let result = accept(&model, "--test bw --no-incast", 1);
+    let result = accept(&model, "--mem host --test bw --no-incast", 1);
     assert!(findings(&result).iter().all(|finding| finding.starts_with("fail n2 ")), "{:#}", result["findings"]);
     assert!(result["findings"][0]["action"].as_str().unwrap().contains("security group"));
     // Two EFAs of 400 Gb/s are more than a host's memory is trusted with.

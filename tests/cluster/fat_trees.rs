@@ -1,12 +1,12 @@
 //! The real discovery, schedule and judge on simulated fat trees.
 
-use rdma_gpu_bench::cluster::evidence::{Code, Failure, Stage};
-use rdma_gpu_bench::cluster::judge::judge;
-use rdma_gpu_bench::cluster::resume::Allowed;
-use rdma_gpu_bench::cluster::verdict::{Acceptance, Cause, Grade, Paths, Verdict};
+use judge::evidence::{Code, Failure, Stage};
+use judge::judge;
+use judge::resume::Allowed;
+use judge::verdict::{Acceptance, Cause, Grade, Paths, Verdict};
 
 use crate::blame::{EVERYTHING, findings};
-use crate::simulation::fat_tree::{FatTree, LinkDefect, Shape, Spines};
+use crate::simulation::fat_tree::{FatTree, Hashing, LinkDefect, Shape, Spines};
 use crate::simulation::{Defect, Simulation};
 
 pub const TWO_TIERS: Shape = Shape { per_leaf: 4, spines: 2, cables: 2, leaves_of_a_pod: 64, cores: 0, core_cables: 0 };
@@ -51,6 +51,7 @@ pub fn cluster(fabric: Fabric, shape: Shape, seed: u64, defects: &[(usize, LinkD
     };
     tree.shuffle(&mut cluster.random);
     defects.iter().for_each(|(link, defect)| tree.links[*link].defect = Some(*defect));
+    cluster.limits.oversubscription = (shape.per_leaf == 8 || shape.cores == 1).then_some(2.0);
     cluster.discovery.is_off = matches!(fabric, UnaskedEthernet | UnaskedInfiniBand);
     (cluster.tree, cluster.noise) = (Some(tree), 0.005);
     cluster
@@ -69,12 +70,8 @@ fn named(cluster: &Simulation, result: &Acceptance) -> Vec<Vec<usize>> {
     named
 }
 
-pub fn has_note(result: &Acceptance, words: &str) -> bool {
-    result.notes.iter().any(|note| note.text.contains(words))
-}
-
 #[test]
-fn a_sound_fabric_passes_whatever_it_tells_of_itself() {
+fn a_healthy_fabric_passes_whatever_it_tells_of_itself() {
     for shape in [TWO_TIERS, THREE_TIERS, TWO_TO_ONE, THIN_CORE] {
         for (fabric, seed) in each(&TRACEABLE).chain(each(&VAGUE)) {
             let result = cluster(fabric, shape, seed, &[]).accept();
@@ -99,47 +96,80 @@ fn every_link_is_crossed_both_ways_by_flows_that_share_none() {
 }
 
 #[test]
-fn what_was_not_covered_and_a_designed_ratio_are_noted() {
+fn a_thin_tier_warns_unless_it_was_ordered_and_fails_if_a_thicker_one_was() {
+    for fabric in [Ethernet, InfiniBand] {
+        for (ordered, found) in [(None, &["warn - - fabric"][..]), (Some(2.0), &[]), (Some(1.0), &["fail - - fabric"])]
+        {
+            let mut cluster = cluster(fabric, TWO_TO_ONE, 0, &[]);
+            cluster.limits.oversubscription = ordered;
+            let result = cluster.accept();
+            assert_eq!(findings(&result), found, "{fabric:?} {ordered:?}");
+            assert!(result.findings.iter().all(|it| it.evidence.starts_with("the leaves are oversubscribed 2:1")));
+        }
+    }
+}
+
+#[test]
+fn what_was_not_covered_is_listed() {
     for (fabric, shape, words) in [
-        (Ethernet, TWO_TO_ONE, "leaves are oversubscribed 2:1"),
-        (InfiniBand, TWO_TO_ONE, "leaves are oversubscribed 2:1"),
         (AdaptiveInfiniBand, TWO_TIERS, "do not keep to one path"),
-        (AdaptiveEthernet, TWO_TIERS, "do not keep to one path"),
+        (AdaptiveEthernet, TWO_TIERS, "each leaf's uplinks"),
         (OneAddress, TWO_TIERS, "from one address"),
         (SilentSpines, TWO_TIERS, "no source tells the paths between the leaves"),
         (UnaskedInfiniBand, TWO_TIERS, "no source tells the NICs' switches"),
     ] {
         let result = cluster(fabric, shape, 0, &[]).accept();
-        assert!(has_note(&result, words), "{fabric:?}: {:#?}", result.notes);
+        assert!(result.not_checked.iter().any(|it| it.why.contains(words)), "{fabric:?}: {:?}", result.not_checked);
     }
-    assert!(!has_note(&cluster(Ethernet, TWO_TIERS, 0, &[]).accept(), "oversubscribed"));
+    assert_eq!(cluster(Ethernet, TWO_TIERS, 0, &[]).accept().not_checked, []);
 }
 
 #[test]
-fn a_bad_link_is_named_alone_and_no_host_fails() {
-    for (defect, cause) in [
-        (LinkDefect::Slow(0.4), Cause::Slow),
-        (LinkDefect::Slow(0.85), Cause::Slow),
-        (LinkDefect::SlowUpwards(0.4), Cause::Slow),
-        (LinkDefect::Dead, Cause::Dead),
-        (LinkDefect::Lossy(1.0), Cause::Lossy),
-    ] {
-        for (shape, link) in [(TWO_TIERS, 6), (TWO_TO_ONE, 9), (THREE_TIERS, 21), (THREE_TIERS, 41)] {
-            for (fabric, seed) in each(&TRACEABLE) {
-                let mut cluster = cluster(fabric, shape, seed, &[(link, defect)]);
-                let result = cluster.accept();
-                let context = format!("{fabric:?} {shape:?} {seed} {defect:?} on {link}: {:#?}", result.findings);
-                let links = result.findings.first().map(|finding| cluster.tree.as_ref().unwrap().named_by(finding));
-                assert_eq!(
-                    (findings(&result), result.count(Grade::Pass)),
-                    (vec!["fail - - fabric".into()], 32),
-                    "{context}"
-                );
-                assert_eq!(result.findings[0].cause, Some(cause), "{context}");
-                // A black hole between switches that have no names is told by addresses that only the leaves know.
-                assert!(links == Some(vec![link]) || defect == LinkDefect::Dead && fabric == WithoutLldp, "{context}");
-            }
+fn a_bad_link_is_named_from_the_ports_that_nics_tell_and_else_its_leaf() {
+    for (hashing, links) in [(Hashing::ToldPorts, &[6][..]), (Hashing::QueuePairs, &[4, 5, 6, 7])] {
+        for seed in 0..SEEDS {
+            let mut cluster = cluster(Ethernet, TWO_TIERS, seed, &[(6, LinkDefect::Slow(0.4))]);
+            cluster.tree.as_mut().unwrap().hashing = hashing;
+            let result = cluster.accept();
+            assert_eq!(named(&cluster, &result), [links], "{hashing:?} {seed}: {:?}", result.findings);
         }
+    }
+}
+
+#[test]
+fn a_slow_link_is_named_where_the_others_are_too_fast_for_their_nics_to_fill() {
+    for seed in 0..SEEDS {
+        let mut cluster = cluster(Ethernet, TWO_TO_ONE, seed, &[(6, LinkDefect::Slow(0.05))]);
+        cluster.tree.as_mut().unwrap().link_rates = [8.0; 2];
+        let result = cluster.accept();
+        assert_eq!(named(&cluster, &result), [[6]], "{seed}: {:?}", result.findings);
+    }
+}
+
+#[test]
+fn slow_uplinks_whose_paths_are_unknown_fail_only_if_no_absent_host_may_be_using_them() {
+    for (spines, verdict) in [(2, Verdict::Fail), (4, Verdict::Incomplete)] {
+        let shape = Shape { spines, ..TWO_TIERS };
+        let mut cluster = cluster(Ethernet, shape, 0, &[(6, LinkDefect::Slow(0.4))]);
+        cluster.tree.as_mut().unwrap().hashing = Hashing::QueuePairs;
+        assert_eq!(cluster.accept().verdict, verdict, "{spines}");
+    }
+}
+
+#[test]
+fn a_link_that_collapses_when_shared_fails_and_one_that_others_share_is_untested() {
+    for (fabric, seed) in each(&[Ethernet, InfiniBand]) {
+        let mut crowded = cluster(fabric, TWO_TIERS, seed, &[(6, LinkDefect::Crowded(0.1))]);
+        let result = crowded.accept();
+        assert_eq!((named(&crowded, &result), result.findings[0].cause), (vec![vec![6]], Some(Cause::Congestion)));
+        let mut shared = cluster(fabric, TWO_TIERS, seed, &[]);
+        shared.tree.as_mut().unwrap().links[6].foreign = 4;
+        let result = shared.accept();
+        assert_eq!(
+            (named(&shared, &result), result.verdict),
+            (vec![vec![6]], Verdict::Incomplete),
+            "{fabric:?} {seed}"
+        );
     }
 }
 
@@ -159,7 +189,7 @@ fn several_bad_links_beside_a_bad_host_cable_are_each_named() {
         let host = cluster.tree.as_ref().unwrap().slots.iter().position(|slot| *slot == 1).unwrap();
         cluster.plant((host, 0), Defect::Cable(0.5));
         let result = cluster.accept();
-        assert_eq!(named(&cluster, &result), [[1], [2], [17]], "{fabric:?} {seed}: {:#?}", result.findings);
+        assert_eq!(named(&cluster, &result), [[1], [2], [17]], "{fabric:?} {seed}: {:?}", result.findings);
         assert_eq!(findings(&result)[3..], [format!("fail {host} mlx5_0 cable")]);
         let [_, socket] = &result.findings[3].links[0];
         assert!(fabric == WithoutLldp || socket.switch.as_deref() == Some("leaf1"), "{socket:?}");
@@ -172,7 +202,7 @@ fn where_paths_are_unknown_a_bad_link_still_fails_the_fabric_and_no_host() {
         for (fabric, seed) in each(&VAGUE) {
             let mut cluster = cluster(fabric, TWO_TIERS, seed, &[(6, defect)]);
             let result = cluster.accept();
-            let context = format!("{fabric:?} {seed} {defect:?}: {:#?}", result.findings);
+            let context = format!("{fabric:?} {seed} {defect:?}: {:?}", result.findings);
             assert_eq!(result.verdict, Verdict::Fail, "{context}");
             assert!(result.findings.iter().all(|finding| finding.host.is_none()), "{context}");
             if matches!(fabric, AdaptiveEthernet | AdaptiveInfiniBand) && defect != LinkDefect::Dead {
@@ -214,7 +244,7 @@ fn the_switches_tell_of_a_link_that_trained_low_or_is_down() {
     for fabric in [InfiniBand, AdaptiveInfiniBand] {
         for (defect, cause) in [(LinkDefect::HalfRate, Cause::Degraded), (LinkDefect::Unplugged, Cause::Down)] {
             let result = cluster(fabric, TWO_TIERS, 0, &[(6, defect)]).accept();
-            let [finding] = &result.findings[..] else { panic!("{fabric:?} {defect:?}: {:#?}", result.findings) };
+            let [finding] = &result.findings[..] else { panic!("{fabric:?} {defect:?}: {:?}", result.findings) };
             assert_eq!((finding.status, finding.cause), (Grade::Fail, Some(cause)));
             assert!(finding.evidence.contains("leaf2 port 7 to spine2 port 3"), "{}", finding.evidence);
         }
@@ -233,10 +263,7 @@ fn a_link_fails_until_it_is_mended() {
         assert_eq!([first.verdict, second.verdict], [Verdict::Fail; 2], "{fabric:?} {defect:?}");
         let mut blind = cluster(fabric, TWO_TIERS, 1, &[]);
         blind.discovery.is_off = true;
-        assert!(
-            fabric == AdaptiveInfiniBand || blind.retest(&second, &EVERYTHING).verdict == Verdict::Fail,
-            "{fabric:?} {defect:?}"
-        );
+        assert_eq!(blind.retest(&second, &EVERYTHING).verdict, Verdict::Fail, "{fabric:?} {defect:?}");
         let third = cluster(fabric, TWO_TIERS, 1, &[]).retest(&second, &EVERYTHING);
         assert_eq!(third.findings, [], "{fabric:?} {defect:?}");
     }
@@ -251,11 +278,11 @@ fn a_saved_result_is_judged_alike_and_one_cut_short_blames_no_link() {
     saved.evidence.error = Some(Failure::new(Code::Interrupted, "interrupted"));
     let mut found = findings(&judge(saved.evidence, saved.limits));
     found.dedup();
-    assert_eq!(found, ["untested - - undetermined"]);
+    assert_eq!(found, ["untested - - fabric"]);
 }
 
 #[test]
-fn a_soak_of_a_sound_fabric_passes() {
+fn a_soak_of_a_healthy_fabric_passes() {
     for fabric in TRACEABLE.into_iter().chain(VAGUE) {
         let mut cluster = cluster(fabric, TWO_TIERS, 0, &[]);
         cluster.settings.soak_seconds = Some(600.0);
@@ -291,7 +318,7 @@ fn flow_control_that_is_off_on_a_whole_rail_is_one_finding() {
     let mut cluster = cluster(Ethernet, TWO_TIERS, 1, &[]);
     crowd(&mut cluster, |(_, rail)| rail == 0);
     let result = cluster.accept();
-    let [finding] = &result.findings[..] else { panic!("{:#?}", result.findings) };
+    let [finding] = &result.findings[..] else { panic!("{:?}", result.findings) };
     assert!(finding.host.is_none() && finding.cause == Some(Cause::Congestion) && finding.action.contains("PFC"));
 }
 
@@ -310,14 +337,15 @@ fn a_link_that_a_bad_nic_hid_is_crossed_after_the_repair_or_stays_untested() {
         partial = with(&[]).retest(&partial, &some);
         assert_eq!((findings(&partial), partial.verdict), (vec!["untested - - fabric".into()], Verdict::Incomplete));
     }
+    // Those that lead only to the host that was left out are among them.
     let links = named(&bad, &partial).concat();
-    assert_eq!(links.len(), hidden.len());
+    assert_eq!(links.len(), hidden.len() + 1);
     for earlier in [&first, &partial] {
         let whole = with(&[]).retest(earlier, &EVERYTHING);
         assert_eq!((whole.verdict, whole.coverage.unwrap().uncrossed), (Verdict::Pass, Vec::new()));
-        let mut mended = with(&[(links[0], LinkDefect::Slow(0.4))]);
-        let whole = mended.retest(earlier, &EVERYTHING);
-        assert!(whole.verdict == Verdict::Fail && named(&mended, &whole).concat().contains(&links[0]));
+        let mut repaired = with(&[(links[0], LinkDefect::Slow(0.4))]);
+        let whole = repaired.retest(earlier, &EVERYTHING);
+        assert!(whole.verdict == Verdict::Fail && named(&repaired, &whole).concat().contains(&links[0]));
     }
 
     // Where flow labels choose the paths, a bad NIC hides nothing.

@@ -130,8 +130,10 @@ fn a_late_nic_is_named() {
 #[test]
 fn the_flags_of_the_path_and_the_traffic_reach_every_flow() {
     let model = Model::new(1);
-    model.on_login("all", "nic+=' nics=1 gbps=100 nap=2000 tenant=18'");
-    let flags = "--hosts n[1-2] --op read --bidir --mtu 1024 --ack-timeout 1s --min-dip 20ms --no-relaxed-ordering";
+    model.on_login("all", "nic+=' nics=1 gbps=40 nap=2000 tenant=18'");
+    // In loopback both directions queue for the model's one port, so neither may post much of a measurement at once.
+    let flags = "--hosts n[1-2] --mem host --op read --bidir --size 64K --mtu 1024 --ack-timeout 1s --min-dip 20ms \
+                 --no-relaxed-ordering";
     let result = model.accept(flags).exits(0).json();
     assert_eq!((&result["settings"]["op"], &result["settings"]["mtu"]), (&"read".into(), &1024.into()));
     model.accept("--hosts n[1-2] --pkey-index 1").exits(0);

@@ -1,13 +1,15 @@
 //! Fleets that are not all alike, and faults that most of a fleet has.
 
-use rdma_gpu_bench::cluster::evidence::{Evidence, LinkLayer, Reading, Stage, Survey};
-use rdma_gpu_bench::cluster::judge::judge;
-use rdma_gpu_bench::cluster::verdict::{Acceptance, Grade, Verdict};
+use judge::evidence::{Counter, Meaning, Rise, Side};
+use judge::evidence::{Evidence, LinkLayer, Reading, Stage, Survey};
+use judge::judge;
+use judge::resume::Allowed;
+use judge::verdict::{Acceptance, Grade, Verdict};
 
 use crate::blame::{always, findings, with};
 use crate::simulation::{Defect, Simulation};
 
-/// A sound cluster whose surveys are changed afterwards.
+/// A healthy cluster whose surveys are changed afterwards.
 fn surveyed(hosts: usize, rails: usize, change: impl Fn(usize, &mut Survey)) -> Evidence {
     let mut cluster = Simulation::new(hosts, rails, 0);
     cluster.noise = 0.0;
@@ -87,7 +89,7 @@ fn a_rail_that_is_down_everywhere_is_incomplete_unless_all_are() {
 }
 
 #[test]
-fn a_sound_qdr_rail_passes_and_a_slow_one_does_not() {
+fn a_healthy_qdr_rail_passes_and_a_slow_one_does_not() {
     for (gbps, verdict) in [(31.7, Verdict::Pass), (27.0, Verdict::Fail)] {
         let mut evidence = surveyed(4, 1, |_, survey| {
             (survey.ports[0].link.link_layer, survey.ports[0].link.rate_gbps) =
@@ -144,4 +146,24 @@ fn of_two_hosts_the_nic_that_is_slow_across_rails_too_is_named() {
         cluster.plant((1, 3), Defect::Cable(0.4));
     };
     always(2, 8, prepare, &["fail 1 mlx5_3 cable"]);
+}
+
+#[test]
+fn a_retest_of_a_nics_name_reaches_both_rails_that_have_it() {
+    let cluster = |has_a_bad_cable: bool| {
+        let mut cluster = Simulation::new(8, 1, 0);
+        (0..3).for_each(|host| cluster.plant((host, 0), Defect::HalfRate));
+        cluster.accident = Box::new(move |from, to, _, _, reading| {
+            if has_a_bad_cable && from != to && [1, 5].contains(&to.0) {
+                reading.counters.push(Counter::new(Side::To, Rise::new("symbol_error", Meaning::LinkError, 40)));
+            }
+        });
+        cluster.survey = Box::new(|host, survey| survey.ports[0].card = Some((host < 3).to_string()));
+        cluster
+    };
+    let failed = cluster(true).accept();
+    assert_eq!(Vec::from_iter(failed.rails.iter().map(|rail| &rail.name)), ["mlx5_0", "mlx5_0 (2)"]);
+    assert_eq!(findings(&failed), ["fail 1 mlx5_0 cable", "fail 5 mlx5_0 cable"]);
+    let allowed = Allowed { host: &|_| true, rail: &|name| name == "mlx5_0" };
+    assert_eq!(findings(&cluster(false).retest(&failed, &allowed)), [""; 0]);
 }

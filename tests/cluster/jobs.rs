@@ -1,15 +1,26 @@
-//! How a job's flows are run: at one barrier, by workers that last, under a secret that stays one.
+//! How a round's flows are run: at one barrier, by workers that last.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
+
+use cluster::campaign::Testbed;
+use cluster::coordinator::{ClusterRanks, Coordinator};
+use cluster::job;
+use cluster::journal::Journal;
+use cluster::launch::{Binary, Launch, Launcher};
+use engine::step::{self, FlowOutcome, Step, Window};
+use judge::evidence::{Evidence, Kind, Stage};
+use judge::fleet::Fleet;
+use judge::schedule::{Flow, Round};
+use judge::settings::Settings;
+use plan::{Role, Test};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
 
 use crate::model::{MEASURING, Model, assert_found, of_process};
-use crate::support::Running;
+use crate::support::{BINARY, Running, run};
 
 fn time(measurement: &Value, field: &str) -> SystemTime {
     humantime::parse_rfc3339(measurement[field].as_str().unwrap()).unwrap()
@@ -34,9 +45,7 @@ fn no_flow_starts_before_the_slowest_is_connected() {
     assert_eq!(loopbacks.len(), 8);
     let began = time(&result, "started");
     assert!(first.duration_since(began).unwrap().as_secs_f64() > 1.2);
-    // A host's clock is known better by the time that its result is placed.
-    let slack = std::time::Duration::from_millis(10);
-    assert!(loopbacks.iter().all(|found| time(found, "started") + slack >= *first), "{loopbacks:#?}");
+    assert!(loopbacks.iter().all(|found| time(found, "started") >= *first), "{loopbacks:#?}");
 }
 
 #[test]
@@ -50,7 +59,7 @@ fn workers_last_and_one_that_crashes_costs_only_its_measurement() {
     assert_eq!(kept.len(), 4, "one for each NIC and kind of memory");
     running.wait_for("pairs, round 2");
     let has_device_memory = |pid: &&Pid| of_process(**pid, "environ").contains("MLX5_SCATTER_TO_CQE=0");
-    std::thread::sleep(std::time::Duration::from_millis(100));
+    std::thread::sleep(Duration::from_millis(100));
     kill(*doomed.iter().find(has_device_memory).unwrap(), Signal::SIGKILL).unwrap();
     running.wait_for("pairs, round 6");
     assert_eq!(workers(&model, "n1"), kept);
@@ -63,23 +72,50 @@ fn workers_last_and_one_that_crashes_costs_only_its_measurement() {
 }
 
 #[test]
-fn the_secret_is_never_sent_in_clear() {
+fn a_host_that_was_lost_rejoins_its_step_and_costs_no_other_flow() {
     let model = Model::new(1);
-    model.on_login("all", "command=\"tee $folder/$host.orders | $command | tee $folder/$host.replies\"");
-    model.accept("--hosts n[1-2] --journal run.jsonl").exits(0);
-    let field = |file: String, pointer: &str| {
-        let text = fs::read_to_string(model.lab.path(&file)).unwrap();
-        let messages = text.lines().map(|line| serde_json::from_str::<Value>(line.rsplit('@').next().unwrap()));
-        messages.flatten().find_map(|message| hex::decode(message.pointer(pointer)?.as_str()?).ok()).unwrap()
+    let words = shlex::split(&format!("{} {{host}}", model.launcher())).unwrap();
+    let (launcher, timeout) = (Launcher::Command(String::new(), words), Duration::from_secs(10));
+    let launch = Launch { launcher, binary: Binary::At(BINARY.into()), ..Launch::here(timeout) };
+    let settings = Settings { seconds: 0.02, ..Settings::default() };
+    let mut journal = Journal::in_memory(Evidence::new(settings.clone(), &["n1", "n2", "n3", "n4"].map(String::from)));
+    let mut coordinator = Coordinator::new(launch, (0..4).collect());
+    coordinator.survey(&mut journal).unwrap();
+    let fleet = Fleet::of(journal.evidence());
+    let round = Round::new(Stage::Pairs, &settings, vec![Flow::new(0, 1, Kind::Host), Flow::new(2, 3, Kind::Host)]);
+    let mut ranks = ClusterRanks::new(&mut coordinator, &mut journal, &fleet);
+    let flow =
+        |flow| step::Flow { ranks: ranks.of_flow(flow), spec: job::spec(&settings, &fleet, &round, flow, Test::Bw) };
+    let flows = Vec::from_iter(round.flows.iter().map(flow));
+    let measure = |step: &mut Step| {
+        step.measure(Window::Own).unwrap();
+        let verified =
+            |it: FlowOutcome| it.cause.map_or(Ok(it.row.and_then(|row| row.verified)), |(role, _)| Err(role));
+        Vec::from_iter(step.outcomes().into_iter().map(verified))
     };
-    let secret_of = |host: &str| {
-        let (sent, pad) =
-            (field(format!("{host}.orders"), "/survey/secret"), field(format!("{host}.replies"), "/hello/pad"));
-        hex::encode(Vec::from_iter(sent.iter().zip(pad).map(|(byte, pad)| byte ^ pad)))
-    };
-    let secret = secret_of("n1");
-    assert!(secret == secret_of("n2") && secret.len() == 64 && secret != "0".repeat(64));
-    for file in ["n1.orders", "n2.orders", "n1.replies", "run.jsonl"] {
-        assert!(!fs::read_to_string(model.lab.path(file)).unwrap().contains(&secret), "{file}");
+
+    let mut step = Step::new(&mut ranks, &flows);
+    step.connect().unwrap();
+    assert_eq!(measure(&mut step), [Ok(Some(true)); 2]);
+    let kept = workers(&model, "n3");
+    model.processes("n2").into_iter().for_each(|pid| _ = kill(pid, Signal::SIGKILL));
+    assert_eq!(measure(&mut step), [Err(Role::Server), Ok(Some(true))]);
+    step.connect().unwrap();
+    assert_eq!(measure(&mut step), [Ok(Some(true)); 2]);
+    assert_eq!(workers(&model, "n3"), kept);
+    assert!(journal.evidence().hosts.iter().all(|host| host.lost.is_none()));
+}
+
+#[test]
+fn a_span_that_only_the_load_of_a_leaf_outgrows_is_refused_before_the_first_round() {
+    let model = Model::new(1);
+    let leaves = "SwitchName=a Nodes=n[1-2]\nSwitchName=b Nodes=n[3-4]\nSwitchName=top Switches=a,b\n";
+    std::fs::write(model.lab.path("topology.conf"), leaves).unwrap();
+    let flags = "--hosts n[1-4] --topology topology.conf --journal run.jsonl";
+    for dry_run in ["--dry-run", ""] {
+        let ran = run(&mut model.command(&format!("{flags} --span 8M {dry_run}"))).exits(2);
+        assert!(!ran.stderr.contains("starting") && !model.lab.path("run.jsonl").exists());
+        ran.says("each of 16 queue pairs; raise it to 16M");
     }
+    run(&mut model.command(&format!("{flags} --span 16M --dry-run"))).exits(0);
 }

@@ -42,7 +42,7 @@ fn a_full_disk_costs_neither_the_earlier_file_nor_the_other_outputs() {
                   echo $(ls -A disk); rm disk/filler
                   $0 report accept.json --out alone/b.json >table; cp alone/b.json .";
     let ran = shell(&lab, script).exits(0).says("cannot write disk/a.json: No space left");
-    assert_eq!(ran.stdout, "3 earlier\n3 earlier\na.json b.json filler\n");
+    assert_eq!(ran.stdout, "1 earlier\n1 earlier\na.json b.json filler\n");
     assert!(fs::read_to_string(lab.path("other.csv")).unwrap().contains("model_1"));
     assert_eq!(json_file(lab.path("b.json"))["verdict"], "fail");
 }
@@ -60,9 +60,9 @@ fn a_pipe_gets_the_whole_result_and_a_refused_command_leaves_no_file() {
 fn a_full_stdout_is_an_error_and_the_files_are_still_written() {
     let lab = lab();
     let accept = format!("{REFUSED} --out saved.json");
-    for arguments in
-        ["report accept.json", "devices", "doctor", "accept --hosts n1 --dry-run", &accept, "--help", "--version"]
-    {
+    shell(&lab, "$0 report accept.json >/dev/full").exits(1).says("cannot write to stdout: No space left");
+    shell(&lab, "$0 doctor >/dev/full").exits(1).says("cannot write to stdout: No space left");
+    for arguments in ["devices", "accept --hosts n1 --dry-run", &accept, "--help", "--version"] {
         shell(&lab, &format!("$0 {arguments} >/dev/full")).exits(3).says("cannot write to stdout: No space left");
     }
     assert_eq!(json_file(lab.path("saved.json"))["verdict"], "incomplete");

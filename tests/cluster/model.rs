@@ -9,9 +9,8 @@ use serde_json::Value;
 
 use crate::support::{BINARY, Lab, Ran, eventually, in_project, run};
 
-/// Planted faults leave a tenth of the rate, and a busy machine leaves healthy links far more than a third.
-pub const MEASURING: &str =
-    "--test bw --no-incast --duration 120ms --qps 1 --depth 512 --fail-percent 35 --warn-percent 0";
+/// The limits are the default ones. A deep queue outlasts the naps of the model NIC.
+pub const MEASURING: &str = "--test bw --no-incast --duration 120ms --qps 1 --depth 512";
 
 /// Two clusters at once would starve each other of the CPU.
 static MACHINE: Mutex<()> = Mutex::new(());

@@ -21,8 +21,7 @@ fn a_row_for_each_part_in_the_order_of_the_racks() {
     cluster.plant((1, 1), Defect::SymbolErrors);
     cluster.plant((8, 1), Defect::Slot(0.5));
     let lab = Lab::new();
-    let document =
-        Document { head: Head::now::<rdma_gpu_bench::cluster::verdict::Acceptance>(), body: cluster.accept() };
+    let document = Document { head: Head::now::<judge::verdict::Acceptance>(), body: cluster.accept() };
     fs::write(lab.path("my result.json"), json::write(&document).unwrap()).unwrap();
     fs::write(lab.path("plan.csv"), "host,Rack,note\ngpu00002,R10,<b>a|b</b>\ngpu00009,=R9,\n").unwrap();
     lab.run_without_nic("report 'my result.json' --cabling plan.csv --repair-list l.csv --repair-list l.md").exits(1);

@@ -51,12 +51,12 @@ fn every_format_holds_the_repair_list() {
     let ran =
         lab.run_without_nic("report accept.json --out a.csv --out a.html --out a.xml --out a.prom --out a.exclude");
     assert!(ran.stdout.starts_with("Repair list\n  1. FAIL n2 model_1: cable\n"), "{}", ran.stdout);
-    ran.exits(1).says("not figures of hardware").says("Verdict: FAIL. 10 NICs on 5 hosts: 6 pass, 2 fail, 2 untested.");
+    ran.exits(1).says("not figures of hardware").says("Verdict: FAIL. 10 NICs on 5 hosts: 6 pass, 2 fail, 2 untested; not checked: latency, flow control, links between switches.");
     assert_eq!(read(&lab, "a.exclude"), "n2,n3,n5\n");
-    assert!(
-        read(&lab, "a.csv").contains("\nn2,model_1,fail,model_1,,cable,") && read(&lab, "a.csv").lines().count() == 11
-    );
-    assert!(read(&lab, "a.xml").contains("tests=\"10\" failures=\"2\" errors=\"2\""));
+    let sheet = read(&lab, "a.csv");
+    assert!(sheet.contains("\nn2,model_1,fail,model_1,,cable,"));
+    assert_eq!((sheet.lines().count(), sheet.matches(",not-checked,").count()), (14, 3), "{sheet}");
+    assert!(read(&lab, "a.xml").contains("tests=\"13\" failures=\"2\" errors=\"2\""), "{}", read(&lab, "a.xml"));
     assert!(
         read(&lab, "a.prom")
             .contains("\nrdma_gpu_bench_findings{host=\"n3\",nic=\"model_0\",part=\"gpu-path\",status=\"fail\"} 1\n")
@@ -71,7 +71,7 @@ fn every_format_holds_the_repair_list() {
 #[test]
 fn other_limits_give_another_verdict() {
     let lab = lab();
-    fs::write(lab.path("limits.toml"), "# lenient\r\nexpect_gbps = 10\r\nfail-percent = 5\r\n").unwrap();
+    fs::write(lab.path("limits.toml"), "# lenient\r\nexpect-gbps = 10\r\nfail-percent = 5\r\n").unwrap();
     let judged = |flags: &str| lab.run_without_nic(&format!("report accept.json --format json {flags}"));
     assert_found(&judged("--limits limits.toml").exits(3).json(), &FOUND[2..], 8);
     let warned = judged("--limits limits.toml --warn-percent 50").exits(3).json();

@@ -1,8 +1,8 @@
 //! A failure clears only when the measurement that showed it is repeated and is clean.
 
-use rdma_gpu_bench::cluster::evidence::Stage;
-use rdma_gpu_bench::cluster::resume::Allowed;
-use rdma_gpu_bench::cluster::verdict::{Acceptance, Grade, Verdict};
+use judge::evidence::Stage;
+use judge::resume::Allowed;
+use judge::verdict::{Acceptance, Grade, Verdict};
 
 use crate::blame::{EVERYTHING, findings};
 use crate::simulation::{Defect, Place, Simulation, place};
@@ -35,7 +35,7 @@ fn a_leaf_fails_until_it_is_mended_whichever_hosts_are_retested() {
         assert_eq!(leaf(share).retest(&first, &EVERYTHING).verdict, Verdict::Fail);
         assert_eq!(leaf(share).retest(&first, &only_the_leaf).verdict, Verdict::Fail);
         let unproven = cluster(&[]).retest(&first, &only_the_leaf);
-        assert!(unproven.findings[0].evidence.contains("were not repeated"), "{:#?}", unproven.findings);
+        assert!(unproven.findings[0].evidence.contains("were not repeated"), "{:?}", unproven.findings);
         assert_eq!(cluster(&[]).retest(&unproven, &EVERYTHING).verdict, Verdict::Pass);
     }
 }

@@ -23,7 +23,8 @@ fn a_dip_has_its_time_its_length_and_the_receivers_counters_even_in_a_run_that_i
     assert!(running.output().lines().all(is_timed), "{}", running.output());
     drop(running);
 
-    let result = model.lab.run_without_nic("report j.jsonl --format json --out page.html").exits(3).json();
+    let result = model.lab.run_without_nic("report j.jsonl --format json --out page.html").exits(1).json();
+    assert_eq!(result["findings"][0]["cause"], "flapping");
     let dip = result["dips"].as_array().unwrap().iter().find(|dip| number(dip, "/gbps") < 30.0).unwrap();
     let time = |text: &str| humantime::parse_rfc3339(text).unwrap();
     let apart = time(dip["started"].as_str().unwrap())

@@ -3,9 +3,9 @@
 
 use std::fmt::Write;
 
-use rdma_gpu_bench::cluster::evidence::{Class, Code, Counter, Evidence, Reading, Side, Stage};
-use rdma_gpu_bench::cluster::judge::judge;
-use rdma_gpu_bench::cluster::verdict::{Acceptance, Grade};
+use judge::evidence::{Code, Counter, Evidence, Meaning, Reading, Rise, Side, Stage};
+use judge::judge;
+use judge::verdict::{Acceptance, Grade};
 use serde_json::json;
 
 use crate::simulation::{Defect, Place, Random, Simulation};
@@ -43,7 +43,7 @@ fn any_place(cluster: &mut Simulation) -> Place {
     (host, cluster.random.between(0.0, cluster.rails as f64) as usize)
 }
 
-/// A sound cluster of any shape, with any stages.
+/// A healthy cluster of any shape, with any stages.
 fn any_cluster(seed: u64) -> Simulation {
     let mut cluster = Simulation::new(1, 1, seed);
     let random = &mut cluster.random;
@@ -146,19 +146,22 @@ fn bad_fabrics() {
 #[test]
 fn accidents() {
     type Spoil = fn(&mut Reading);
-    fn count(reading: &mut Reading, name: &str, class: Class) {
-        reading.counters.push(Counter { at: Side::To, name: name.into(), class, by: 9, of: None });
+    fn count(reading: &mut Reading, name: &str) {
+        reading.counters.push(Counter::new(Side::To, Rise::new(name, Meaning::of(name).unwrap(), 9)));
     }
     let accidents: [(&str, Spoil); 9] = [
         ("damage", |reading| *reading = Reading::failed(Code::Mismatch, "a byte differs")),
         ("a timeout", |reading| *reading = Reading::failed(Code::Timeout, "nothing completed")),
         ("no path", |reading| *reading = Reading::failed(Code::NoPath, "no route")),
         ("a crash", |reading| *reading = Reading::failed(Code::Other, "it crashed")),
-        ("a dip", |reading| reading.worst_interval_gbps = reading.gbps.map(|_| 1.0)),
+        ("a dip", |reading| {
+            reading.worst_interval_gbps = reading.gbps.map(|_| 1.0);
+            reading.worst_undisturbed_gbps = reading.worst_interval_gbps;
+        }),
         ("a long path", |reading| reading.latency_us = reading.latency_us.map(|latency| latency * 2.5)),
-        ("damaged packets", |reading| count(reading, "port_rcv_errors", Class::Link)),
-        ("PCIe errors", |reading| count(reading, "aer_dev_nonfatal", Class::Pcie)),
-        ("loss", |reading| count(reading, "packet_seq_err", Class::Retransmit)),
+        ("damaged packets", |reading| count(reading, "port_rcv_errors")),
+        ("PCIe errors", |reading| count(reading, "aer_dev_nonfatal")),
+        ("loss", |reading| count(reading, "packet_seq_err")),
     ];
     type IsHit = fn(Place, Place, usize) -> bool;
     let extents: [(&str, IsHit); 6] = [

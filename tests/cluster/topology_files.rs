@@ -4,9 +4,9 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use rdma_gpu_bench::cluster::hosts;
-use rdma_gpu_bench::fabric::graph::Graph;
-use rdma_gpu_bench::fabric::sources::file::Topology;
+use base::hosts;
+use fabric::graph::Graph;
+use fabric::sources::file::Topology;
 
 use crate::support::{Lab, in_project};
 

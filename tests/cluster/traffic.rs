@@ -20,12 +20,19 @@ fn traffic(model: &Model, arguments: &str) -> Ran {
     run(&mut command(model, &format!("{arguments} --duration 600ms")))
 }
 
-/// A busy machine may cost a flow some of its rate, and never gives it more.
+/// Each flow has its share, less the time that its sender lost. What one sender loses, the others of its link may gain.
 #[track_caller]
 fn assert_rates(result: &Value, expected: &[f64]) {
-    let rates: Vec<f64> = result["flows"].as_array().unwrap().iter().map(|flow| number(flow, "/gbps")).collect();
-    let is_near = |(rate, expected): (&f64, &f64)| (0.8..1.1).contains(&(rate / expected));
-    assert!(rates.len() == expected.len() && rates.iter().zip(expected).all(is_near), "{rates:?}");
+    let flows = result["flows"].as_array().unwrap();
+    let rates = Vec::from_iter(flows.iter().map(|flow| number(flow, "/gbps")));
+    assert_eq!(rates.len(), expected.len());
+    if flows.iter().all(|flow| flow["disturbed"].is_null()) {
+        // A sender is disturbed once it has lost 3% of the time.
+        assert!(rates.iter().zip(expected).all(|(rate, expected)| (rate / expected - 1.0).abs() < 0.03), "{rates:?}");
+    } else {
+        assert!(rates.iter().sum::<f64>() < 1.01 * expected.iter().sum::<f64>(), "{rates:?}");
+        assert!(result["notes"].to_string().contains("lost their CPUs"));
+    }
     assert_eq!(result["verified"], true);
 }
 
@@ -65,7 +72,9 @@ fn a_paced_incast_is_probed_and_all_to_all_shares_evenly() {
     let model = cluster(1, SOUND);
     let result = traffic(&model, "incast --hosts n[3,1,2] --rate 20 --probe").exits(0).json();
     assert_rates(&result, &[20.0; 2]);
-    assert!(result["probe"]["to"]["host"] == "n3" && number(&result, "/probe/p50_ratio") > 0.0);
+    assert_eq!(result["probe"]["to"]["host"], "n3");
+    let [idle, loaded] = ["idle", "loaded"].map(|load| number(&result, &format!("/probe/{load}_us/p50")));
+    assert!((number(&result, "/probe/p50_ratio") - loaded / idle).abs() < 1e-9, "{}", result["probe"]);
     assert_rates(&traffic(&model, "all-to-all --hosts n[1-5]").exits(0).json(), &[25.0; 20]);
 }
 
@@ -134,11 +143,21 @@ fn what_cannot_run_is_refused_before_any_host_is_asked() {
 
 #[test]
 fn accept_finds_a_crowded_receiver_and_clears_it_only_by_another_incast() {
-    let flags = "--test bw --no-discovery --duration 120ms --qps 1 --depth 512 --fail-percent 50 --warn-percent 0";
+    let flags = "--test bw --no-discovery --duration 120ms --qps 1 --depth 512";
     let model = cluster(1, |host| [100, if host == 3 { 20 } else { 100 }]);
     let result = run(&mut model.command(&format!("--hosts n[1-4] {flags} --out first.json"))).exits(1).json();
     assert_found(&result, &["fail n3 model_0 port"], 3);
     assert!(result["findings"][0]["cause"] == "congestion" && evidence(&result, 0).contains("from 3 senders together"));
     let result = run(&mut model.command("--retest first.json --exclude n1,n2 --no-discovery")).exits(1).json();
     assert!(evidence(&result, 0).contains("not repeated"), "{:#}", result["findings"]);
+}
+
+#[test]
+fn a_barrier_that_fails_is_named_and_blames_no_flow() {
+    let model = Model::new(1);
+    fs::write(model.lab.path("m.txt"), "0 1M 0\n0 0 1M\n0 0 0\n").unwrap();
+    model.plant("n3", "fail=12");
+    let result = traffic(&model, "--matrix m.txt --hosts n[1-3] --iters 2").exits(3).json();
+    assert!(result["error"]["message"].as_str().unwrap().starts_with("on the rank of n3 model_0: "), "{result:#}");
+    assert!(result["flows"].as_array().unwrap().iter().all(|flow| flow["error"].is_null() && flow["gbps"].is_f64()));
 }

@@ -71,6 +71,10 @@ fn a_paused_thread_makes_no_peak_and_says_that_it_was_off_its_cpu() {
         (number(&row, "/starved_seconds") > 0.4).then_some(row)
     });
     assert!(number(&row, "/off_cpu_seconds") > 0.4, "{row}");
-    assert!(number(&row, "/best_interval_gbps") < 37.0 * 1.1 && number(&row, "/worst_interval_gbps") > 10.0, "{row}");
-    lab.run("", "report cut.json").says("off its CPU");
+    assert!(number(&row, "/best_interval_gbps") < 37.0 * 1.1, "{row}");
+    assert!(number(&row, "/worst_interval_gbps") <= number(&row, "/gbps") && row["disturbed"] == "cpu", "{row}");
+    let share = 100.0 * number(&row, "/starved_seconds") / number(&row, "/seconds");
+    lab.run("", "report cut.json")
+        .says(&format!("a thread was descheduled with empty queues for {share:.0}% of the row"));
+    assert!(lab.run("", "report cut.json --format csv").stdout.lines().nth(1).unwrap().ends_with(",cpu"));
 }

@@ -22,10 +22,22 @@ fn a_line_that_is_cut_at_any_stage_ends_both_halves() {
     let lab = Lab::new();
     let server = lab.server("host=2", "");
     let stages = [
-        "versions", "proof", "open", "settled", "\"row\"", "queues", "drained", "round", "flushed", "checked", "finish",
+        "versions",
+        "proof",
+        "open",
+        "settled",
+        "Introduce",
+        "Create",
+        "Connect",
+        "Arm",
+        "Settle",
+        "Check",
+        "Close",
+        "measured",
+        "finish",
     ];
     let closed = stages.map(|stage| (Cut::Closed(stage), "closed the connection"));
-    let silent = ["\"row\"", "drained", "checked"].map(|stage| (Cut::Silent(stage), "silent for 1s"));
+    let silent = ["Create", "Settle", "Close"].map(|stage| (Cut::Silent(stage), "silent for 1s"));
     for (cut, message) in closed.into_iter().chain(silent) {
         let relay = Relay::cut(server.port, cut);
         let client = format!("client 127.0.0.1 --port {} --size 64 --op send --iters 9 --timeout 1s", relay.port);

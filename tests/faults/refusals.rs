@@ -92,7 +92,7 @@ fn a_server_says_that_its_memory_cannot_be_registered_before_any_client_comes() 
     let server = lab.server("host=2 peermem=0 dmabuf=0", "--mem cuda");
     assert!(server.process.output().contains("no GPUDirect RDMA"), "{}", server.process.output());
     lab.run("", &server.client("--peer-mem host --size 8 --iters 3")).exits(0);
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = crate::support::free_port();
     let stand_in = format!("perftest ib_write_bw --use_cuda=0 -p {port}");
     assert!(lab.run("peermem=0 dmabuf=0", &stand_in).exits(3).says("no GPUDirect RDMA").stdout.is_empty());
 

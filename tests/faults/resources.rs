@@ -40,7 +40,7 @@ fn stdout_on_a_full_disk_is_an_error_and_does_not_cost_the_file() {
         server.process.finish().exits(3).says("cannot write to stdout");
         assert_eq!(json_file(lab.path(&format!("{format}.json")))["results"][0]["verified"], true);
     }
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = crate::support::free_port();
     for arguments in [format!("loopback {BRIEF}"), format!("perftest ib_write_bw -p {port}")] {
         run(&mut to_full_disk(&arguments)).exits(3).says("cannot write to stdout");
     }

@@ -2,17 +2,15 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
 
+use engine::protocol::greeting::PROTOCOL;
+use plan::{PathOptions, Placement};
 use serde_json::{Value, json};
 
 use crate::still_serves;
-use crate::support::relay::{frame, read_frame};
+use crate::support::relay::{frame, hello, read_frame};
 use crate::support::{Lab, Running, Server, eventually};
-
-fn hello(versions: [u32; 2], tool: &str) -> Vec<u8> {
-    [&b"RDMAGPUB"[..], &frame(&json!({"versions": versions, "tool": tool, "capabilities": ["unheard-of"], "extra": 1}))]
-        .concat()
-}
 
 fn call(server: &Server, bytes: &[u8]) -> TcpStream {
     let mut socket = TcpStream::connect(("127.0.0.1", server.port)).unwrap();
@@ -22,7 +20,7 @@ fn call(server: &Server, bytes: &[u8]) -> TcpStream {
 
 /// Sends `message` as an admitted client's first, and gives the server's reason for leaving.
 fn refusal_of(server: &Server, message: &[u8]) -> Value {
-    let mut socket = call(server, &[&hello([1, 9], "9.0")[..], &frame(&json!({"proof": null})), message].concat());
+    let mut socket = call(server, &[&hello(PROTOCOL, "9.0")[..], &frame(&json!({"proof": null})), message].concat());
     socket.read_exact(&mut [0; 8]).unwrap();
     let farewell = std::iter::from_fn(|| read_frame(&socket)).find(|message| message.get("farewell").is_some());
     farewell.expect("a farewell")["farewell"]["failure"].clone()
@@ -58,22 +56,17 @@ fn a_flood_neither_shuts_a_client_out_nor_stays() {
 fn an_admitted_clients_frames_and_plan_are_checked() {
     let lab = Lab::new();
     let server = lab.server("", "");
-    let open = |fabric: Value| {
-        let placement = json!({"cpus": [], "huge_pages": false});
+    let open = |options: PathOptions| {
         let offer = json!({"ports": [], "gid_forced": false});
-        frame(
-            &json!({"open": {"fabric": fabric, "placement": placement, "kind": "host", "offer": offer, "buffer_bytes": 1, "threads": 1}}),
-        )
+        let request = json!({"options": options, "placement": Placement::default(), "kind": "host", "offer": offer,
+            "buffer_bytes": 1, "threads": 1});
+        frame(&json!({"open": request}))
     };
-    let fabric =
-        |seconds: u64| json!({"transport": "tcp", "relaxed_ordering": true, "timeout": {"secs": seconds, "nanos": 0}});
-    let mut novel = fabric(5);
-    novel["warp"] = json!(9);
     let cases = [
         (vec![0x7f; 4], "past the limit of 1048576"),
-        (open(novel), "unknown field `warp`"),
-        (open(fabric(u64::MAX)), "--timeout is out of range"),
-        (frame(&json!("flushed")), "out of turn"),
+        (frame(&json!("warp")), "unknown variant `warp`"),
+        (open(PathOptions { timeout: Duration::MAX, ..PathOptions::default() }), "--timeout is out of range"),
+        (frame(&json!("inspect")), "out of turn"),
     ];
     for (message, reason) in cases {
         let refusal = refusal_of(&server, &message);
@@ -86,8 +79,8 @@ fn an_admitted_clients_frames_and_plan_are_checked() {
 fn another_version_is_named_on_the_server_as_text() {
     let lab = Lab::new();
     let mut server = lab.server("", "");
-    let _caller = call(&server, &hello([7, 8], "\x1b[2J9.0"));
-    assert!(server.process.wait_for("speaks protocol 7 to 8").contains("version \\u{1b}[2J9.0"));
+    let _caller = call(&server, &hello(999, "\x1b[2J9.0"));
+    assert!(server.process.wait_for("speaks protocol 999").contains("release \\u{1b}[2J9.0"));
     still_serves(&lab, &server);
 }
 
@@ -96,9 +89,9 @@ fn a_client_names_what_answered_it_as_text() {
     let lab = Lab::new();
     let refusal = frame(&json!({"refusal": {"code": "from-the-future", "message": "\x1b]0;title\x07no"}}));
     let answers = [
-        (hello([7, 8], "\x1b[2J9.0"), "version \\u{1b}[2J9.0 and speaks protocol 7 to 8"),
+        (hello(999, "\x1b[2J9.0"), "release \\u{1b}[2J9.0 speaks protocol 999"),
         (b"SSH-2.0-OpenSSH_9.2\r\n".to_vec(), "not an rdma-gpu-bench server"),
-        ([hello([1, 1], "1.0"), refusal].concat(), "on the server: \\u{1b}]0;title\\u{7}no"),
+        ([hello(PROTOCOL, "1.0"), refusal].concat(), "on the server: \\u{1b}]0;title\\u{7}no"),
     ];
     for (answer, message) in answers {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();

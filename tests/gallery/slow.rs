@@ -1,5 +1,4 @@
-//! Three hosts of each machine. All of them share this machine's CPUs, so the model NICs carry 100 Gb/s whatever their
-//! ports say, and the limit is lenient.
+//! Three hosts of each machine, whose model NICs carry what their ports say. They are judged by the default limits.
 
 use serde_json::{Value, json};
 
@@ -8,7 +7,8 @@ use crate::model::{Model, assert_found, evidence, findings};
 use crate::support::{BINARY, Ran, run};
 
 const HOSTS: usize = 3;
-const LENIENT: &str = "--test bw --duration 120ms --qps 1 --depth 512 --fail-percent 8 --warn-percent 0";
+/// All hosts share this machine's CPUs. Large messages cost them little, and a deep queue outlasts a wait for one.
+const LOAD: &str = "--test bw --duration 120ms --size 8M --qps 1 --depth 512";
 
 struct Cluster {
     model: Model,
@@ -24,7 +24,7 @@ impl Machine {
 impl Cluster {
     fn of(machine: Machine) -> Self {
         let model = Model::new(0);
-        model.on_login("all", &format!("nic+=' nap=2000 slot=100'; {}", machine.script()));
+        model.on_login("all", &format!("nic+=' nap=2000'; {}", machine.script()));
         Self { model, machine }
     }
 
@@ -35,7 +35,7 @@ impl Cluster {
     }
 
     fn accept(&self, flags: &str) -> Ran {
-        run(&mut self.model.command(&format!("--hosts n[1-{HOSTS}] {flags} {LENIENT}")))
+        run(&mut self.model.command(&format!("--hosts n[1-{HOSTS}] {flags} {LOAD}")))
     }
 
     fn on_gpus(&self) -> Ran {
@@ -77,31 +77,34 @@ fn assert_noted(result: &Value, text: &str) {
     assert!(notes.iter().any(|note| note["text"].as_str().unwrap().contains(text)), "{notes:#?}");
 }
 
+#[track_caller]
+fn assert_left_out(result: &Value, nics: &str, why: &str) {
+    let listed = result["not_checked"].as_array().unwrap();
+    assert!(listed.iter().any(|it| it["what"] == nics && it["why"].as_str().unwrap().contains(why)), "{listed:#?}");
+}
+
 #[test]
 fn hgx_h100() {
     let cluster = Cluster::of(machines::hgx_h100());
     let result = cluster.passes(8, 400.0, 8);
-    assert_noted(&result, "left out model_8: it is a slower card");
-    assert_noted(&result, "left out model_9: it is down");
+    assert_left_out(&result, "model_8", "it is a slower card");
+    assert_left_out(&result, "model_9", "it is down");
     cluster.on_host("devices").exits(0).says("model_8:1: it is a slower card");
     let result = cluster.fails("3.device=2", &["fail n2 model_3 gpu-path"]);
     assert_eq!(result["findings"][0]["gpu"], "0000:4a:00.0");
 }
 
 #[test]
-#[ignore = "a longer trial, which scripts/gallery runs"]
 fn hgx_b200() {
     let cluster = Cluster::of(machines::hgx_b200(true));
-    let result = cluster.passes(8, 400.0, 8);
-    assert_noted(&result, "left out model_[8-11]: it manages the NVSwitches");
-    assert_noted(&result, "left out smi0");
+    cluster.passes(8, 400.0, 8);
+    cluster.on_host("devices").says("it manages the NVSwitches").says("it is an SMI device");
     let unprivileged = machines::hgx_b200(false);
     cluster.model.on_login("n1", &unprivileged.script());
     cluster.fails("6.down=1", &["fail n2 model_6 port"]);
 }
 
 #[test]
-#[ignore = "a longer trial, which scripts/gallery runs"]
 fn gh200() {
     let cluster = Cluster::of(machines::gh200());
     cluster.passes(1, 200.0, 1);
@@ -111,7 +114,6 @@ fn gh200() {
 }
 
 #[test]
-#[ignore = "a longer trial, which scripts/gallery runs"]
 fn gb200() {
     let cluster = Cluster::of(machines::gb200());
     assert_eq!(cluster.passes(4, 400.0, 4)["nics"][0]["gpus"], json!(["0000:2a:00.0"]));
@@ -135,18 +137,16 @@ fn mi300x_with_broadcom_nics() {
 }
 
 #[test]
-#[ignore = "a longer trial, which scripts/gallery runs"]
 fn mi300x_with_pollara_nics() {
     let cluster = Cluster::of(machines::mi300x("0x1dd8"));
     cluster.passes(8, 400.0, 8);
     let slower = machines::mi300x("0x1dd8");
     slower.tree.write("class/net/rail4/speed", "100000");
-    cluster.model.on_login("n2", &slower.script());
+    cluster.model.on_login("n2", &format!("{}\nnic+=' 4.cable=100'", slower.script()));
     cluster.finds(1, &["fail n2 model_4 port"]);
 }
 
 #[test]
-#[ignore = "a longer trial, which scripts/gallery runs"]
 fn a_virtual_machine_with_flat_pci() {
     let cluster = Cluster::of(machines::flat_virtual_machine());
     assert_eq!(cluster.passes(4, 200.0, 4)["rails"][0]["expected_gbps"].as_f64().unwrap().round(), 199.0);
@@ -154,10 +154,9 @@ fn a_virtual_machine_with_flat_pci() {
 }
 
 #[test]
-#[ignore = "a longer trial, which scripts/gallery runs"]
 fn a_pod_with_two_of_eight_nics() {
     let cluster = Cluster::of(machines::pod());
-    assert_noted(&cluster.passes(2, 400.0, 2), "left out model_[2-7]: it was not passed in");
+    assert_left_out(&cluster.passes(2, 400.0, 2), "model_[2-7]", "it was not passed in");
     cluster.fails("1.cable=0", &["fail n2 model_1 cable"]);
     cluster.model.plant("n2", "nics=1");
     cluster.finds(3, &["untested n2 model_1 host"]);
@@ -167,15 +166,14 @@ fn a_pod_with_two_of_eight_nics() {
 }
 
 #[test]
-#[ignore = "a longer trial, which scripts/gallery runs"]
 fn an_sr_iov_host() {
     let cluster = Cluster::of(machines::sr_iov_host());
-    assert_noted(&cluster.passes(2, 400.0, 2), "left out model_[2-5]: another SR-IOV function");
+    cluster.passes(2, 400.0, 2);
+    cluster.on_host("devices").says("another SR-IOV function");
     cluster.fails("1.cable=2", &["fail n2 model_1 cable"]);
 }
 
 #[test]
-#[ignore = "a longer trial, which scripts/gallery runs"]
 fn bonded_roce() {
     let cluster = Cluster::of(machines::bonded_roce());
     assert_eq!(cluster.passes(2, 400.0, 4)["nics"][1]["gpus"], json!(["0000:3a:00.0", "0000:4a:00.0"]));
@@ -190,12 +188,16 @@ fn bonded_roce() {
 #[test]
 fn nics_that_share_an_uplink_take_turns_on_host_memory_and_not_on_their_gpus() {
     let cluster = Cluster::of(machines::shared_uplink());
-    let on_host = cluster.accept("").exits(0).says("turn 2 of 2 on shared links").json();
+    // The model knows no PCIe tree, so it is told what the uplink carries while host memory is in use.
+    let plant = |settings| (1..=HOSTS).for_each(|host| cluster.model.plant(&format!("n{host}"), settings));
+    plant("slot=220");
+    let on_host = cluster.accept("--mem host").exits(0).says("turn 2 of 2 on shared links").json();
     assert_eq!(on_host["rails"][0]["expected_gbps"].as_f64().unwrap().round(), 214.0);
     assert_noted(&on_host, "fully trained PCIe links carry less than the port");
     std::fs::write(cluster.model.lab.path("host.json"), on_host.to_string()).unwrap();
-    let verdict = "Verdict: PASS. 6 NICs on 3 hosts: 6 pass; 6 GPUs found and not tested.";
-    cluster.model.lab.run_without_nic("report host.json").says(verdict).says("add --mem cuda");
+    let verdict = "Verdict: PASS. 6 NICs on 3 hosts: 6 pass; not checked: 6 GPUs";
+    cluster.model.lab.run_without_nic("report host.json").says(verdict).says("--mem cuda");
+    plant("");
     assert_eq!(cluster.passes(2, 400.0, 2)["rails"][0]["expected_gbps"].as_f64().unwrap().round(), 397.0);
 }
 

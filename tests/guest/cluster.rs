@@ -12,26 +12,27 @@ const LAUNCHER: &str = r#"echo 'mkdir -p /run/$1 && cp -a /dev/infiniband/uverbs
     mkdir sys"#;
 const LAUNCH: &str = "--launch 'unshare --mount sh launcher {host}' --timeout 60s";
 
-/// The one finding of `accept` on so many hosts. `around` is put before the command.
-fn only_finding(hosts: usize, around: &str, flags: &str) -> Value {
+/// The one finding of `accept`, by its default limits, on `two-spines` with NICs of 4 Mb/s, of which 3.9 are payload.
+/// The links from these spines to leaf2 carry 1 Mb/s.
+fn only_finding(slow_spines: &str, flags: &str) -> Value {
     let script = format!(
-        "{LAUNCHER}
-        {around} rdma-gpu-bench accept --hosts 'n[0-{}]' {LAUNCH} --test bw --size 16K --qps 1 --depth 8 --no-incast \
-            --duration 300ms --expect-gbps 0.1 --warn-percent 0 --format json {flags}",
-        hosts - 1
+        r#"{LAUNCHER}
+        spoil='for spine in {slow_spines}; do tc -n $spine qdisc add dev leaf2 root netem rate 1mbit; done; exec "$@"'
+        record accept two-spines 4mbit sh -ec "$spoil" - rdma-gpu-bench accept {LAUNCH} --interface lo {flags} \
+            --test bw --size 16K --qps 1 --no-incast --duration 500ms --expect-gbps 0.0039 --format json"#
     );
-    let findings = &guest::run_on_devices(hosts, &script).result("accept", 1)["findings"];
+    let findings = &guest::run_on_devices(6, &script).result("accept", 1)["findings"];
     assert_eq!(findings.as_array().unwrap().len(), 1, "{findings:#}");
     findings[0].clone()
 }
 
 #[test]
 fn a_shaped_wire_is_found() {
-    let shape = "tc qdisc add dev wire1 root netem rate 2mbit; record accept";
-    let found = only_finding(3, shape, "--fail-percent 8 --no-discovery");
+    // To a run that asks the switches nothing, the links into a leaf with one host are that host's cable.
+    let found = only_finding("spine1 spine2", "--hosts 'n[0,2,4]' --no-discovery");
     assert_eq!(
         ["status", "host", "nic", "part"].map(|field| &found[field]),
-        ["fail", "n1", "rxe1", "cable"],
+        ["fail", "n2", "rxe2", "cable"],
         "{found:#}"
     );
     assert!(found["evidence"].as_str().unwrap().contains("when it receives"), "{found:#}");
@@ -39,9 +40,7 @@ fn a_shaped_wire_is_found() {
 
 #[test]
 fn a_slow_link_between_routed_switches_is_named() {
-    let shape =
-        r#"record accept two-spines sh -c 'tc -n spine2 qdisc add dev leaf2 root netem rate 1mbit && exec "$@"' -"#;
-    let found = only_finding(6, shape, "--fail-percent 4");
+    let found = only_finding("spine2", "--hosts 'n[0-5]'");
     assert_eq!((&found["host"], found["part"].as_str()), (&Value::Null, Some("fabric")), "{found:#}");
     let ends: Vec<_> = found["links"].as_array().unwrap().iter().flat_map(|link| link.as_array().unwrap()).collect();
     assert_eq!(ends.iter().map(|end| &end["address"]).collect::<Vec<_>>(), ["198.19.22.1", "198.19.22.2"], "{found:#}");
@@ -57,17 +56,13 @@ fn an_incast_into_a_shaped_wire_shows_its_queue_and_resends_nothing() {
         record counters rdma statistic show link rxe0/1
         incast probed --size 16K --probe"
     );
-    let counters = || {
-        let records = guest::run_on_devices(3, &script);
-        let result = records.result("plain", 0);
-        assert!(result["verified"] == true && number(&result, "/total_gbps") < 0.0206, "{result:#}");
-        let probe = &records.result("probed", 0)["probe"];
-        assert!(number(probe, "/loaded_us/p50") > 30_000.0, "{probe:#}");
-        records.output("counters", 0)
-    };
-    // A guest that is held up can reorder packets by itself, so such a run is repeated.
-    let mut runs = std::iter::repeat_with(counters).take(3).inspect(|counters| println!("{counters}"));
-    assert!(
-        runs.any(|counters| ["duplicate_request 0", "out_of_seq_request 0"].iter().all(|it| counters.contains(it)))
-    );
+    let records = guest::run_on_devices(3, &script);
+    let result = records.result("plain", 0);
+    assert!(result["verified"] == true && (0.018..0.0206).contains(&number(&result, "/total_gbps")), "{result:#}");
+    let probe = &records.result("probed", 0)["probe"];
+    // Whatever pace warm-up finds, each of the two senders keeps two messages in flight. One may be on its way out.
+    let queue_us = 3.0 * 16_384.0 * 8.0 / 20.0;
+    assert!(number(probe, "/loaded_us/p50") > queue_us && number(probe, "/idle_us/p50") < queue_us, "{probe:#}");
+    let counters = records.output("counters", 0);
+    assert!(["duplicate_request 0", "out_of_seq_request 0"].iter().all(|it| counters.contains(it)), "{counters}");
 }

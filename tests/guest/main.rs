@@ -2,7 +2,6 @@
 
 mod accelerators;
 mod cluster;
-mod exchanges;
 mod guest;
 mod isolation;
 mod perftest;

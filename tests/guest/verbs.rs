@@ -53,25 +53,18 @@ fn every_operation_crosses_the_wire_and_faults_are_explained() {
 
 #[test]
 fn a_slow_wire_that_loses_nothing_has_nothing_sent_again() {
-    let resends = || {
-        let records = guest::run(
-            "serve
-            tc qdisc add dev wire1 root netem rate 20mbit
-            across default --test bw --size 64K,1M
-            across deep --test bw --size 64K --depth 128",
-        );
-        let mut rose = Vec::new();
-        for result in ["default", "deep"].map(|name| records.result(name, 0)) {
-            // A busy machine can only lower a rate.
-            assert!(verified_rows(&result).iter().all(|row| number(row, "/gbps") < 0.0205), "{result}");
-            rose.extend(["local", "remote"].map(|end| result[end]["counters"]["rose"].as_array().unwrap().clone()));
-        }
-        Vec::from_iter(rose.into_iter().flatten().filter(|rise| rise["class"] == "retransmit"))
-    };
-    // A guest that is held up can resend by itself, so one such run is repeated.
-    let first = resends();
-    if !first.is_empty() {
-        assert_eq!(resends(), [] as [Value; 0], "after {first:?}");
+    let records = guest::run(
+        "serve
+        tc qdisc add dev wire1 root netem rate 20mbit
+        across default --test bw --size 64K,1M
+        across deep --test bw --size 64K --depth 128",
+    );
+    for result in ["default", "deep"].map(|name| records.result(name, 0)) {
+        // A busy machine can only lower a rate.
+        assert!(verified_rows(&result).iter().all(|row| number(row, "/gbps") < 0.0205), "{result}");
+        let mut rose =
+            ["local", "remote"].into_iter().flat_map(|end| result[end]["counters"]["rose"].as_array().unwrap());
+        assert!(rose.all(|rise| rise["class"] != "retransmit"), "{result}");
     }
 }
 

@@ -1,10 +1,17 @@
 // The flows of every process on a modelled fabric, which share its links max-min fairly. Part of model-nic.c.
+#include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
 enum { MAX_FLOWS = 16384, MAX_LINKS = 32768, MAX_HOPS = 8, HOP_NS = 500, STEP_NS = 100000 };
 
-struct flow { int hops, links[MAX_HOPS]; float gbps[MAX_HOPS], crowded_gbps[MAX_HOPS], sender_gbps, receiver_gbps; };
+// One direction of a cable. The process that models the fabric writes these, and may change them at any time.
+static volatile struct link { float gbps, crowded_gbps, loss, late_us, queue_us; } *links;
+
+// The payload that has entered each link, which that process may show as the ports' counters.
+static _Atomic uint64_t *link_bytes;
+
+struct flow { int hops, links[MAX_HOPS]; float sender_gbps, receiver_gbps; };
 
 static struct flows {
     _Atomic int used;
@@ -24,8 +31,7 @@ static struct flow ask_route(int host, int nic, int to_host, int to_nic, int udp
     if (connect(fd, (struct sockaddr *)&address, sizeof address)) return close(fd), flow;
     dprintf(fd, "%d %d %d %d %d\n", host, nic, to_host, to_nic, udp_port);
     FILE *reply = fdopen(fd, "r");
-    for (int h = 0; h < MAX_HOPS && fscanf(reply, "%d %f %f", &flow.links[h], &flow.gbps[h], &flow.crowded_gbps[h]) == 3;)
-        flow.hops = ++h;
+    for (int h = 0; h < MAX_HOPS && fscanf(reply, "%d", &flow.links[h]) == 1;) flow.hops = ++h;
     return fclose(reply), flow;
 }
 
@@ -45,10 +51,45 @@ static int add_flow(struct flow flow) {
 
 static void remove_flow(int i) { flows->busy_until[i] = 0; flows->owner[i] = 0; }
 
-static bool is_dead(int i) {
-    for (int hop = 0; hop < flows->flow[i].hops; hop++)
-        if (!flows->flow[i].gbps[hop]) return true;
-    return !flows->flow[i].hops;
+static bool is_dead(struct flow *flow) {
+    for (int hop = 0; hop < flow->hops; hop++)
+        if (!links[flow->links[hop]].gbps) return true;
+    return !flow->hops;
+}
+
+static void count_bytes(struct flow *flow, uint64_t bytes) {
+    link_bytes[flow->links[0]] += bytes;
+    link_bytes[flow->links[flow->hops - 1]] += bytes;
+}
+
+// The aarch64 check builds against glibc 2.28, which has no arc4random.
+static bool happens(float chance) {
+    uint32_t draw;
+    return chance && getrandom(&draw, sizeof draw, 0) == sizeof draw && draw < chance * 0x1p32;
+}
+
+static bool loses_a_packet(struct flow *flow) {
+    for (int hop = 0; hop < flow->hops; hop++)
+        if (happens(links[flow->links[hop]].loss)) return true;
+    return false;
+}
+
+static bool is_full(int link, uint64_t now) {
+    float gbps = 0;
+    for (int i = 0; i < flows->used; i++)
+        for (int hop = 0; flows->busy_until[i] > now && hop < flows->flow[i].hops; hop++)
+            if (flows->flow[i].links[hop] == link) gbps += flows->share[i];
+    return gbps >= 0.95f * links[link].gbps;
+}
+
+// How long one packet spends between the two NICs' ports.
+static uint64_t way_ns(struct flow *flow, bool queues, uint64_t now) {
+    double us = 0;
+    for (int hop = 0; hop < flow->hops; hop++) {
+        volatile struct link *link = &links[flow->links[hop]];
+        us += link->late_us + (queues && link->queue_us && is_full(flow->links[hop], now) ? link->queue_us : 0);
+    }
+    return (flow->hops - 1) * HOP_NS + us * 1e3;
 }
 
 // Raises every flow's rate together, and freezes those that cross a link as it fills.
@@ -60,7 +101,7 @@ static void fill_links(int *open, int count) {
     for (int i = 0; i < count; i++) EACH_HOP(open[i]) {
         float end = h == 0 ? f->sender_gbps : h == f->hops - 1 ? f->receiver_gbps : 1e9;
         bool crowded = users[f->links[h]] && sender[f->links[h]] != f->links[0];
-        left[f->links[h]] = MIN(left[f->links[h]], MIN(crowded ? f->crowded_gbps[h] : f->gbps[h], end));
+        left[f->links[h]] = MIN(left[f->links[h]], MIN(crowded ? links[f->links[h]].crowded_gbps : links[f->links[h]].gbps, end));
         users[f->links[h]]++, sender[f->links[h]] = f->links[0];
     }
     while (count) {

@@ -99,6 +99,6 @@ fn counters_that_rose_are_shown_for_their_own_end() {
     assert_eq!(result["local"]["counters"], json!({"rose": [], "unknown": []}));
     assert_eq!(
         result["remote"]["counters"],
-        json!({"rose": [{"name": "symbol_error", "class": "link", "by": 12}], "unknown": ["out_of_sequence"]})
+        json!({"rose": [{"name": "symbol_error", "class": "link", "meaning": "link-error", "by": 12}], "unknown": ["out_of_sequence"]})
     );
 }

@@ -224,3 +224,34 @@ fn an_mi300a_needs_no_bar_and_a_tenants_port_no_default_partition() {
     tree.port("model_0", "pkeys/1", "0x8012");
     assert_eq!(tree.findings(), [""; 0]);
 }
+
+#[test]
+fn dcqcn_is_read_where_each_driver_shows_it() {
+    for (vendor, device, switch) in [
+        ("0x15b3", "0x1021", "class/net/eth1/ecn/roce_rp/enable/3"),
+        ("0x14e4", "0x1760", "kernel/debug/bnxt_re/0000:86:00.0/cc_config/enable_cc"),
+        ("0x1dd8", "0x1002", "class/infiniband/model_1/dcqcn/match_default"),
+    ] {
+        let tree = Tree::healthy();
+        tree.roce("model_1", "eth1", "10.0.1.1");
+        [("vendor", vendor), ("device", device)].iter().for_each(|(name, text)| tree.set("86:00.0", name, text));
+        let ecn = || Vec::from_iter(tree.checks().into_iter().filter(|check| check.contains(" ecn ")));
+        assert_eq!(ecn(), [""; 0]);
+        for (value, found) in [("1", "ok ecn model_1:1"), ("0", "warn ecn model_1:1")] {
+            tree.write(switch, value);
+            assert_eq!(ecn(), [found], "{switch}");
+        }
+    }
+}
+
+#[test]
+fn a_card_without_its_rdma_device_is_seen_unless_it_may_be_a_plain_front_end() {
+    for (vendor, device, is_seen) in
+        [("0x14e4", "0x1760", true), ("0x1dd8", "0x1002", true), ("0x14e4", "0x165f", false)]
+    {
+        let tree = Tree::healthy();
+        tree.function("10:02.0/19:00.0", 0, ("0x020000", vendor));
+        tree.set("19:00.0", "device", device);
+        assert_eq!(tree.findings(), Vec::from_iter(is_seen.then_some("warn driver 19:00.0")), "{vendor} {device}");
+    }
+}

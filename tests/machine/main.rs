@@ -5,6 +5,7 @@ mod damaged;
 mod doctor;
 mod fabric;
 mod pairing;
+mod queues;
 #[path = "../support/mod.rs"]
 mod support;
 mod tree;

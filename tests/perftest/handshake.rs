@@ -82,6 +82,39 @@ fn a_server_answers_each_version_in_its_own_way() {
 }
 
 #[test]
+fn a_server_compares_the_text_of_a_newer_client_and_takes_its_count() {
+    let lab = Lab::new();
+    let unknown = format!("a_later_field={};", "00".repeat(1100));
+    for (form, queue_pairs, status, message) in
+        [(0u32, 1, 0, "65536"), (0, 4, 3, "differ in -q (1 here, 4 there)"), (1, 4, 0, "were not compared")]
+    {
+        let (server, port) = server(&lab, "", "ib_write_bw");
+        let mut peer = Peer::calling(port);
+        assert_eq!(peer.open("6.30"), "6.30");
+        assert_eq!(peer.swap(&form.to_be_bytes()), [0; 4]);
+        if form == 0 {
+            let text = format!("verb=00000002;{unknown}iters=0000000000000040;num_of_qps=0000000{queue_pairs};");
+            let length = peer.swap(&(text.len() as u32).to_be_bytes());
+            peer.socket.write_all(text.as_bytes()).unwrap();
+            let mut answer = vec![0; u32::from_be_bytes(length.try_into().unwrap()) as usize];
+            peer.socket.read_exact(&mut answer).unwrap();
+            let answer = String::from_utf8(answer).unwrap();
+            let fields = [
+                "size=0000000000010000",
+                "iters=0000000000000040",
+                "duplex=00000000",
+                "mlx5dv_comp_mask=0000000000000000",
+            ];
+            assert!(fields.iter().all(|field| answer.split(';').any(|it| it == *field)), "{answer}");
+        }
+        if status == 0 {
+            peer.finish([65536, 64, 0, 0, 0]);
+        }
+        server.finish().exits(status).says(message);
+    }
+}
+
+#[test]
 fn a_client_sends_the_block_only_to_the_version_that_insists() {
     let lab = Lab::new();
     for (version, with_block) in [("6.27", false), ("6.28", true), ("6.29", false)] {

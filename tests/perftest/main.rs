@@ -1,4 +1,4 @@
-//! The stand-in for perftest, on the model NIC. tests/guest has it against Debian's perftest over real verbs.
+//! Perftest mode, on the model NIC. tests/guest has it against Debian's perftest over real verbs.
 
 mod consumers;
 mod handshake;
@@ -7,13 +7,7 @@ mod slow;
 #[path = "../support/mod.rs"]
 mod support;
 
-use std::net::TcpListener;
-
-use support::{BINARY, Lab, Ran, Running, eventually};
-
-fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
-}
+use support::{BINARY, Lab, Ran, Running, eventually, free_port};
 
 /// `command` is a program and its flags. It is the product's unless it starts with `stock `.
 fn start(lab: &Lab, nic: &str, command: &str) -> Running {

@@ -78,10 +78,11 @@ fn what_is_not_supported_is_refused_by_name() {
         ("ib_write_bw -s 1X", 2, "is no size"),
         ("ib_write_bw -T 96", 2, "--rdma_cm"),
         ("ib_write_lat -b", 2, "-b concerns bandwidth"),
-        ("ib_write_lat --use_cuda=0", 2, "add --write_with_imm"),
+        ("ib_write_bw --numa_node 999", 2, "names no NUMA node"),
+        ("ib_write_bw --pin_cores 1023", 2, "may use none of the CPUs"),
         ("raw_ethernet_bw", 2, "name one of ib_write_bw"),
         ("ib_write_bw --use_cuda=0 --use_cuda_dmabuf --use_data_direct", 3, "Data Direct needs"),
-        // The stand-in driver refuses the flag, as some cards do, which shows that it is passed on.
+        // The mock driver refuses the flag, as some cards do, which shows that it is passed on.
         ("ib_write_bw --use_cuda=0 --use_cuda_dmabuf --use_cuda_pcie_mapping", 3, "cuMemGetHandleForAddressRange"),
     ];
     for (command, status, message) in cases {
@@ -104,6 +105,39 @@ fn mlu_memory_is_checked_with_each_operation() {
             .1
             .says("on mlu:1, registered by dmabuf");
     }
+}
+
+#[test]
+fn write_latency_on_device_memory_takes_immediate_data_unless_the_peer_is_perftest() {
+    let lab = Lab::new().under("model-rocm");
+    let (on_host, on_gpu) = ("ib_write_lat -s 64", "ib_write_lat -s 64 --use_rocm=0");
+    for (server, client) in [(on_gpu, on_gpu), (on_gpu, on_host), (on_host, on_gpu)] {
+        let (server, client) = pair(&lab, "", server, client);
+        server.exits(0);
+        assert_eq!(rows(&client.exits(0).says("RDMA_Write_imm Latency").says("Payload check   : ON"))[0].len(), 9);
+    }
+    pair(&lab, "", &format!("stock {on_host}"), on_gpu).1.exits(2).says("add --write_with_imm");
+}
+
+#[test]
+fn a_server_that_only_lends_its_memory_takes_the_clients_count() {
+    let lab = Lab::new();
+    let (server, client) = pair(&lab, "", "ib_read_bw -s 0x1000", "ib_read_bw -s 4096 -n 0x20");
+    assert_eq!([server, client].map(|end| rows(&end.exits(0))[0][..2].to_vec()), [[4096.0, 32.0]; 2]);
+    pair(&lab, "", "ib_read_bw -n 31", "ib_read_bw -n 32").1.exits(3).says("differ in -n");
+    pair(&lab, "", "ib_send_bw", "ib_send_bw -n 32").1.exits(3).says("differ in -n");
+}
+
+#[test]
+fn flags_that_change_nothing_are_taken() {
+    let lab = Lab::new();
+    let command = "ib_write_bw -n 9 --data_validation --no_enhanced_reorder --cqe_poll=16 --no_lock --pin_cores=0-1023";
+    both(&lab, "", command)
+        .1
+        .says("--cqe_poll has no effect")
+        .says("--no_lock has no effect")
+        .says("Payload check   : ON");
+    pair(&lab, "", "stock ib_write_bw -n 9", command).1.exits(3).says("--data_validation needs rdma-gpu-bench on both");
 }
 
 #[test]

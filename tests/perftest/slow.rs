@@ -1,9 +1,12 @@
 //! Runs with Debian's perftest that take long, or that need the CPUs to themselves.
 
 use std::thread;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
 
 use crate::support::{BINARY, Lab, Running};
-use crate::{both, pair, rows};
+use crate::{both, pair, rows, server, start};
 
 #[test]
 fn timed_runs_end_together_with_perftest_and_with_the_product() {
@@ -15,6 +18,39 @@ fn timed_runs_end_together_with_perftest_and_with_the_product() {
         let (server, client) = pair(&lab, "", command, &format!("stock {command}"));
         assert_eq!((rows(&server.exits(0)).len(), rows(&client.exits(0)).len()), (1, 1), "{command}");
     }
+}
+
+#[test]
+fn a_timed_ping_pong_waits_for_a_perftest_that_starts_late() {
+    let lab = Lab::new();
+    let (mut server, port) = server(&lab, "host=2", "ib_write_lat -D 2");
+    let client = start(&lab, "", &format!("stock ib_write_lat -D 2 -p {port} 127.0.0.1"));
+    server.wait_for("#bytes");
+    // By now perftest is calibrating its clock, which takes it at least 200 ms.
+    thread::sleep(Duration::from_millis(50));
+    client.signal(Signal::SIGSTOP);
+    thread::sleep(Duration::from_millis(2500));
+    client.signal(Signal::SIGCONT);
+    assert_eq!((rows(&server.finish().exits(0)).len(), rows(&client.finish().exits(0)).len()), (1, 1));
+}
+
+#[test]
+fn a_perftest_that_is_descheduled_as_its_time_runs_out_is_told_from_one_that_is_killed() {
+    let lab = Lab::new();
+    let disturbed = |signal| {
+        let (mut server, port) = server(&lab, "host=2", "ib_write_lat -D 3");
+        let client = start(&lab, "", &format!("stock ib_write_lat -D 3 -p {port} 127.0.0.1"));
+        server.wait_for("#bytes");
+        thread::sleep(Duration::from_millis(1500));
+        client.signal(signal);
+        (server, client)
+    };
+    let (server, client) = disturbed(Signal::SIGSTOP);
+    // The server's time runs from the first exchange, which was before this, so it runs out during the stop.
+    thread::sleep(Duration::from_secs(4));
+    client.signal(Signal::SIGCONT);
+    assert_eq!(rows(&server.finish().exits(0).says("the samples cover only")).len(), 1);
+    disturbed(Signal::SIGKILL).0.finish().exits(3);
 }
 
 #[test]

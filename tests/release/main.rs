@@ -1,9 +1,9 @@
-//! What a release promises: saved results open, the protocol is answered, the manual is true, and the packages install.
+//! What a release promises: saved results open, another protocol is refused, the manual is true, and the packages install.
 
-mod compatibility;
-mod exchanges;
 mod layers;
 mod manual;
 mod packages;
+mod protocol;
+mod saved_results;
 #[path = "../support/mod.rs"]
 mod support;

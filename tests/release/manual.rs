@@ -21,17 +21,13 @@ fn the_readmes_commands_run() {
             server = Some(lab.server("host=2", ""));
             continue;
         }
-        // Every host is this machine, which may be too busy to meet a limit.
+        // Every host is this machine. A deep queue outlasts the naps of the model NIC.
         let port = server.as_ref().unwrap().port;
         let arguments =
             arguments.replace("node2", &format!("127.0.0.1 --port {port}")).replace("--min-gbps 360", "--min-gbps 1");
-        let here = "'127.0.0.[1-2]' --launch 'env HOST={host} sh -c' --duration 50ms --test bw";
-        let limits = match arguments.split(' ').next() {
-            Some("accept") if arguments.contains("--baseline") => "--fail-percent 0 --warn-percent 0 --max-drop 100",
-            Some("accept") => "--fail-percent 0 --warn-percent 0",
-            _ => "",
-        };
-        let ran = lab.run("", &arguments.replace("'gpu[001-128]'", &format!("{here} {limits}")));
+        let here = "'127.0.0.[1-2]' --launch 'env HOST={host} sh -c' --duration 120ms --depth 512";
+        let (nic, tests) = if arguments.starts_with("accept") { ("gbps=100 nap=2000", "--test bw") } else { ("", "") };
+        let ran = lab.run(nic, &arguments.replace("'gpu[001-128]'", &format!("{here} {tests}")));
         // An ordinary user's limit on locked memory rightly fails that one check.
         let only_memlock_fails = ran.stdout.contains("fail    memlock") && ran.stdout.contains("checks: 1 fail,");
         ran.exits(if only_memlock_fails { 1 } else { 0 });

@@ -2,7 +2,6 @@
 
 use serde_json::{Value, json};
 
-use crate::support::relay::Relay;
 use crate::support::{BINARY, Lab, Server, number, run, verified_rows};
 
 const BRIEF: &str = "--size 64 --iters 5 --format json";
@@ -35,15 +34,8 @@ fn another_infiniband_subnet_is_warned_of() {
 }
 
 #[test]
-fn the_server_hears_of_min_dip_only_when_it_measures_too() {
-    let lab = Lab::new();
-    let server = lab.server("host=2", "");
-    let is_sent = |flags: &str| {
-        let relay = Relay::to(server.port);
-        lab.run("", &format!("client 127.0.0.1 --port {} {BRIEF} --min-dip 1s {flags}", relay.port)).exits(0);
-        String::from_utf8_lossy(&relay.finish()[0]).contains(r#""min_dip":"#)
-    };
-    assert_eq!(["", "--bidir"].map(is_sent), [false, true]);
+fn an_ack_timeout_is_rounded_up_to_one_that_a_queue_pair_can_have() {
+    assert_eq!(between("", "", "", "--ack-timeout 1s")["results"][0]["settings"]["ack_timeout_us"], 1_073_741.824);
 }
 
 #[test]

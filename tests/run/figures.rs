@@ -1,4 +1,4 @@
-//! What a row holds. The model's speed is true from above, so no bound here depends on how busy the machine is.
+//! What a row holds. These hold on any machine; the engine's own tests have exact rates, under a scripted clock.
 
 use serde_json::{Value, json};
 
@@ -34,9 +34,11 @@ fn every_operation_and_test_is_verified_on_each_transport() {
             assert_eq!(number(row, "/checked_bytes"), slots[at] * number(row, "/size"));
         }
         for (rows, method) in rows[9..].chunks(3).zip([written, "round-trip", "receive"]) {
-            let expected = (&json!(method), &json!(37), &Value::Null);
-            rows.iter()
-                .for_each(|row| assert_eq!((&row["method"], &row["samples"], &row["latency_us"]["p99"]), expected));
+            for row in rows {
+                let method = if method == "poll" && row["size"] == 1 << 20 { "immediate" } else { method };
+                let expected = (&json!(method), &json!(37), &Value::Null);
+                assert_eq!((&row["method"], &row["samples"], &row["latency_us"]["p99"]), expected);
+            }
         }
     }
 }
@@ -99,15 +101,21 @@ fn a_row_says_how_much_was_checked() {
 }
 
 #[test]
-fn no_row_reads_faster_than_the_link() {
-    for shape in ["--op write,read,send", "--threads 2", "--qps 1 --depth 512"] {
-        for row in rows("slot=37", &format!("--test bw --size 1M --duration 100ms {shape}")) {
-            assert!(number(&row, "/gbps") < 37.0 * 1.02, "{row}");
+fn the_figures_of_a_timed_row_agree_with_each_other() {
+    for shape in ["--op write,read,send", "--threads 2", "--qps 1 --depth 512", "--bidir"] {
+        for row in rows("slot=37", &format!("--test bw --size 1M --duration 200ms {shape}")) {
+            let [gbps, seconds] = ["/gbps", "/seconds"].map(|figure| number(&row, figure));
+            assert_eq!((gbps * 1e9 * seconds / 8.0 / 1048576.0).round(), number(&row, "/messages"), "{row}");
+            assert_eq!(number(&row, "/line_rate_share"), gbps / 400.0, "{row}");
+            assert!(row["worst_interval_gbps"].as_f64() <= Some(gbps), "{row}");
+            assert!(row["reverse_worst_interval_gbps"].as_f64() <= row["reverse_gbps"].as_f64(), "{row}");
+            assert_eq!(row["disturbed"] == "cpu", number(&row, "/starved_seconds") / seconds >= 0.03, "{row}");
         }
     }
-    // Both directions of a loopback share the modelled link.
-    let row = &rows("slot=37", "--test bw --size 256K --duration 500ms --bidir")[0];
-    assert!(number(row, "/gbps") + number(row, "/reverse_gbps") < 37.0 * 1.1, "{row}");
+}
+
+#[test]
+fn no_latency_is_shorter_than_the_link() {
     let rows = rows("latency=10", "--test lat --op write,read,send --size 8 --iters 200");
     for (row, least) in rows.iter().zip([10.0, 20.0, 10.0]) {
         assert!(number(row, "/latency_us/p50") > least * 0.99, "{row}");
@@ -219,4 +227,14 @@ fn registering_is_timed_by_size() {
         (&json!("reg"), &json!(1 << 20), &json!("host"), &json!(7))
     );
     assert!(number(row, "/register_us/p50") > 0.0 && row["verified"].is_null());
+}
+
+#[test]
+fn a_gid_that_gets_no_answer_gives_way_to_the_next_unless_it_was_named() {
+    let lab = Lab::new();
+    let command = "loopback --test bw --size 4K --iters 9";
+    let result = lab.run("roce=1 unrouted=1", &format!("{command} --format json")).exits(0).json();
+    assert_eq!(result["local"]["gid_index"], 3);
+    assert!(result["warnings"].to_string().contains("GID 2 got no answer"), "{result:#}");
+    lab.run("roce=1 unrouted=1", &format!("{command} --gid-index 2 --peer-gid-index 2")).exits(3);
 }

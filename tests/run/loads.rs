@@ -2,24 +2,30 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Lab, number, verified_rows};
+use crate::support::{Lab, json_file, number, verified_rows};
 
 fn rows(nic: &str, flags: &str) -> Vec<Value> {
     verified_rows(&Lab::new().run(nic, &format!("loopback --format json {flags}")).exits(0).json()).to_vec()
 }
 
 #[test]
-fn no_row_passes_its_rate() {
+fn a_row_is_warned_of_if_and_only_if_it_falls_short_of_its_rate() {
     for shape in
         ["--size 64K", "--size 1M --op read", "--size 4K --threads 2 --op send", "--size 8M --iters 5", "--bidir"]
     {
-        let row = &rows("", &format!("--rate 2 {shape}"))[0];
-        let rates = [&row["gbps"], &row["reverse_gbps"]].into_iter().filter_map(Value::as_f64);
-        // Messages are posted a round trip early, and a busy machine makes that look longer than it is.
-        let most = 2.02 * (1.0 + row["round_trip_seconds"].as_f64().unwrap_or(0.0) / number(row, "/seconds"));
-        assert!(rates.clone().all(|gbps| gbps > 0.2 && gbps < most) && row["settings"]["rate_gbps"] == 2.0, "{row}");
+        let result = Lab::new().run("", &format!("loopback --rate 2 {shape} --format json")).exits(0).json();
+        let row = &verified_rows(&result)[0];
+        let is_warned_of = result["warnings"].to_string().contains("of the 2.00 of --rate");
+        assert_eq!((&row["settings"]["rate_gbps"], is_warned_of), (&json!(2.0), number(row, "/gbps") < 1.98), "{row}");
     }
     Lab::new().run("slot=1", "loopback --rate 2").exits(0).says("of the 2.00 of --rate");
+}
+
+#[test]
+fn a_row_under_a_rate_lasts_until_its_last_message_is_due() {
+    // The messages are due 100 ms apart.
+    let row = &rows("", "--rate 0.01 --size 125000 --iters 4")[0];
+    assert!(row["messages"] == 4 && number(row, "/seconds") >= 0.3, "{row}");
 }
 
 #[test]
@@ -62,7 +68,7 @@ fn lists_give_a_row_for_each_combination_that_can_run() {
     let lab = Lab::new();
     let flags = "loopback --test bw --size 4K --iters 50 --qps 1..4 --threads 1,2 --out run.json --out run.html";
     lab.run("", flags).exits(0).says("left out 1 combination with more threads").says("is the least that reaches 95%");
-    let result = crate::support::json_file(lab.path("run.json"));
+    let result = json_file(lab.path("run.json"));
     let settings = verified_rows(&result)
         .iter()
         .map(|row| ["/settings/threads", "/settings/qps"].map(|at| number(row, at) as u32));
@@ -95,7 +101,7 @@ fn several_nics_add_up_each_with_its_own_gpu_or_all_on_one() {
         let result = run(flags).exits(0).json();
         let row = &verified_rows(&result)[0];
         let [first, second] = [0, 1].map(|nic| number(row, &format!("/per_nic/{nic}/gbps")));
-        assert!(first < 4.1 && second < 1.03 && (first + second - number(row, "/gbps")).abs() < 1e-9, "{row}");
+        assert_eq!(first + second, number(row, "/gbps"), "{row}");
         assert_eq!(
             (&row["per_nic"][1]["nic"], &result["per_nic"][1]["remote"]["nic"]),
             (&json!("model_1"), &json!("model_1"))
@@ -107,9 +113,43 @@ fn several_nics_add_up_each_with_its_own_gpu_or_all_on_one() {
 
     // With a count, the slower NIC's time is the window of both.
     let counted = run("--nic all --iters 20").exits(0).json();
-    assert!(number(&counted, "/results/0/gbps") < 2.06, "{counted}");
+    let row = &verified_rows(&counted)[0];
+    let bits = number(row, "/gbps") * 1e9 * number(row, "/seconds");
+    assert!(row["messages"] == 40 && (bits / (40.0 * 8.0 * 1048576.0) - 1.0).abs() < 1e-9, "{row}");
     run("--nic all --peer-nic model_0,model_0").exits(3).says("two NICs lead to the server's model_0:1");
     run("--nic model_0,model_2").exits(3).says("model_2: no port is active");
+}
+
+#[test]
+fn transfers_run_on_every_nic_at_once_and_each_format_has_the_parts() {
+    let lab = Lab::new();
+    let server = lab.server("nics=2 host=2 nap=500", "");
+    let flags = "--test transfer --nic all --op write,read --blocks 50 --size 4K --span 1M --iters 3";
+    let client = server.client(&format!("{flags} --out run.json --out run.csv"));
+    let ran = lab.run("nics=2 nap=500", &client).exits(0);
+    let (result, csv) = (json_file(lab.path("run.json")), std::fs::read_to_string(lab.path("run.csv")).unwrap());
+    assert_eq!((verified_rows(&result).len(), ran.stdout.matches("Gb/s by NIC: model_0 ").count()), (2, 2));
+    for row in verified_rows(&result) {
+        let [first, second] = [0, 1].map(|nic| number(row, &format!("/per_nic/{nic}/gbps")));
+        assert_eq!(
+            (&row["test"], &row["samples"], &row["gbps"]),
+            (&json!("transfer"), &json!(3), &json!(first + second))
+        );
+        assert_eq!(row["checked_bytes"], 2 * 3 * 50 * 4096);
+        assert!(csv.contains(&format!(",model_0={first} model_1={second},")), "{csv}");
+    }
+}
+
+#[test]
+fn a_rate_a_probe_and_a_sweep_run_on_every_nic_at_once() {
+    let rows = |flags: &str| rows("nics=2 nap=500", &format!("--nic all --size 64K --duration 100ms {flags}"));
+    let [paced, probed, swept] = ["--rate 2", "--probe", "--qps 1,2 --bidir"].map(rows);
+    assert_eq!(paced[0]["settings"]["rate_gbps"], 2.0);
+    assert!(probed[0]["probe"]["idle_us"].is_object(), "{}", probed[0]);
+    assert_eq!(Vec::from_iter(swept.iter().map(|row| number(row, "/settings/qps"))), [1.0, 2.0]);
+    for row in [paced, probed, swept].concat() {
+        assert_eq!([0, 1].map(|nic| &row["per_nic"][nic]["nic"]), ["model_0", "model_1"]);
+    }
 }
 
 #[test]

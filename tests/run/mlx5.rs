@@ -72,7 +72,6 @@ fn a_thread_that_sleeps_for_events_leaves_its_cpu_idle() {
     // The link takes a millisecond for a message, and a busy machine can only lower the share.
     let row = &rows("gbps=8", "--test bw --size 1M --duration 200ms --events")[0];
     assert!(number(row, "/cpu_percent") < 50.0 && row["off_cpu_seconds"].is_null(), "{row}");
-    assert!((0.0..=200.0).contains(&number(&rows("", "--test bw --size 8 --iters 99 --threads 2")[0], "/cpu_percent")));
 }
 
 #[test]

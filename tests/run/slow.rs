@@ -22,7 +22,7 @@ fn the_series_has_a_line_and_a_point_for_each_interval_and_adds_up_to_its_row() 
         let result = ran.json();
         let row = &verified_rows(&result)[0];
         let series = series(row);
-        assert!(series.len() >= 5 && row["series"][0]["time"].as_str() >= row["started"].as_str(), "{row}");
+        assert!(series.len() >= 5 && row["series"][0]["time"] == row["started"], "{row}");
         assert_eq!(ran.stderr.lines().filter(|line| line.contains("  write 1M ")).count(), series.len());
         let mean = series.iter().sum::<f64>() / series.len() as f64;
         assert!((mean / number(row, "/gbps") - 1.0).abs() < 0.15, "{row}");
@@ -54,8 +54,13 @@ fn a_dip_has_the_counters_that_rose_with_it_and_is_on_disk_before_the_run_ends()
         dip["started"].as_str().unwrap() <= stopped.as_str() && (0.4..0.9).contains(&number(&dip, "/seconds")),
         "{dip}"
     );
-    assert_eq!(dip["counters"], serde_json::json!([{"name": "symbol_error", "class": "link", "by": 7}]));
-    lab.run_without_nic("report so-far.json").exits(3).says("symbol_error +7").says("saved while the run went on");
+    // Both ends of a loopback have this port.
+    let rises = serde_json::json!([{"name": "symbol_error", "class": "link", "meaning": "link-error", "by": 7}]);
+    assert_eq!((&dip["counters"], &dip["peer_counters"]), (&rises, &rises));
+    lab.run_without_nic("report so-far.json")
+        .exits(3)
+        .says("on the server symbol_error +7")
+        .says("saved while the run went on");
 }
 
 #[test]

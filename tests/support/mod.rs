@@ -1,7 +1,6 @@
-//! Drives the binary as its users do, over the stand-ins in tests/lab.
+//! Drives the binary as its users do, over the models in tests/lab.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
-pub mod exchange;
 pub mod relay;
 
 use std::fs::{self, File};
@@ -119,6 +118,15 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         assert!(began.elapsed() < TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// The socket that finds it never listens. A child that another test is starting holds a copy for a moment, which would
+/// pass for the server.
+pub fn free_port() -> u16 {
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    socket.set_reuse_address(true).unwrap();
+    socket.bind(&std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+    socket.local_addr().unwrap().as_socket().unwrap().port()
 }
 
 /// A process that is killed when the test ends.

@@ -4,6 +4,8 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::thread::{self, JoinHandle};
 
+pub const MAGIC: &[u8; 8] = b"RDMAGPUB";
+
 pub struct Relay {
     pub port: u16,
     thread: JoinHandle<[Vec<u8>; 2]>,
@@ -63,6 +65,12 @@ impl Relay {
     pub fn finish(self) -> [Vec<u8>; 2] {
         self.thread.join().unwrap()
     }
+}
+
+/// The first bytes of a peer of this release, which speaks this version of the protocol.
+pub fn hello(protocol: u32, release: &str) -> Vec<u8> {
+    let hello = serde_json::json!({"versions": [protocol, protocol], "tool": release, "capabilities": []});
+    [&MAGIC[..], &frame(&hello)].concat()
 }
 
 /// A control message as it is on the wire.

@@ -1,18 +1,19 @@
 //! What is known of the switches, and what may be asked of them.
 
+use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-
-use crate::cluster::discovery::Discovery;
-use crate::cluster::hosts;
-use crate::fabric::cabling::{self, PlannedCable};
-use crate::failure::failure;
-use crate::files::read_text;
+use base::failure::{fail, failure};
+use base::files::{read_bytes, read_text};
+use base::hosts;
+use cluster::discovery::Discovery;
+use fabric::cabling::{self, PlannedCable};
 
 /// The tables of 10,000 NICs on 1,000 switches come to 120 MiB without names, and 700 with them.
 const MAX_TOPOLOGY_MEBIBYTES: u64 = 1024;
 const MAX_PLAN_MEBIBYTES: u64 = 64;
+const MAX_INCLUDES: usize = 256;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "The fabric")]
@@ -34,14 +35,23 @@ impl FabricFlags {
 
     pub fn discovery(&self) -> Result<Discovery> {
         let mut discovery = Discovery { is_off: self.no_discovery, ..Discovery::default() };
-        for path in &self.topology {
-            let (name, text) = (path.display().to_string(), read_text(path, MAX_TOPOLOGY_MEBIBYTES)?);
+        let mut paths = VecDeque::from(self.topology.clone());
+        while let Some(path) = paths.pop_front() {
+            let (name, text) = (path.display().to_string(), read_text(&path, MAX_TOPOLOGY_MEBIBYTES)?);
+            let known = discovery.files.includes.len();
             discovery.files.add(&name, &text, hosts::expand).map_err(|why| failure!(Usage, "{name}: {why}"))?;
+            if discovery.files.includes.len() > MAX_INCLUDES {
+                fail!(
+                    Usage,
+                    "{name}: its Include lines go round in a circle, or past the limit of {MAX_INCLUDES} files"
+                );
+            }
+            paths.extend(discovery.files.includes[known..].iter().map(|file| path.with_file_name("").join(file)));
         }
         Ok(discovery)
     }
 }
 
 pub fn read_plan(path: &Path) -> Result<Vec<PlannedCable>> {
-    cabling::read(&read_text(path, MAX_PLAN_MEBIBYTES)?).map_err(|why| failure!(Usage, "{}: {why}", path.display()))
+    cabling::read(read_bytes(path, MAX_PLAN_MEBIBYTES)?).map_err(|why| failure!(Usage, "{}: {why}", path.display()))
 }

@@ -3,12 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-
-use crate::cluster::hosts::{self, HostList};
-use crate::cluster::launch::allocation;
-use crate::failure::{fail, failure};
-use crate::files::read_text;
-use crate::text::warn;
+use base::failure::{fail, failure};
+use base::files::read_text;
+use base::hosts::{self, HostList};
+use base::text::warn;
+use cluster::launch::allocation;
 
 const MAX_HOST_FILE_MEBIBYTES: u64 = 64;
 

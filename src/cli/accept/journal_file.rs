@@ -4,15 +4,15 @@ use std::fs::{self, File, OpenOptions};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use base::failure::{fail, failure};
+use base::files;
+use base::text::log;
+use cluster::journal::{self, Journal};
+use judge::evidence::Evidence;
+use judge::limits::ClusterLimits;
 
-use crate::cluster::evidence::Evidence;
-use crate::cluster::journal::{self, Journal};
-use crate::cluster::limits::ClusterLimits;
-use crate::failure::{fail, failure};
-use crate::files;
 use crate::report::Output;
 use crate::report::json::Head;
-use crate::text::log;
 
 pub struct JournalFile {
     path: PathBuf,

@@ -5,14 +5,17 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-
-use crate::cluster::launch::{Binary, Launch, Launcher, allocation};
-use crate::failure::fail;
-use crate::plan::units::parse_duration;
+use base::failure::fail;
+use cluster::coordinator::Coordinator;
+use cluster::launch::{Binary, Launch, Launcher, allocation};
+use plan::units::parse_duration;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Launching")]
 pub struct LaunchFlags {
+    /// Also test GPUs and NICs that a job or another run is using
+    #[arg(long, help_heading = "Hosts")]
+    force: bool,
     /// ssh, slurm, or 'COMMAND {host}', which is given the remote command as ssh is
     /// [default: slurm inside a job, else ssh]
     #[arg(long, value_name = "HOW")]
@@ -23,7 +26,7 @@ pub struct LaunchFlags {
     /// Send this binary to each host, and remove it afterwards
     #[arg(long, conflicts_with = "binary")]
     copy_binary: bool,
-    /// The network interface over which hosts set up their measurements [default: the one they are reached on]
+    /// The network interface on which Slurm's agents take their orders [default: the one that srun reaches them on]
     #[arg(long, value_name = "NAME")]
     interface: Option<String>,
     /// Give up on a host that is silent for this long, or three times as long while logging in
@@ -38,6 +41,11 @@ pub struct LaunchFlags {
 }
 
 impl LaunchFlags {
+    pub fn coordinator(&self, launch: Launch, hosts: Vec<usize>) -> Coordinator {
+        let mut coordinator = Coordinator::new(launch, hosts);
+        coordinator.spares_jobs = !self.force;
+        coordinator
+    }
     /// Those that a retest needs to reach the same hosts.
     pub fn words(&self) -> Vec<String> {
         let launch = self.launch.as_ref().map(Launcher::to_string);

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use backends::Kind;
+use base::failure::{fail, failure};
+use base::hosts;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use judge::fleet::is_among;
+use judge::settings::{Settings, Traffic};
+use plan::units::{parse_duration, parse_size};
+use plan::{Op, Register, Setting, Test, Verify};
 
 use crate::cli::path_flags::{PathFlags, TuningFlags};
-use crate::cluster::fleet::is_among;
-use crate::cluster::hosts;
-use crate::cluster::settings::{Settings, Traffic};
-use crate::failure::{fail, failure};
-use crate::plan::units::{parse_duration, parse_size};
-use crate::plan::{Op, Register, Setting, Test, Verify};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Stages")]
@@ -32,11 +32,11 @@ pub struct MeasuringFlags {
     /// Print the soak's rates this often, and save that series [default: no lines, and about 500 points]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     interval: Option<Duration>,
-    /// Leave out the stage in which several NICs send to one, on a fabric that others are using
+    /// Leave out the stages in which several flows meet at one NIC or on one link, which pause others' traffic too
     #[arg(long)]
     no_incast: bool,
     #[command(flatten)]
-    flows: FlowFlags,
+    pub flows: FlowFlags,
 }
 
 #[derive(clap::Args)]
@@ -140,7 +140,7 @@ impl FlowFlags {
             memory: self.mem.unwrap_or(settings.memory),
             seconds: self.duration.map_or(settings.seconds, |duration| duration.as_secs_f64()),
             size: self.size.unwrap_or(settings.size),
-            depth: self.tuning.single(Setting::Depth).or(settings.depth),
+            tuning: self.tuning(settings.tuning),
             qps: self.tuning.single(Setting::Qps).or(settings.qps),
             tclass: self.path.tclass.or(settings.tclass),
             sl: self.path.sl.or(settings.sl),
@@ -149,6 +149,17 @@ impl FlowFlags {
             excluded_nics: rails("--exclude-nic", &self.exclude_nic, settings.excluded_nics)?,
             ..settings
         })
+    }
+
+    fn tuning(&self, default: plan::Tuning) -> plan::Tuning {
+        plan::Tuning {
+            depth: self.tuning.single(Setting::Depth).or(default.depth),
+            batch: self.tuning.single(Setting::Batch).or(default.batch),
+            signal_every: self.tuning.signal_every.or(default.signal_every),
+            inline: self.tuning.inline.or(default.inline),
+            span: self.tuning.span.or(default.span),
+            ..default
+        }
     }
 
     fn traffic(&self, usual: Traffic) -> Traffic {
@@ -160,10 +171,6 @@ impl FlowFlags {
             verify: self.verify.or(usual.verify),
             min_dip_seconds: seconds(self.min_dip).or(usual.min_dip_seconds),
             threads: tuning.single(Setting::Threads).or(usual.threads),
-            batch: tuning.single(Setting::Batch).or(usual.batch),
-            signal_every: tuning.signal_every.or(usual.signal_every),
-            inline: tuning.inline.or(usual.inline),
-            span: tuning.span.or(usual.span),
             pool: self.pool.clone().or(usual.pool),
             register: self.register.or(usual.register),
             hugepages: self.hugepages || usual.hugepages,

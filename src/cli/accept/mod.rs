@@ -9,24 +9,27 @@ pub(super) mod measuring_flags;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use base::failure::{Code, Failure, Status, fail};
+use base::text::print;
+use base::text::{log, say, warn};
+use cluster::campaign;
+use cluster::forecast::Forecast;
+use cluster::job;
+use judge::cabling;
+use judge::cabling::hosts_first;
+use judge::drift::SavedBaseline;
+use judge::evidence::Evidence;
+use judge::limits::ClusterLimits;
+use judge::resume::{Allowed, ResumeState};
+use judge::settings::Settings;
+use judge::verdict::Acceptance;
 
 use super::baseline_flags::{self, BaselineFlags};
 use super::limit_flags::LimitFlags;
 use super::output_flags::{OutputFlags, RepairListFlags};
 use super::saved::Saved;
-use crate::cluster::coordinator::Coordinator;
-use crate::cluster::drift::SavedBaseline;
-use crate::cluster::evidence::Evidence;
-use crate::cluster::forecast::Forecast;
-use crate::cluster::limits::ClusterLimits;
-use crate::cluster::resume::{Allowed, ResumeState};
-use crate::cluster::settings::Settings;
-use crate::cluster::verdict::Acceptance;
-use crate::cluster::{cabling, campaign, job, judge};
-use crate::failure::{Code, Failure, Status, fail};
 use crate::report::json::Head;
-use crate::report::{Document, print, render};
-use crate::text::{log, say, warn};
+use crate::report::{Document, render};
 use fabric_flags::{FabricFlags, read_plan};
 use host_flags::{HostFlags, chosen};
 use journal_file::JournalFile;
@@ -51,6 +54,7 @@ const MAX_HOSTS_IN_ALL_PAIRS: usize = 1024;
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
+#[command(mut_arg("mem", |flag| flag.help("host, rocm, mlu or cuda; each GPU is measured through the NIC nearest to it [default: whichever is there]")))]
 pub struct Flags {
     #[command(flatten)]
     hosts: HostFlags,
@@ -87,13 +91,10 @@ pub fn run(flags: Flags) -> Result<Status> {
     let output = flags.repair_list.add_to::<Acceptance>(flags.output.open::<Acceptance>()?)?;
     output.spare("--baseline", flags.baseline.baseline.as_deref())?;
     output.spare("--cabling", flags.cabling.as_deref())?;
-    let (ResumeState { mut evidence, hosts, passed }, limits) = flags.resume_state()?;
+    let (ResumeState { evidence, hosts, passed }, limits) = flags.resume_state()?;
     let discovery = flags.fabric.discovery()?;
     discovery.check_hosts(&evidence.hosts.iter().map(|host| host.name.clone()).collect::<Vec<_>>())?;
-    if let Some(path) = &flags.cabling {
-        evidence.cabling = read_plan(path)?;
-        cabling::check(&evidence)?;
-    }
+    cabling::check(&evidence)?;
     let names: Vec<String> = hosts.iter().map(|host| evidence.hosts[*host].name.clone()).collect();
     if evidence.settings.all_pairs && names.len() > MAX_HOSTS_IN_ALL_PAIRS {
         fail!(Usage, "--all-pairs takes at most {MAX_HOSTS_IN_ALL_PAIRS} hosts; run it on parts of the cluster");
@@ -102,19 +103,33 @@ pub fn run(flags: Flags) -> Result<Status> {
     baseline_flags::check(&evidence, &limits)?;
     let launch = flags.launching.launch(&names)?;
     job::check(&evidence.settings, launch.timeout)?;
+    // Without a file, only the survey tells whether the fabric is RoCE and has leaves to load.
+    match job::check_leaf_loads(&evidence.settings, None) {
+        Err(error) if discovery.may_name_roce_leaves() => return Err(error),
+        Err(error) if flags.dry_run && !discovery.is_off => {
+            warn(format_args!("{error}; such a fabric would be refused"))
+        }
+        _ => {}
+    }
     let journal_file = JournalFile::choose(flags.journal.clone(), &output)?;
+    let finds_memory = flags.measuring.flows.mem.is_none() && flags.retest.is_none() && evidence.baseline.is_none();
     if flags.dry_run {
-        let body = Forecast::new(names, launch.launcher.to_string(), evidence.settings, !discovery.is_off);
+        let body =
+            Forecast::new(names, launch.launcher.to_string(), evidence.settings, finds_memory, !discovery.is_off);
         print(&render(&Document { head: Head::now::<Forecast>(), body }, output.stdout)?)?;
         return Ok(Status::Passed);
     }
 
-    crate::interrupt::catch()?;
+    base::interrupt::catch()?;
+    let mut coordinator = flags.launching.coordinator(launch, hosts);
+    coordinator.finds_memory = finds_memory;
     let mut journal = journal_file.create(evidence, limits)?;
-    let outcome = campaign::run(&mut Coordinator::new(launch, hosts), &mut journal, &limits, &discovery, &passed);
+    let outcome = campaign::run(&mut coordinator, &mut journal, &limits, &discovery, &passed);
+    drop(coordinator);
     let error = outcome.as_ref().err().map(Failure::of);
+    let has_measured = journal.has_measured();
     let evidence = journal.end(error.clone());
-    if let Some(error) = error.clone().filter(|error| error.code == Code::Usage) {
+    if let Some(error) = error.clone().filter(|error| error.code == Code::Usage && !has_measured) {
         journal_file.remove();
         return Err(error.into());
     }
@@ -146,17 +161,30 @@ impl Flags {
         let named = self.hosts.named()?;
         let excluded = self.hosts.excluded()?;
         let baseline = self.baseline.read()?;
+        let plan = self.cabling.as_deref().map(read_plan).transpose()?;
         let Some(path) = &self.retest else {
             let usual = baseline.as_ref().map_or(Settings::default(), settings_like);
+            let evidence = Evidence::new(self.measuring.over(usual)?, &chosen(named, &excluded)?);
             let evidence =
-                Evidence { baseline, ..Evidence::new(self.measuring.over(usual)?, &chosen(named, &excluded)?) };
+                Evidence { baseline, cabling: hosts_first(plan.unwrap_or_default(), &evidence.hosts), ..evidence };
             return Ok((ResumeState::fresh(evidence), self.limits.apply(ClusterLimits::default())?));
         };
         let (evidence, limits) = Saved::open(path)?.evidence()?;
         if evidence.settings.is_a_check {
             fail!(Usage, "{} is a result of `check`; run that again", path.display());
         }
-        let evidence = Evidence { baseline: baseline.or(evidence.baseline), ..evidence };
+        if evidence.lacked_its_gpus() && self.measuring.flows.mem.is_none() {
+            fail!(
+                Usage,
+                "{} was measured on host memory, since no GPU runtime started; start a new run",
+                path.display()
+            );
+        }
+        let evidence = Evidence {
+            baseline: baseline.or(evidence.baseline),
+            cabling: plan.map_or(evidence.cabling, |plan| hosts_first(plan, &evidence.hosts)),
+            ..evidence
+        };
         let limits = self.limits.apply(limits)?;
         let (settings, is_meant) = self.measuring.over_earlier(evidence.settings.clone())?;
         // A result names one set of stages and settings, which must be true of the measurements that a retest keeps.

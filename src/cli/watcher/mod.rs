@@ -4,17 +4,19 @@ mod so_far;
 
 use anyhow::Result;
 use backends::Kind;
+use base::failure::Status;
+use base::text::print;
+use base::text::{log, say};
+use engine::measure::history::{History, NicDip, Point};
+use engine::measure::result::RunResult;
+use engine::session::client::Observer;
 use indicatif::{ProgressBar, ProgressStyle};
+use plan::units::show_size;
+use plan::{Plan, PlannedRow};
+use verbs::disable_scatter_to_cqe;
 
-use crate::failure::Status;
-use crate::measure::result::RunResult;
-use crate::plan::units::show_size;
-use crate::plan::{Plan, Step};
 use crate::report::run::text;
-use crate::report::{Document, Format, Output, print};
-use crate::session::client::{Live, Observer};
-use crate::text::{log, say};
-use crate::verbs::disable_scatter_to_cqe;
+use crate::report::{Document, Format, Output};
 use so_far::SoFar;
 
 struct Watcher<'a> {
@@ -34,7 +36,7 @@ pub fn watch(plan: &Plan, output: &Output, measure: impl FnOnce(&mut dyn Observe
         // SAFETY: the command has started no thread.
         unsafe { disable_scatter_to_cqe() };
     }
-    crate::interrupt::catch()?;
+    base::interrupt::catch()?;
     let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {msg}")?;
     let bar = ProgressBar::no_length().with_style(style);
     let mut watcher = Watcher { output, bar, warned: 0, printed: Ok(()), earlier: None, so_far: None };
@@ -72,41 +74,50 @@ impl Watcher<'_> {
             self.printed = self.bar.suspend(|| print(text));
         }
     }
+
+    fn save_when_due(&mut self, history: &History) {
+        let (Some(so_far), Some(earlier)) = (&mut self.so_far, &self.earlier) else { return };
+        if let Some(body) = so_far.when_due(earlier, history) {
+            self.output.save_a_draft(&Document { head: self.output.head.clone(), body });
+        }
+    }
 }
 
 impl Observer for Watcher<'_> {
-    fn waiting(&mut self, port: &str) -> Result<()> {
+    fn waiting(&mut self, port: &str) {
         log(format_args!("waiting: another run has {port} on the server"));
-        Ok(())
     }
 
-    fn opened(&mut self, result: &RunResult, steps: &[Step]) {
+    fn opened(&mut self, result: &RunResult, rows: &[PlannedRow]) {
         self.show(&text::header(result));
         self.warn(result);
-        self.bar.set_length(steps.len() as u64);
+        self.bar.set_length(rows.len() as u64);
         self.earlier = Some(result.clone());
     }
 
-    fn starting(&mut self, step: &Step) {
-        self.bar.set_message(match step {
-            Step::Transfer(row) => format!("{} {} {}", row.op, row.test, show_size(row.size)),
-            Step::Register { size, .. } => format!("reg {}", show_size(*size)),
+    fn starting(&mut self, row: &PlannedRow) {
+        self.bar.set_message(match row {
+            PlannedRow::Flow(flow) => format!("{} {} {}", flow.op, flow.test, show_size(flow.size)),
+            PlannedRow::Register { size, .. } => format!("reg {}", show_size(*size)),
         });
-        self.so_far = step.transfer().as_ref().map(SoFar::new);
+        self.so_far = row.flow().as_ref().map(SoFar::new);
         // Drawn here and never by a timer, whose thread could disturb the row.
         self.bar.force_draw();
     }
 
-    fn live(&mut self, live: Live) {
-        let (Some(so_far), Some(earlier)) = (&mut self.so_far, &self.earlier) else { return };
-        self.bar.suspend(|| match &live {
-            Live::Point(point) => say(text::interval(&so_far.row, point)),
-            Live::Dip(dip) => log(format_args!("dip: {}", text::describe_dip(dip))),
-        });
-        so_far.add(live);
-        if let Some(body) = so_far.when_due(earlier) {
-            self.output.save_a_draft(&Document { head: self.output.head.clone(), body });
+    fn point(&mut self, point: &Point, history: &History) {
+        if let Some(so_far) = &self.so_far {
+            self.bar.suspend(|| say(text::interval(&so_far.row, point)));
         }
+        self.save_when_due(history);
+    }
+
+    fn dip(&mut self, dip: &NicDip, history: &History) {
+        self.bar.suspend(|| log(format_args!("dip: {}", text::describe_dip(dip))));
+        if let Some(so_far) = &mut self.so_far {
+            so_far.make_due();
+        }
+        self.save_when_due(history);
     }
 
     fn measured(&mut self, result: &RunResult) {

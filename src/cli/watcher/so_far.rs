@@ -2,12 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use crate::failure::{Code, Failure};
-use crate::measure::result::RunResult;
-use crate::measure::row::{Bandwidth, Figures, History, NicDip, Row, RowSettings};
-use crate::measure::series::{Point, Series};
-use crate::plan::RowPlan;
-use crate::session::client::Live;
+use base::failure::{Code, Failure};
+use engine::measure::history::{History, Point};
+use engine::measure::result::RunResult;
+use engine::measure::row::{Bandwidth, Figures, Row, RowSettings};
+use plan::FlowSpec;
 
 /// Each saving writes the whole series, so the time between two grows with the row, between these.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
@@ -16,35 +15,27 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 pub struct SoFar {
     /// The row that is running, without figures.
     pub row: Row,
-    series: Series,
-    dips: Vec<NicDip>,
     began: Instant,
     due: Instant,
 }
 
 impl SoFar {
-    pub fn new(plan: &RowPlan) -> Self {
-        let settings = RowSettings { qps: Some(plan.qps), bidir: plan.bidir, ..RowSettings::default() };
-        let row = Row::new(Some(plan.op), plan.size, Figures::Bw(Bandwidth::default()), settings);
-        Self { row, series: Series::default(), dips: Vec::new(), began: Instant::now(), due: Instant::now() }
+    pub fn new(flow: &FlowSpec) -> Self {
+        let settings = RowSettings { qps: Some(flow.qps), bidir: flow.bidir, ..RowSettings::default() };
+        let row = Row::new(Some(flow.op), flow.size, Figures::Bw(Bandwidth::default()), settings);
+        Self { row, began: Instant::now(), due: Instant::now() }
     }
 
-    pub fn add(&mut self, live: Live) {
-        match live {
-            Live::Point(point) => self.series.add(point),
-            Live::Dip(dip) => {
-                self.dips.push(dip);
-                self.due = Instant::now();
-            }
-        }
+    pub fn make_due(&mut self) {
+        self.due = Instant::now();
     }
 
     /// `earlier` with this row as its last, if it is time to save that.
-    pub fn when_due(&mut self, earlier: &RunResult) -> Option<RunResult> {
+    pub fn when_due(&mut self, earlier: &RunResult, history: &History) -> Option<RunResult> {
         if Instant::now() < self.due {
             return None;
         }
-        let Point { time, seconds, gbps, .. } = self.series.points.iter().copied().reduce(Point::followed_by)?;
+        let Point { time, seconds, gbps, .. } = history.series.iter().copied().reduce(Point::followed_by)?;
         self.due = Instant::now() + (self.began.elapsed() / 20).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         let messages = gbps * 1e9 / 8.0 * seconds / self.row.size as f64;
         let bandwidth = Bandwidth {
@@ -52,7 +43,7 @@ impl SoFar {
             seconds,
             gbps,
             mpps: messages / seconds / 1e6,
-            history: History { series: self.series.points.clone(), dips: self.dips.clone(), further_dips: None },
+            history: history.clone(),
             ..Bandwidth::default()
         };
         let mut result = earlier.clone();

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use askama::Template;
+use base::text::{count, natural_key};
+use fabric::graph::{End, Graph, show_link};
+use fabric::tiers::Tiers;
+use judge::fabric_record::FabricRecord;
+use judge::verdict::{Acceptance, Grade};
 
-use super::Repair;
-use crate::cluster::fabric_record::FabricRecord;
-use crate::cluster::verdict::{Acceptance, Grade};
-use crate::fabric::graph::{End, Graph, show_link};
-use crate::fabric::tiers::Tiers;
-use crate::text::{count, natural_key};
+use super::repairs::Repair;
 
 const WIDTH: f64 = 1150.0;
 /// Room for the tiers' names.

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use crate::cluster::forecast::{Forecast, StageForecast};
-use crate::cluster::hosts::compress;
-use crate::failure::Status;
-use crate::plan::units::show_duration;
+use base::failure::Status;
+use base::hosts::compress;
+use base::text::count;
+use base::text::printable;
+use cluster::forecast::{Forecast, StageForecast};
+use plan::units::show_duration;
+
 use crate::report::{Report, Sheet, table};
-use crate::text::count;
-use crate::text::printable;
 
 impl Report for Forecast {
     const KIND: &'static str = "plan";
@@ -19,12 +20,15 @@ impl Report for Forecast {
 
     fn text(&self) -> String {
         format!(
-            "{}: {}\nStarted through {}, and measured on {} memory, all rails at once.\n\n{}\n\
+            "{}: {}\nStarted through {}, and measured on {}, all rails at once.\n\n{}\n\
              Expected time: {}, plus the retests of any suspects. No host has been contacted.\n",
             count(self.hosts.len(), "host"),
             compress(self.hosts.iter().map(String::as_str)),
             printable(&self.launcher),
-            self.settings.memory,
+            match self.finds_memory {
+                true => "whichever GPUs are there".into(),
+                false => format!("{} memory", self.settings.memory),
+            },
             table::write(&self.sheet()),
             show_duration(Duration::from_secs(self.expected_seconds.ceil() as u64)),
         )

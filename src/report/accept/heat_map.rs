@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 
 use askama::Template;
+use judge::evidence::Host;
+use judge::verdict::{Acceptance, Cause, Grade, NicVerdict, RailSummary};
+use plan::units::show_number;
 
-use super::Repair;
-use crate::cluster::evidence::Host;
-use crate::cluster::verdict::{Acceptance, Cause, Grade, NicVerdict, RailSummary};
-use crate::plan::units::show_number;
+use super::repairs::Repair;
 
 const HOSTS_IN_A_TABLE: usize = 32;
 const HOSTS_IN_A_STRIP: usize = 128;
@@ -50,8 +50,9 @@ impl<'a> HeatMap<'a> {
             // A good rate beside a fault of another kind would only puzzle.
             let is_telling =
                 finding.is_none_or(|found| matches!(found.cause, Some(Cause::Slow | Cause::Congestion)) && is_low);
-            let words: Vec<String> =
-                part.into_iter().chain(nic.gbps().filter(|_| is_telling).map(show_number)).collect();
+            let lost = if nic.disturbed.is_some() { " (lost CPU)" } else { "" };
+            let rate = nic.gbps().filter(|_| is_telling).map(|gbps| show_number(gbps) + lost);
+            let words: Vec<String> = part.into_iter().chain(rate).collect();
             Some(Square {
                 nic,
                 class: if nic.status == Grade::Pass && is_low { "low" } else { nic.status.into() },

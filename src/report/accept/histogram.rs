@@ -1,9 +1,8 @@
 //! How the NICs' figures are distributed.
 
 use askama::Template;
-
-use crate::cluster::verdict::{Acceptance, Grade, NicVerdict};
-use crate::plan::units::{show_number, show_round_number};
+use judge::verdict::{Acceptance, Grade, NicVerdict};
+use plan::units::{show_number, show_round_number};
 
 const BINS: usize = 40;
 

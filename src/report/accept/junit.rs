@@ -1,15 +1,18 @@
 //! JUnit XML: a test case for each NIC. What was not tested is an error, since a skipped case would pass a pipeline.
+//! Only what the verdict lists as not checked is skipped.
 
 use anyhow::Result;
 use askama::Template;
+use judge::verdict::{Acceptance, Finding, Grade, NotChecked};
 
-use super::between_switches;
-use crate::cluster::verdict::{Acceptance, Finding, Grade};
+use super::repairs::between_switches;
+use super::summary::omission;
 
 #[derive(Template)]
 #[template(path = "junit.xml")]
 struct Suite<'a> {
     cases: Vec<Case<'a>>,
+    not_checked: &'a [NotChecked],
     failures: usize,
     errors: usize,
 }
@@ -45,5 +48,5 @@ pub fn write(result: &Acceptance) -> Result<String> {
     let cases: Vec<Case> = of_nics.chain(of_findings).chain(early).collect();
     let [failures, errors] =
         [Grade::Fail, Grade::Untested].map(|status| cases.iter().filter(|case| case.status == status).count());
-    Ok(Suite { cases, failures, errors }.render()?)
+    Ok(Suite { cases, not_checked: &result.not_checked, failures, errors }.render()?)
 }

@@ -1,12 +1,14 @@
 //! The result of `check`: one line, and otherwise the formats of a cluster's.
 
-use super::{exclude_list, junit, prometheus, repair_list, repairs};
-use crate::cluster::evidence::Kind;
-use crate::cluster::verdict::{Acceptance, Grade, NodeCheck, Verdict};
-use crate::failure::Status;
-use crate::plan::units::show_number;
+use base::failure::Status;
+use base::text::{count, printable};
+use judge::evidence::Kind;
+use judge::verdict::{Acceptance, Grade, NodeCheck, Verdict};
+use plan::units::show_number;
+
+use super::repairs::repairs;
+use super::{exclude_list, junit, prometheus, repair_list};
 use crate::report::{Export, Report, Sheet};
-use crate::text::{count, printable};
 
 const LONGEST_REASON: usize = 200;
 
@@ -77,8 +79,8 @@ fn tested(result: &Acceptance) -> String {
     let slowest = nics().filter_map(|nic| nic.gpu_loopback_gbps.or(nic.host_loopback_gbps)).reduce(f64::min);
     let notes = [
         slowest.map(|gbps| format!("loopback at {} Gb/s or more", show_number(gbps))),
-        (result.untested_gpus > 0).then(|| format!("{} not tested", count(result.untested_gpus, "GPU"))),
         result.evidence.hosts.iter().any(|host| host.emulated.is_some()).then(|| "emulated".into()),
+        super::summary::not_checked(result),
     ];
     [parts].into_iter().chain(notes.into_iter().flatten()).collect::<Vec<_>>().join(", ")
 }

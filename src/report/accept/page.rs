@@ -1,13 +1,14 @@
 //! The page for sign-off.
 
 use askama::Template;
+use judge::evidence::SoakPoint;
+use judge::verdict::{Acceptance, Remark};
 
 use super::fabric_map::FabricMap;
 use super::heat_map::HeatMap;
 use super::histogram::{self, Histogram};
-use super::{Repair, between_switches, caveats, dips, labels, method, remark, sources, tally};
-use crate::cluster::evidence::SoakPoint;
-use crate::cluster::verdict::{Acceptance, Remark};
+use super::repairs::{Repair, between_switches, labels};
+use super::summary::{caveats, dips, method, omission, remark, sources, tally};
 use crate::report::chart::{Chart, draw_over_time};
 use crate::report::html::Table;
 
@@ -30,7 +31,7 @@ pub struct SignOff<'a> {
 
 impl<'a> SignOff<'a> {
     pub fn new(result: &'a Acceptance) -> Self {
-        let mut in_sight = super::repairs(result);
+        let mut in_sight = super::repairs::repairs(result);
         let heat_map = HeatMap::new(result, &in_sight);
         let fabric_map = FabricMap::new(result, &in_sight);
         let folded = in_sight.split_off(REPAIRS_IN_SIGHT.min(in_sight.len()));
@@ -43,7 +44,7 @@ impl<'a> SignOff<'a> {
             histograms: histogram::of(result),
             remark_lists: [("Differences between hosts", &result.differences), ("Notes", &result.notes)],
             soak: soak_chart(result),
-            rails: Table::new(super::rails(result)),
+            rails: Table::new(super::summary::rails(result)),
         }
     }
 }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::between_switches;
-use crate::cluster::verdict::{Acceptance, Grade, NicVerdict, Verdict};
-use crate::text::printable;
+use base::text::printable;
+use judge::verdict::{Acceptance, Grade, NicVerdict, Verdict};
+
+use super::repairs::between_switches;
 
 type Sample = (String, f64);
 
@@ -26,6 +27,7 @@ pub fn write(result: &Acceptance) -> String {
     for (finding, link) in result.findings.iter().filter_map(|finding| Some((finding, between_switches(finding)?))) {
         *links.entry(labels(&[("link", &link), ("status", finding.status.into())])).or_default() += 1.0;
     }
+    let not_checked = BTreeMap::from_iter(result.not_checked.iter().map(|it| (labels(&[("what", &it.what)]), 1.0)));
     let coverage = result.coverage.iter().flat_map(|it| [("yes", it.crossed), ("no", it.uncrossed.len())]);
     let coverage = coverage.map(|(crossed, count)| (labels(&[("crossed", crossed)]), count as f64));
     let of_nic =
@@ -39,15 +41,18 @@ pub fn write(result: &Acceptance) -> String {
         })
     });
     let latencies = nics().filter_map(|nic| Some((of_nic(nic, &[]), nic.latency_us? / 1e6)));
+    let disturbed = nics().map(|nic| (of_nic(nic, &[]), f64::from(nic.disturbed.is_some())));
     [
         family("verdict", "1 for the verdict that was reached.", verdict),
         family("nics", "NICs by status.", counts),
         family("findings", "Entries of the repair list.", findings),
+        family("not_checked", "What the verdict says nothing of.", not_checked),
         family("link_findings", "Those of them that lie between switches.", links),
         family("links", "Known links between switches, by whether flows crossed them both ways.", coverage),
         family("nic_status", "1 for the status that each NIC has.", statuses),
         family("nic_bytes_per_second", "Payload rate with good partners.", rates),
         family("nic_latency_seconds", "Median round trip of an RDMA read.", latencies),
+        family("nic_disturbed", "1 if a thread lost its CPU in one of the NIC's measurements.", disturbed),
     ]
     .concat()
 }

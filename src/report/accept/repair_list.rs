@@ -3,14 +3,15 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
+use base::hosts::compress;
+use base::text::{natural_key, printable};
+use fabric::graph::{End, show_link};
+use judge::evidence::Measurement;
+use judge::verdict::{Acceptance, Cause, Finding, Grade, NicVerdict, Part};
 
-use super::{caveats, labels, tally};
-use crate::cluster::evidence::Measurement;
-use crate::cluster::hosts::compress;
-use crate::cluster::verdict::{Acceptance, Cause, Finding, Grade, NicVerdict, Part};
-use crate::fabric::graph::{End, show_link};
+use super::repairs::labels;
+use super::summary::{caveats, omission, tally};
 use crate::report::{Cell, Sheet};
-use crate::text::{natural_key, printable};
 
 const COLUMNS: [&str; 18] = [
     "rack",
@@ -63,9 +64,13 @@ pub fn markdown(result: &Acceptance) -> Result<String> {
         }
     };
     let paragraphs = [format!("Verdict: {}. {}.", result.verdict, tally(result))].into_iter().chain(caveats(result));
+    let paragraphs = paragraphs.chain(result.not_checked.iter().map(|it| format!("Not checked: {}.", omission(it))));
     let sign_off = (!sheet.rows.is_empty() && !result.evidence.settings.is_a_check).then(|| {
         let command = quoted([retest_of_all(result), vec!["--out".into(), "after-repairs.json".into()]].concat());
-        format!("\nWhen all are mended, test them together: {}\n", as_code(&command))
+        match needs_a_new_run(result) {
+            true => "\nWhen all are repaired, start a new run: this one could not use the GPUs.\n".into(),
+            false => format!("\nWhen all are repaired, test them together: {}\n", as_code(&command)),
+        }
     });
     let table = table + &sign_off.unwrap_or_default();
     Ok(format!("# Repair list\n\n{}{table}", String::from_iter(paragraphs.map(|text| as_text(&text) + "\n\n"))))
@@ -102,7 +107,8 @@ fn parts(result: &Acceptance) -> Vec<Vec<&Finding>> {
     let mut parts: Vec<Vec<&Finding>> = Vec::new();
     let mut places = HashMap::new();
     let is_work = |found: &&Finding| found.status > Grade::Warn || found.cause != Some(Cause::Changed);
-    for finding in result.findings.iter().filter(is_work) {
+    let firsts = (0..result.findings.len()).filter(|index| super::repairs::first_of_its_swap(result, *index).is_none());
+    for finding in firsts.map(|index| &result.findings[index]).filter(is_work) {
         let key = (&finding.host, &finding.nic, &finding.gpu, finding.part, &finding.links);
         let place = *places.entry(key).or_insert(parts.len());
         parts.resize(parts.len().max(place + 1), Vec::new());
@@ -125,7 +131,10 @@ fn sheet(result: &Acceptance) -> Sheet {
         let nic = nics.get(&(first.host.as_ref(), first.nic.as_ref()));
         let name = |end: &End| end.switch.clone().or(end.address.map(|it| it.to_string())).or(end.switch_id.clone());
         let (switch, port, far_end) = match (&first.host, &first.links[..]) {
-            (None, [[near, far]]) if name(near).is_some() => (name(near), near.port.clone(), Some(far.to_string())),
+            (None, [[near, far]]) if name(near).is_some() => {
+                (name(near), near.port_names().next().cloned(), Some(far.to_string()))
+            }
+            (Some(_), [.., [_, End { switch, label: Some(label), .. }]]) => (switch.clone(), Some(label.clone()), None),
             (None, links @ [_, ..]) => (None, None, Some(Vec::from_iter(links.iter().map(show_link)).join("; "))),
             _ => (nic.and_then(|nic| nic.switch.clone()), nic.and_then(|nic| nic.switch_port.clone()), None),
         };
@@ -153,7 +162,7 @@ fn sheet(result: &Acceptance) -> Sheet {
             first.time.map(|time| time.to_the_second().to_string()),
             Some(evidence.join("; ")),
             Some(first.action.clone()),
-            Some(retest(result, first, &partners)),
+            Some(retest(result, first, &partners)).filter(|_| !needs_a_new_run(result)),
         ];
         cells.map(Cell::from).into()
     };
@@ -180,11 +189,18 @@ fn retest(result: &Acceptance, finding: &Finding, partners: &HashMap<&str, BTree
     let host = finding.host.as_deref();
     let others = host.map(|host| &partners[host]).filter(|others| (1..MOST_HOSTS_NAMED).contains(&others.len()));
     if let Some(others) = others {
-        let mut hosts = Vec::from_iter(others.iter().copied().chain(host));
+        let mut hosts =
+            Vec::from_iter(others.iter().copied().chain(host).chain(finding.swapped_with.iter().map(|it| &*it.host)));
         hosts.sort_by_cached_key(|host| natural_key(host));
+        hosts.dedup();
         words.extend(["--hosts".into(), compress(hosts)]);
     }
     quoted(words)
+}
+
+/// A retest keeps the memory of its first run.
+fn needs_a_new_run(result: &Acceptance) -> bool {
+    !result.evidence.settings.is_a_check && result.evidence.lacked_its_gpus()
 }
 
 fn retest_of_all(result: &Acceptance) -> Vec<String> {

@@ -1,9 +1,11 @@
 //! For a terminal: the repair list first, and the verdict last, where the eye comes to rest.
 
-use super::{Repair, caveats, dips, labels, method, rails, remark, repairs, sources, tally};
-use crate::cluster::verdict::Acceptance;
+use base::text::printable;
+use judge::verdict::Acceptance;
+
+use super::repairs::{Repair, labels, repairs};
+use super::summary::{caveats, dips, method, omission, rails, remark, sources, tally};
 use crate::report::table;
-use crate::text::printable;
 
 pub fn write(result: &Acceptance) -> String {
     let repairs: Vec<String> = repairs(result).iter().flat_map(entry).collect();
@@ -17,6 +19,7 @@ pub fn write(result: &Acceptance) -> String {
     let verdict = format!("Verdict: {}. {}.", result.verdict.to_string().to_uppercase(), tally(result));
     [
         if repairs.is_empty() { "Nothing to repair.\n\n".into() } else { section("Repair list", repairs) },
+        section("Not checked", result.not_checked.iter().map(omission).collect()),
         section("Dips in the soak", dips(result)),
         section("Differences between hosts", result.differences.iter().map(remark).collect()),
         section("Notes", result.notes.iter().map(remark).collect()),

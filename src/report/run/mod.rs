@@ -4,10 +4,11 @@ pub(super) mod page;
 mod sweeps;
 pub mod text;
 
+use base::failure::Status;
+use engine::measure::result::RunResult;
+use engine::measure::row::{Distribution, Figures, Row};
+
 use super::{Cell, Report, Sheet};
-use crate::failure::Status;
-use crate::measure::result::RunResult;
-use crate::measure::row::{Distribution, Figures, Row};
 
 /// New columns go at the end, so that the others keep their places.
 const COLUMNS: [&[&str]; 11] = [
@@ -39,7 +40,7 @@ const COLUMNS: [&[&str]; 11] = [
         "probe_loaded_p50_us",
         "probe_loaded_p99_us",
     ],
-    &["started"],
+    &["started", "disturbed"],
 ];
 
 impl Report for RunResult {
@@ -52,7 +53,7 @@ impl Report for RunResult {
     fn text(&self) -> String {
         let header = if self.remote.memory.is_some() { text::header(self) } else { String::new() };
         let rows: String = (0..self.results.len()).map(|at| text::row(&self.results, at)).collect();
-        let error = self.error.iter().map(|error| format!("ended early: {}\n", crate::text::printable(&error.message)));
+        let error = self.error.iter().map(|error| format!("ended early: {}\n", base::text::printable(&error.message)));
         header + &rows + &text::footer(self) + &error.collect::<String>()
     }
 
@@ -72,7 +73,8 @@ impl Report for RunResult {
                 row.map(path_group).unwrap_or_default(),
                 row.map(queue_group).unwrap_or_default(),
                 row.map(load_group).unwrap_or_default(),
-                vec![row.and_then(|row| row.started).map(Cell::text).into()],
+                row.map(|row| vec![row.started.map(Cell::text).into(), row.disturbed.map(Cell::text).into()])
+                    .unwrap_or_default(),
             ]);
             let pad = |(mut cells, names): (Vec<Cell>, &[&str])| {
                 cells.resize(names.len(), Cell::Empty);
@@ -93,12 +95,12 @@ impl Report for RunResult {
 
 fn load_group(row: &Row) -> Vec<Cell> {
     let blocks = if let Figures::Transfer(transfer) = &row.figures { Some(u64::from(transfer.blocks)) } else { None };
-    let Figures::Bw(bw) = &row.figures else { return vec![blocks.into()] };
-    let parts = bw.per_nic.iter().map(|part| format!("{}={}", part.nic.as_deref().unwrap_or_default(), part.gbps));
+    let parts = row.per_nic().iter().map(|part| format!("{}={}", part.nic.as_deref().unwrap_or_default(), part.gbps));
     let parts = Some(Vec::from_iter(parts).join(" ")).filter(|parts| !parts.is_empty());
-    let probe = bw.probe.iter().flat_map(|probe| [&probe.idle_us].into_iter().chain(&probe.loaded_us));
+    let probe = if let Figures::Bw(bw) = &row.figures { bw.probe.as_ref() } else { None };
+    let probe = probe.into_iter().flat_map(|probe| [&probe.idle_us].into_iter().chain(&probe.loaded_us));
     let probe = probe.flat_map(|us| [us.p50.into(), us.p99.into()]);
-    [Cell::Empty, row.settings.rate_gbps.into(), parts.into()].into_iter().chain(probe).collect()
+    [blocks.into(), row.settings.rate_gbps.into(), parts.into()].into_iter().chain(probe).collect()
 }
 
 fn queue_group(row: &Row) -> Vec<Cell> {

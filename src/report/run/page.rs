@@ -1,14 +1,14 @@
 //! A run as a page: what was chosen, charts against size, and the rows.
 
 use askama::Template;
+use base::failure::Status;
 use clap::ValueEnum;
+use engine::measure::result::RunResult;
+use engine::measure::row::{Bandwidth, Distribution, Figures, Row};
+use plan::Op;
+use plan::units::show_size;
 
 use super::{sweeps, text};
-use crate::failure::Status;
-use crate::measure::result::RunResult;
-use crate::measure::row::{Bandwidth, Distribution, Figures, Row};
-use crate::plan::Op;
-use crate::plan::units::show_size;
 use crate::report::Sheet;
 use crate::report::chart::{Chart, Line, Scale, draw, draw_over_time};
 use crate::report::html::Table;

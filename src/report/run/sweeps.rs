@@ -1,8 +1,9 @@
 //! What the rows of a list of settings show.
 
-use crate::measure::row::Row;
-use crate::plan::Setting;
-use crate::plan::units::{show_number, show_size};
+use engine::measure::row::Row;
+use plan::Setting;
+use plan::units::{show_number, show_size};
+
 use crate::report::chart::{Chart, Line, Scale, draw_against};
 
 /// A setting is good enough with this share of the best rate.
@@ -64,9 +65,10 @@ pub fn charts(rows: &[Row]) -> Vec<Chart> {
 
 #[cfg(test)]
 mod tests {
+    use engine::measure::row::{Bandwidth, Figures, RowSettings};
+    use plan::Op;
+
     use super::*;
-    use crate::measure::row::{Bandwidth, Figures, RowSettings};
-    use crate::plan::Op;
 
     #[test]
     fn a_thread_costs_more_than_any_number_of_queue_pairs() {

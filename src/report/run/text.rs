@@ -1,18 +1,21 @@
 //! A run for a terminal, in pieces that can be printed as it goes.
 
-use crate::machine::counters::show_rises;
-use crate::measure::clock::ClockSource;
-use crate::measure::result::{End, RunResult};
-use crate::measure::row::{Distribution, Figures, Loss, Method, NicDip, Probe, Row, RowSettings};
-use crate::measure::series::Point;
-use crate::plan::units::{show_number, show_size};
-use crate::plan::{Connect, Post, QpType, Route, Setting, TransportKind, Verify};
+use base::text::{count, printable};
+use engine::measure::clock::ClockSource;
+use engine::measure::history::{NicDip, Point};
+use engine::measure::result::{End, RunResult};
+use engine::measure::row::{Distribution, Figures, Loss, Method, Probe, Row, RowSettings};
+use machine::counters::show_rises;
+use plan::units::{show_number, show_size};
+use plan::{Connect, Post, QpType, Route, Setting, Test, TransportKind, Verify};
+
 use crate::report::{Cell, table};
-use crate::text::{count, printable};
 
 const NARROWEST: usize = 8;
 /// A full member of the default partition.
 const DEFAULT_PKEY: u16 = 0xffff;
+/// Less lost time than this share of a row is not worth a note.
+const NOTABLE_SHARE: f64 = 0.01;
 
 /// What was chosen, as labelled lines.
 pub fn facts(result: &RunResult) -> Vec<(&'static str, String)> {
@@ -216,17 +219,18 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
 
 /// The figures of a row that its table has no columns for.
 pub fn details(row: &Row) -> Vec<(&'static str, String)> {
-    let Figures::Bw(bandwidth) = &row.figures else { return Vec::new() };
-    let parts = bandwidth.per_nic.iter().map(|part| Some(format!("{} {}", part.nic.as_ref()?, show_number(part.gbps))));
-    let parts = (!bandwidth.per_nic.is_empty()).then(|| ("Gb/s by NIC", join(parts)));
+    let parts = row.per_nic().iter().map(|part| Some(format!("{} {}", part.nic.as_ref()?, show_number(part.gbps))));
+    let parts = (!row.per_nic().is_empty()).then(|| ("Gb/s by NIC", join(parts)));
+    let Figures::Bw(bandwidth) = &row.figures else { return Vec::from_iter(parts) };
     let probe = bandwidth.probe.as_ref().map(|probe| ("probe", describe_probe(probe)));
     let dips = bandwidth.history.dips.iter().map(|dip| ("dip", describe_dip(dip)));
     let further = bandwidth.history.further_dips.map(|dips| ("dips", format!("{dips} more, none of them much worse")));
     parts.into_iter().chain(probe).chain(dips).chain(further).collect()
 }
 
-pub fn describe_dip(NicDip { nic, dip }: &NicDip) -> String {
-    join([nic.clone(), Some(dip.to_string())])
+pub fn describe_dip(NicDip { nic, dip, peer_counters }: &NicDip) -> String {
+    let at_the_server = (!peer_counters.is_empty()).then(|| format!("on the server {}", show_rises(peer_counters)));
+    join([nic.clone(), Some(dip.to_string()), at_the_server])
 }
 
 /// As in "write 8M".
@@ -236,7 +240,7 @@ pub fn name(row: &Row) -> String {
 
 /// The live line of an interval of `row`.
 pub fn interval(row: &Row, point: &Point) -> String {
-    let caveat = if point.held_up { "  (this run was held up)" } else { "" };
+    let caveat = if point.held_up { "  (a thread was descheduled)" } else { "" };
     format!("{}  {}  {:>8} Gb/s{caveat}", point.time.to_the_millisecond(), name(row), show_number(point.gbps))
 }
 
@@ -260,20 +264,21 @@ pub fn describe_probe(Probe { idle_us: idle, loaded_us, loaded_samples, p50_rati
 /// What a reader must know of how the row was measured.
 pub fn notes(row: &Row) -> Vec<String> {
     let cut_short = row.cut_short.then(|| "cut short; these are its figures until then".to_owned());
-    let Figures::Bw(bandwidth) = &row.figures else { return Vec::from_iter(cut_short) };
-    let loss = row.loss.map(|loss| loss.plus(row.reverse_loss.unwrap_or_default())).filter(|loss| loss.lost > 0);
-    let lost = loss.map(|Loss { sent, lost }| {
+    let loss = row.loss.map(|loss| loss.plus(row.reverse_loss.unwrap_or_default()));
+    let lost = loss.filter(|loss| loss.lost > 0 && row.test() == Test::Bw).map(|Loss { sent, lost }| {
         let share = show_number(100.0 * lost as f64 / sent as f64);
         format!("{share}% of {sent} messages were lost, on the way or for want of a receive; the rates leave them out")
     });
-    let off_cpu = bandwidth.share_lost_off_cpu().zip(bandwidth.off_cpu_seconds).map(|(share, seconds)| {
-        format!(
-            "this run was off its CPU for {:.0} ms, which left the link idle for {:.0}% of the row; worst Gb/s leaves that out",
-            seconds * 1e3,
-            share * 100.0
-        )
-    });
-    cut_short.into_iter().chain(lost).chain(off_cpu).collect()
+    cut_short.into_iter().chain(lost).chain(lost_time(row)).collect()
+}
+
+fn lost_time(row: &Row) -> Option<String> {
+    let share = if let Figures::Bw(bandwidth) = &row.figures { bandwidth.starved_share() } else { None };
+    let how_long = match share.filter(|share| *share >= NOTABLE_SHARE) {
+        Some(share) => format!("with empty queues for {:.0}% of the row", share * 100.0),
+        None => row.disturbed.map(|_| "for much of the row".to_owned())?,
+    };
+    Some(format!("a thread was descheduled {how_long}; the figures include that time"))
 }
 
 /// Row number `at`, under a heading if it starts a table, and followed by what it missed and why it may be slow.

@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 
 use askama::Template;
-
-use crate::cluster::traffic::result::{FlowRate, SLOW_SHARE, TrafficResult};
-use crate::plan::units::show_number;
+use cluster::traffic::result::{FlowRate, SLOW_SHARE, TrafficResult};
+use plan::units::show_number;
 
 /// With more hosts, a square stands for several neighbours in the list.
 const MOST_SQUARES: usize = 64;
@@ -31,12 +30,13 @@ fn square(flow: &FlowRate) -> Square {
     let class = match flow.share() {
         _ if flow.error.is_some() => "fail",
         None => "untested",
+        Some(..SLOW_SHARE) if !flow.is_slow() => "untested",
         Some(..0.5) => "fail",
         Some(..SLOW_SHARE) => "warn",
         Some(..0.97) => "low",
         Some(_) => "pass",
     };
-    Square { class, figure: flow.gbps.map_or("-".into(), show_number), words: super::describe(flow) }
+    Square { class, figure: flow.gbps.map_or("-".into(), show_number), words: super::flow::describe(flow) }
 }
 
 impl<'a> HeatMap<'a> {

@@ -1,17 +1,19 @@
 //! A pattern's flows as text, as rows and as a page.
 
+mod flow;
 mod heat_map;
 
 use askama::Template;
+use base::failure::Status;
+use base::text::count;
+use cluster::traffic::result::{FlowRate, Rounds, TrafficResult};
+use plan::units::{show_number, show_size};
 
 use super::html::Table;
 use super::run::page::verdict;
 use super::run::text::{describe_probe, labelled_lines};
 use super::{Cell, Report, Sheet, table};
-use crate::cluster::traffic::result::{FlowRate, Rounds, TrafficResult};
-use crate::failure::Status;
-use crate::plan::units::{show_number, show_size};
-use crate::text::count;
+use flow::describe;
 use heat_map::HeatMap;
 
 /// Of more flows, only the slowest are listed.
@@ -19,7 +21,7 @@ const FLOWS_IN_TEXT: usize = 24;
 const FLOWS_IN_A_PAGE: usize = 256;
 const LINES_OF_A_KIND: usize = 8;
 
-const COLUMNS: [&str; 11] = [
+const COLUMNS: [&str; 12] = [
     "pattern",
     "from_host",
     "from_nic",
@@ -31,6 +33,7 @@ const COLUMNS: [&str; 11] = [
     "expected_gbps",
     "verified",
     "error",
+    "disturbed",
 ];
 
 #[derive(Template)]
@@ -67,10 +70,16 @@ impl Report for TrafficResult {
             let words = [&self.pattern, &flow.from.host, &flow.from.nic, &flow.to.host, &flow.to.nic].map(Cell::text);
             let rates = [flow.gbps, flow.worst_interval_gbps, flow.expected_gbps].map(Cell::from);
             let rest = [flow.verified.into(), flow.error.as_ref().map(Cell::text).into()];
-            words.into_iter().chain([flow.size.into()]).chain(rates).chain(rest).collect()
+            let disturbed = flow.disturbed.map(<&str>::from).into();
+            words.into_iter().chain([flow.size.into()]).chain(rates).chain(rest).chain([disturbed]).collect()
         };
         let last = self.error.iter().map(|error| {
-            [vec![Cell::text(&self.pattern)], vec![Cell::Empty; COLUMNS.len() - 2], vec![Cell::text(error)]].concat()
+            let cell = |column| match column {
+                "pattern" => Cell::text(&self.pattern),
+                "error" => Cell::text(error),
+                _ => Cell::Empty,
+            };
+            COLUMNS.map(cell).into()
         });
         Sheet::new(&COLUMNS, self.flows.iter().map(row).chain(last))
     }
@@ -87,23 +96,6 @@ impl Report for TrafficResult {
             tables,
         }
     }
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.1}%", 100.0 * share)
-}
-
-fn describe(flow: &FlowRate) -> String {
-    let rate = match (&flow.error, flow.gbps) {
-        (Some(_), _) => "failed".into(),
-        (_, None) => "not measured".into(),
-        (_, Some(gbps)) => format!(
-            "{} Gb/s{}",
-            show_number(gbps),
-            flow.share().map_or(String::new(), |share| format!(", {} of its share", percent(share)))
-        ),
-    };
-    format!("{}: {rate}", flow.label())
 }
 
 fn head(result: &TrafficResult) -> Vec<(&'static str, String)> {
@@ -139,7 +131,7 @@ fn head(result: &TrafficResult) -> Vec<(&'static str, String)> {
 
 fn figures(result: &TrafficResult) -> Vec<(&'static str, String)> {
     let beside = |expected: Option<f64>, show: fn(f64) -> String| {
-        expected.map_or(String::new(), |it| format!("; a sound fabric gives {}", show(it)))
+        expected.map_or(String::new(), |it| format!("; a healthy fabric gives {}", show(it)))
     };
     let index = |fairness: f64| format!("{fairness:.3}");
     let slow = result.flows.iter().filter(|flow| flow.is_slow()).count();
@@ -208,6 +200,7 @@ fn incidents(result: &TrafficResult) -> Vec<(&'static str, String)> {
         .chain(some("note", result.notes.clone()))
         .chain(cut)
         .chain(some("missing", missing.collect()))
+        .chain(some("untested", result.untested.clone()))
         .chain(some("FAIL", result.violations.clone()))
         .chain(result.error.iter().map(|error| ("error", error.message.clone())))
         .collect()
@@ -225,6 +218,8 @@ fn tables(result: &TrafficResult, most_flows: usize) -> Vec<(String, Sheet)> {
         let flow = &result.flows[place];
         let remark = if flow.error.is_some() {
             "failed"
+        } else if flow.disturbed.is_some() {
+            "lost CPU"
         } else if flow.is_slow() {
             "slow"
         } else {

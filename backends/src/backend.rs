@@ -1,0 +1,58 @@
+//! What allocates buffers of one kind.
+
+use crate::buffer::Buffer;
+use crate::copy::{Copier, CopyRequest};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::kind::Kind;
+
+/// What to allocate.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Request {
+    /// The minimum size of the buffer.
+    pub bytes: u64,
+    /// The accelerator's index. The host ignores it.
+    pub device: usize,
+    /// One of the backend's pools, by name. `None` is its default.
+    pub pool: Option<String>,
+    /// The NUMA node to prefer for host memory.
+    pub numa_node: Option<u32>,
+    /// Take host memory from the reserved huge pages.
+    pub huge_pages: bool,
+    /// On CUDA, export through PCIe even where the card has a C2C link to the CPU. Other backends ignore it.
+    pub pcie_mapping: bool,
+}
+
+impl Request {
+    /// A request for `bytes` in the default pool of `device`.
+    pub fn new(device: usize, bytes: u64) -> Self {
+        Self { device, bytes, ..Self::default() }
+    }
+}
+
+/// One kind of memory. Any thread may call it.
+pub trait Backend: Send + Sync {
+    /// The kind of memory that it allocates.
+    fn kind(&self) -> Kind;
+
+    /// The runtime's library, version and relevant environment variables, keyed by snake_case name.
+    fn details(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
+
+    /// The accelerators that the runtime sees. The host has none.
+    fn devices(&self) -> &[Device];
+
+    /// A buffer whose contents are undefined: it may hold another tenant's data.
+    fn allocate(&self, request: &Request) -> Result<Box<dyn Buffer>>;
+
+    /// Host memory that `device` copies to and from at full speed.
+    fn allocate_pinned(&self, device: usize, bytes: u64) -> Result<Box<dyn Buffer>>;
+
+    /// Allocates two buffers and a queue that copies one to the other. [`ErrorKind::Unsupported`] means that there is
+    /// no direct path between the two places, or none with that many engines.
+    fn copier(&self, _request: &CopyRequest) -> Result<Box<dyn Copier>> {
+        Err(Error::new(ErrorKind::Unsupported, format!("{} has no copy engine; name an accelerator", self.kind())))
+    }
+}

@@ -1,0 +1,157 @@
+//! What is known of each vendor's cards without loading its runtime. It is there for kinds that a build leaves out, too.
+
+/// What differs from one kind of memory to the next.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Descriptor {
+    /// The name that users type.
+    pub name: &'static str,
+    /// The kernel module that lets a NIC register this memory without a dma-buf.
+    pub peer_memory_module: &'static str,
+    /// Registration through that module should be tried before a dma-buf.
+    pub prefers_peer_memory: bool,
+    /// A peer-memory client of its driver that reaches only one pool.
+    pub limited_peer_client: Option<LimitedPeerClient>,
+    /// The next step when a NIC damages what it moves to or from this memory.
+    pub damage_advice: &'static str,
+    /// A copy can be given a number of engines.
+    pub takes_engine_count: bool,
+    /// A ConnectX-8 can reach its cards through a Data Direct function.
+    pub has_data_direct: bool,
+    /// How to learn whether a job is using a card, without making a context on it. `None` for the host.
+    pub usage: Option<UsageSource>,
+    /// The key under which perftest's JSON gives the card's index, if it does.
+    pub perftest_index_key: Option<&'static str>,
+    /// The PCI vendor of the CPUs that its cards attach to over a coherent link.
+    pub coherent_cpu_vendor: Option<u16>,
+    pci_vendors: &'static [u16],
+    /// The PCI classes of its cards, beside those that accelerators generally have.
+    other_pci_classes: &'static [u16],
+    /// Its vendors' display chips that are no accelerators.
+    console_devices: &'static [u16],
+    /// By vendor and device.
+    coherent_cards: &'static [(u16, &'static [u16])],
+}
+
+/// Clients have their names under `/sys/kernel/mm/memory_peers`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct LimitedPeerClient {
+    /// Its name.
+    pub name: &'static str,
+    /// The pool that it reaches.
+    pub pool: &'static str,
+    /// The name of the newer client, which reaches every pool.
+    pub successor: &'static str,
+}
+
+/// Where it shows that a job is using a card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum UsageSource {
+    /// The memory in use that `nvidia-smi` reports.
+    NvidiaSmi,
+    /// The memory that each process holds, under `/sys/class/kfd`.
+    Kfd,
+    /// A process has a device file open whose path starts with this.
+    OpenDeviceFile(&'static str),
+}
+
+const AMD: u16 = 0x1002;
+const HYGON: u16 = 0x1d94;
+const CAMBRICON: u16 = 0xcabc;
+const NVIDIA: u16 = 0x10de;
+
+pub(crate) const HOST: Descriptor = Descriptor {
+    name: "host",
+    peer_memory_module: "",
+    prefers_peer_memory: false,
+    limited_peer_client: None,
+    damage_advice: "do not use this GPU with this NIC; see the `acs` and `iommu` checks",
+    takes_engine_count: false,
+    has_data_direct: false,
+    usage: None,
+    perftest_index_key: None,
+    coherent_cpu_vendor: None,
+    pci_vendors: &[],
+    other_pci_classes: &[],
+    console_devices: &[],
+    coherent_cards: &[],
+};
+
+pub(crate) const ROCM: Descriptor = Descriptor {
+    name: "rocm",
+    peer_memory_module: "AMD's amdgpu-dkms (on Hygon, hycu)",
+    // An older amdgpu answers a dma-buf import by moving the buffer to host memory.
+    prefers_peer_memory: true,
+    takes_engine_count: true,
+    usage: Some(UsageSource::Kfd),
+    pci_vendors: &[AMD, HYGON],
+    // ATI's ES1000 and Rage XL, which servers carry for their consoles.
+    console_devices: &[0x515e, 0x4752],
+    // The MI300A.
+    coherent_cards: &[(AMD, &[0x74a0])],
+    ..HOST
+};
+
+pub(crate) const MLU: Descriptor = Descriptor {
+    name: "mlu",
+    peer_memory_module: "cambricon-peermem",
+    // The older peer client of the MLU370 folds every address into a window of 64 MiB.
+    limited_peer_client: Some(LimitedPeerClient {
+        name: "cambricon_peer_mem",
+        pool: "peerable",
+        successor: "mlu_peer_mem",
+    }),
+    damage_advice: "try `--pool peerable`, or load cambricon-peermem; \
+                    if the damage stays, do not use this card with this NIC",
+    usage: Some(UsageSource::OpenDeviceFile("/dev/cambricon_dev")),
+    pci_vendors: &[CAMBRICON],
+    // Some of its cards call themselves multimedia controllers.
+    other_pci_classes: &[0x0480],
+    ..HOST
+};
+
+pub(crate) const CUDA: Descriptor = Descriptor {
+    name: "cuda",
+    peer_memory_module: "nvidia-peermem",
+    has_data_direct: true,
+    usage: Some(UsageSource::NvidiaSmi),
+    perftest_index_key: Some("cuda_device"),
+    coherent_cpu_vendor: Some(NVIDIA),
+    pci_vendors: &[NVIDIA],
+    // The GH200, GB200, GB300 and GB10.
+    coherent_cards: &[(NVIDIA, &[0x2342, 0x2345, 0x2348, 0x2941, 0x31c2, 0x2e12])],
+    ..HOST
+};
+
+impl Descriptor {
+    /// Whether a PCI function is one of its cards. `class` is the base class and the subclass.
+    pub fn is_card(&self, class: u16, vendor: u16, device: u16) -> bool {
+        // Display controllers, processing accelerators, and co-processors such as Hygon's.
+        let computes = matches!(class, 0x0300 | 0x0302 | 0x0380 | 0x1200..=0x12ff | 0x0b40);
+        self.pci_vendors.contains(&vendor)
+            && (computes || self.other_pci_classes.contains(&class))
+            && !self.console_devices.contains(&device)
+    }
+
+    /// Whether the card with these PCI ids is known to reach its CPU's memory over a coherent link.
+    pub fn is_coherent_card(&self, vendor: u16, device: u16) -> bool {
+        self.coherent_cards.iter().any(|(own, devices)| *own == vendor && devices.contains(&device))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_card_is_known_by_its_class_and_its_ids() {
+        let owner = |class, vendor, device| {
+            [HOST, ROCM, MLU, CUDA].iter().find(|it| it.is_card(class, vendor, device)).map(|it| it.name)
+        };
+        assert_eq!([owner(0x0b40, HYGON, 1), owner(0x0300, AMD, 0x515e)], [Some("rocm"), None]);
+        assert_eq!([owner(0x0480, CAMBRICON, 1), owner(0x0480, NVIDIA, 1)], [Some("mlu"), None]);
+        assert_eq!([owner(0x0302, NVIDIA, 0x2330), owner(0x0300, 0x1a03, 0x2000)], [Some("cuda"), None]);
+    }
+}

@@ -1,0 +1,73 @@
+//! A worker process. It takes tasks from its agent on stdin, which is a socket, and holds ranks.
+
+use std::collections::HashMap;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use base::failure::Failure;
+use engine::protocol::frame;
+use engine::rank::{Answer, Budget, Order, RankHandle, Site};
+use machine::pairing::PairMap;
+use serde::{Deserialize, Serialize};
+
+use super::survey;
+use crate::protocol::{RankId, RankSite, Reply, SurveyScope};
+
+pub(super) const MAX_FRAME: u32 = 16 << 20;
+/// The coordinator is the user's own program, and has checked what it asks for.
+const BUDGET: Budget = Budget { ends: usize::MAX, bytes: u64::MAX, threads: u32::MAX };
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Task {
+    Survey(SurveyScope),
+    Open(RankId, Box<RankSite>),
+    Order(RankId, Order),
+    Close(RankId),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum WorkerReport {
+    /// For the coordinator.
+    Reply(Reply),
+    /// The rank has let go of all that it held.
+    Closed(RankId),
+}
+
+pub fn run(pairs: PairMap) -> Result<()> {
+    base::process::restore_name()?;
+    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let (agent, pairs) = (Arc::new(Mutex::new(socket.try_clone()?)), Arc::new(pairs));
+    // Without its agent, this process is about to be killed.
+    let report = move |report| _ = frame::write(&*agent.lock().expect("no holder panics"), &report);
+    let mut ranks: HashMap<RankId, RankHandle> = HashMap::new();
+    while let Ok(task) = frame::read(&socket, MAX_FRAME) {
+        match task {
+            Task::Survey(scope) => {
+                let (survey, memory) = survey::survey(scope, &pairs)?;
+                report(WorkerReport::Reply(Reply::Surveyed(Box::new(survey), memory)));
+            }
+            Task::Open(rank, site) => {
+                let (pairs, report) = (pairs.clone(), report.clone());
+                let answer = move |answer| report(WorkerReport::Reply(Reply::Rank(rank, answer)));
+                let open = move || Site::open(&site.placement, site.options, &pairs);
+                match RankHandle::spawn(open, BUDGET, answer.clone()) {
+                    Ok(handle) => drop(ranks.insert(rank, handle)),
+                    Err(error) => answer(Answer::Lost(Failure::of(&error))),
+                }
+            }
+            Task::Order(rank, order) => {
+                if let Some(handle) = ranks.get(&rank) {
+                    handle.send(order);
+                }
+            }
+            Task::Close(rank) => {
+                if ranks.remove(&rank).is_none_or(|mut handle| handle.close()) {
+                    report(WorkerReport::Closed(rank));
+                }
+            }
+        }
+    }
+    Ok(())
+}

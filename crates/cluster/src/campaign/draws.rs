@@ -1,0 +1,164 @@
+//! Placing flows on NICs that choose their own UDP ports, as Broadcom's do. Many queue pairs are connected first, the
+//! port that each really has is traced, and only those that cross the wanted links are run.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use anyhow::Result;
+use fabric::graph::{Crossing, Graph, LinkKind, Path};
+use fabric::placement::{Aim, Placer};
+use fabric::routes::Route;
+use fabric::sources::tracer::{Source, TraceOrder};
+use judge::evidence::Stage;
+use judge::fleet::Fleet;
+use judge::schedule::{Flow, Round, Width};
+use plan::Test;
+
+use super::{Campaign, Kept, Testbed};
+use crate::discovery::{Asker, probe_pause};
+use crate::journal::Journal;
+use crate::planner::LinkAim;
+use crate::question::{Answer, Question};
+
+/// A round connects about so many queue pairs, so that a few flows get many draws and find even a rare path.
+const DRAWS_OF_A_ROUND: usize = 128;
+const FEWEST_DRAWS: usize = 16;
+const MOST_DRAWS: usize = 64;
+/// A flow that is to have many queue pairs keeps up to so many.
+const MOST_KEPT: usize = 8;
+const TRACING_TIMEOUT: Duration = Duration::from_secs(60);
+
+impl Campaign<'_> {
+    pub(super) fn draw(&mut self, stage: Stage, title: &str, flows: Vec<Flow>, aim: &LinkAim) -> Result<()> {
+        let (fleet, settings, graph) = (self.ledger.fleet, &self.ledger.evidence.settings, self.ledger.wiring.graph);
+        let each = (DRAWS_OF_A_ROUND / flows.len().max(1)).clamp(FEWEST_DRAWS, MOST_DRAWS);
+        let each = each.min((crate::job::MAX_BUFFER_BYTES / 16 / settings.size.max(1)) as usize).max(1);
+        let leaves = Vec::from_iter(self.ledger.nics().map(|nic| self.ledger.wiring.leaf(nic)));
+        let turns = crate::uplinks::in_turns(fleet, flows, settings.traffic.bidir);
+        turns.into_iter().try_for_each(|flows| {
+            let draws =
+                flows.iter().flat_map(|flow| vec![Flow { label: None, width: Width::One, ..*flow }; each]).collect();
+            // A second test would have other queue pairs, and so other paths.
+            let tests = vec![if settings.measures_bandwidth() { Test::Bw } else { Test::Lat }];
+            self.recording(Round { tests, ..Round::new(stage, settings, draws) }, |it, round| {
+                let mut choose = |testbed: &mut dyn Testbed, journal: &mut Journal, ports: &[Option<[u16; 2]>]| {
+                    let routes = trace(Asker { testbed, journal, fleet }, &round.flows, ports, graph, &leaves)?;
+                    Ok(keep(&Placer::new(graph.links.len(), &routes, settings.payload()), aim, stage))
+                };
+                it.testbed.draw(fleet, round, title, it.journal, &mut choose)
+            })
+        })
+    }
+}
+
+/// Each route's label is its place among the draws.
+fn keep(placer: &Placer, aim: &LinkAim, stage: Stage) -> Vec<Kept> {
+    let kept = |(meant, first): (Crossing, &Route)| {
+        let is_alike = |it: &&Route| {
+            (it.from, it.to) == (first.from, first.to)
+                && it.label != first.label
+                && aim.doubts(it, meant) <= aim.doubts(first, meant)
+                && aim.doubts(it, meant).is_some()
+        };
+        // Further queue pairs may take other links beyond the wanted one, which only a flow without company can afford.
+        let further =
+            placer.over(meant).filter(is_alike).filter(|it| it.path.forth == first.path.forth || aim.wanted.len() == 1);
+        let most =
+            if aim.width.is_many() && matches!(stage, Stage::Alone | Stage::SharedLinks) { MOST_KEPT } else { 1 };
+        let routes = Vec::from_iter([first].into_iter().chain(further).take(most));
+        // Its figure is that of the links which all its queue pairs take.
+        let mut path = first.path.clone();
+        path.forth.retain(|crossing| routes.iter().all(|route| route.path.forth.contains(crossing)));
+        path.back.retain(|crossing| routes.iter().all(|route| route.path.back.contains(crossing)));
+        Kept { draws: routes.iter().filter_map(|route| Some(route.label? as usize)).collect(), path }
+    };
+    placer.round(aim).into_iter().map(kept).collect()
+}
+
+/// The routes of the draws whose way there and way back are both known.
+fn trace(
+    mut asker: Asker,
+    draws: &[Flow],
+    ports: &[Option<[u16; 2]>],
+    graph: &Graph,
+    leaves: &[Option<usize>],
+) -> Result<Vec<Route>> {
+    let fleet: &Fleet = asker.fleet;
+    // By NIC, its partner and its own port in each draw.
+    let mut sources: BTreeMap<usize, (usize, Vec<Source>)> = BTreeMap::new();
+    for ((flow, ports), label) in draws.iter().zip(ports).zip(0..) {
+        for ((nic, partner), port) in
+            [(flow.from, flow.to), (flow.to, flow.from)].into_iter().zip(ports.iter().flatten())
+        {
+            sources.entry(nic).or_insert((partner, Vec::new())).1.push(Source { label, port: Some(*port) });
+        }
+    }
+    let link = |nic: usize| fleet.nics[nic].port.as_ref().map(|port| &port.link);
+    let order = |nic: &usize| {
+        Some(TraceOrder {
+            source: link(*nic)?.address?,
+            interface: link(*nic)?.interface.clone(),
+            targets: vec![link(sources[nic].0)?.address?],
+            sources: sources[nic].1.clone(),
+            pause: probe_pause(sources.len()),
+            timeout: TRACING_TIMEOUT,
+        })
+    };
+    let question = |own: &[usize]| Question::Traces(own.iter().filter_map(order).collect());
+    let parts = |answer| if let Answer::Traces(traced) = answer { traced } else { Vec::new() };
+    let traced = asker.ask_about(
+        "tracing the ports that the queue pairs have",
+        &Vec::from_iter(sources.keys().copied()),
+        question,
+        parts,
+    )?;
+    let follower = Follower::new(graph);
+    let mut ways: HashMap<(usize, u32), Vec<Crossing>> = HashMap::new();
+    for (nic, traced) in traced {
+        for (label, hops) in traced.into_iter().flatten().flat_map(|it| it.labels) {
+            let ends = leaves[nic].zip(leaves[sources[&nic].0]);
+            ways.extend(ends.and_then(|ends| follower.way(ends, &hops)).map(|way| ((nic, label), way)));
+        }
+    }
+    let route = |(flow, label): (&Flow, u32)| {
+        let path =
+            Path { forth: ways.remove(&(flow.from, label))?.into(), back: ways.remove(&(flow.to, label))?.into() };
+        Some(Route { from: flow.from, to: flow.to, label: Some(label), path })
+    };
+    Ok(draws.iter().zip(0..).filter_map(route).collect())
+}
+
+/// Follows a trace over the graph that earlier traces have drawn.
+struct Follower<'g> {
+    graph: &'g Graph,
+    /// By the switch that it starts at, and the address that answers at its far end. Silence has none.
+    crossings: HashMap<(usize, Option<std::net::IpAddr>), Vec<Crossing>>,
+}
+
+impl<'g> Follower<'g> {
+    fn new(graph: &'g Graph) -> Self {
+        let mut crossings: HashMap<_, Vec<Crossing>> = HashMap::new();
+        for crossing in (0..graph.links.len()).flat_map(|link| graph.directions(link)) {
+            let far = graph.far(crossing);
+            let address =
+                far.address.or(graph.switches[far.switch].address).filter(|_| graph.kind(crossing) != LinkKind::Silent);
+            crossings.entry((graph.near(crossing).switch, address)).or_default().push(crossing);
+        }
+        Self { graph, crossings }
+    }
+
+    fn way(&self, (mut switch, last): (usize, usize), hops: &[Option<std::net::IpAddr>]) -> Option<Vec<Crossing>> {
+        let mut way = Vec::new();
+        for (place, hop) in hops.iter().enumerate().skip(1) {
+            let known = self.crossings.get(&(switch, *hop))?;
+            if hop.is_none() {
+                let far = if place + 1 == hops.len() { last } else { switch };
+                way.push(*known.iter().find(|it| self.graph.far(**it).switch == far)?);
+                return hops[place..].iter().all(Option::is_none).then_some(way);
+            }
+            way.push(known[0]);
+            switch = self.graph.far(known[0]).switch;
+        }
+        (switch == last && !way.is_empty()).then_some(way)
+    }
+}

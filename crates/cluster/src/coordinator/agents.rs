@@ -1,0 +1,285 @@
+//! Starting the hosts' agents, asking them, and waiting for their replies.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use base::failure::fail;
+use base::interrupt;
+use base::statistics::commonest;
+use base::text::count;
+use base::time::{Timestamp, monotonic};
+use engine::rank;
+use engine::step::Patience;
+use judge::evidence::Kind;
+use plan::units::show_duration;
+
+use super::clocks::Clocks;
+use super::links::{LinkEvent, Links};
+use super::progress::Progress;
+use super::rank_table::RankTable;
+use crate::journal::Journal;
+use crate::launch::Launch;
+use crate::protocol::{self, AgentHello, Order, RankId, Reply, SurveyScope};
+use crate::question::{Answer, Question};
+
+/// Beyond the run's timeout, a rank may need this long to start a GPU runtime or to register memory.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// Inside one NIC, a second without a completion is no accident.
+const CHECK_FLOW_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct Coordinator {
+    pub(super) links: Links,
+    /// The hosts that it starts.
+    pub(super) hosts: Vec<usize>,
+    surveyed: BTreeSet<usize>,
+    pub(super) clocks: Clocks,
+    pub(super) timeout: Duration,
+    pub(super) progress: Progress,
+    pub(super) ranks: RankTable,
+    questions: usize,
+    /// Of the last question.
+    title: String,
+    pub(super) check: Option<CheckTerms>,
+    /// The first survey chooses the kind of memory.
+    pub finds_memory: bool,
+    /// GPUs and NICs that a job is using are left alone.
+    pub spares_jobs: bool,
+}
+
+/// What `check` asks of its coordinator beyond what `accept` does.
+#[derive(Clone, Copy)]
+pub struct CheckTerms {
+    pub began: Instant,
+    /// After this long the run ends, whatever hangs.
+    pub timeout: Duration,
+}
+
+impl Coordinator {
+    pub fn new(launch: Launch, hosts: Vec<usize>) -> Self {
+        Self {
+            timeout: launch.timeout,
+            links: Links::new(launch),
+            hosts,
+            surveyed: BTreeSet::new(),
+            clocks: Clocks::new(),
+            progress: Progress::new(),
+            ranks: RankTable::default(),
+            questions: 0,
+            title: String::new(),
+            check: None,
+            finds_memory: false,
+            spares_jobs: true,
+        }
+    }
+
+    /// For this node alone. It prints nothing.
+    pub fn of_check(terms: CheckTerms) -> Self {
+        Self {
+            timeout: CHECK_FLOW_TIMEOUT,
+            progress: Progress::silent(),
+            check: Some(terms),
+            ..Self::new(Launch::here(terms.timeout), vec![0])
+        }
+    }
+
+    /// A host that is frozen is lost before its ranks are taken to hang. One driver that hangs leaves `check` half its
+    /// time for the rest.
+    pub(super) fn patience(&self) -> Patience {
+        match self.check {
+            Some(terms) => Patience { running: terms.timeout / 2, setting_up: terms.timeout / 2 },
+            None => Patience { running: 2 * self.timeout, setting_up: self.timeout + START_TIMEOUT },
+        }
+    }
+
+    pub fn reaches(&self, host: usize) -> bool {
+        self.surveyed.contains(&host) && self.links.is_open(host)
+    }
+
+    /// What has come, with `None` for a host that was lost meanwhile. That is on record.
+    pub(super) fn replies(&mut self, journal: &mut Journal) -> Result<Vec<(usize, Option<Reply>)>> {
+        if let Some(terms) = self.check.filter(|terms| terms.began.elapsed() > terms.timeout) {
+            let (timeout, stage) = (show_duration(terms.timeout), self.progress.title());
+            fail!(Timeout, "no end after {timeout}, in {stage}; a driver may hang, so see the kernel's log");
+        }
+        let events = self.links.events()?;
+        let now = monotonic();
+        let mut replies = Vec::new();
+        for (host, event) in events {
+            match event {
+                LinkEvent::Reply(Reply::Alive(theirs)) => self.clocks.compare(host, theirs, now),
+                LinkEvent::Reply(reply) => {
+                    if let Reply::Rank(rank, rank::Answer::Lost(_)) = reply {
+                        self.ranks.mark_closed(rank);
+                    }
+                    replies.push((host, Some(reply)));
+                }
+                LinkEvent::Lost(reason) => {
+                    self.progress.warn(format_args!("{}: {reason}", journal.evidence().hosts[host].name));
+                    journal.update_host(host, |record| {
+                        (record.lost, record.time) = (Some(reason), Some(Timestamp::now()))
+                    });
+                    replies.push((host, None));
+                }
+            }
+        }
+        Ok(replies)
+    }
+
+    /// Waits until each of the `awaited` hosts has given a reply that `take` accepts, or is lost.
+    fn gather(
+        &mut self,
+        mut awaited: BTreeSet<usize>,
+        timeout: Option<Duration>,
+        journal: &mut Journal,
+        mut take: impl FnMut(usize, Reply, &mut Journal) -> bool,
+    ) -> Result<()> {
+        let began = Instant::now();
+        awaited.retain(|host| self.links.is_open(*host));
+        self.progress.expect(awaited.len());
+        while !awaited.is_empty() {
+            interrupt::check()?;
+            for (host, reply) in self.replies(journal)? {
+                if awaited.contains(&host) && reply.is_none_or(|reply| take(host, reply, journal)) {
+                    awaited.remove(&host);
+                    self.progress.advance();
+                }
+            }
+            if let Some(timeout) = timeout.filter(|timeout| began.elapsed() > *timeout) {
+                for host in &awaited {
+                    self.links
+                        .lose(*host, &format!("its agent did not finish its work within {} s", timeout.as_secs()));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts the agents of `hosts`, and records their surveys. A host that was lost before may come back this way.
+    pub(super) fn join(&mut self, hosts: &[usize], journal: &mut Journal) -> Result<()> {
+        let hellos = self.greet(hosts, journal)?;
+        self.warn_of_twins(&hellos, journal);
+        self.progress.begin("inventory and doctor");
+        let found = self.survey_hosts(hellos.into_keys().collect(), journal)?;
+        if std::mem::take(&mut self.finds_memory)
+            && let Some(memory) = commonest(found.values().copied().filter(|memory| *memory != Kind::Host))
+        {
+            journal.settle_memory(memory);
+            self.survey_hosts(
+                found.into_iter().filter(|(_, own)| *own != memory).map(|(host, _)| host).collect(),
+                journal,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Gives the kind of memory that each was surveyed for.
+    fn survey_hosts(&mut self, hosts: BTreeSet<usize>, journal: &mut Journal) -> Result<BTreeMap<usize, Kind>> {
+        let (settings, mut found) = (&journal.evidence().settings, BTreeMap::new());
+        let scope = SurveyScope {
+            memory: settings.memory,
+            finds_memory: self.finds_memory,
+            traffic_class: settings.path_options(self.timeout).traffic_class,
+            is_of_a_check: settings.is_a_check,
+            spares_jobs: self.spares_jobs,
+        };
+        hosts.iter().for_each(|host| self.links.send(*host, &Order::Survey(scope)));
+        self.gather(hosts, Some(protocol::SURVEY_TIMEOUT + self.timeout), journal, |host, reply, journal| {
+            let Reply::Surveyed(survey, memory) = reply else { return false };
+            journal.update_host(host, |record| {
+                (record.survey, record.lost, record.time) = (Some(*survey), None, Some(Timestamp::now()));
+            });
+            found.insert(host, memory);
+            true
+        })?;
+        self.surveyed.extend(found.keys());
+        Ok(found)
+    }
+
+    fn greet(&mut self, hosts: &[usize], journal: &mut Journal) -> Result<HashMap<usize, AgentHello>> {
+        self.progress.begin(format_args!("starting {}", count(hosts.len(), "host")));
+        for &host in hosts {
+            self.clocks.forget(host);
+            self.ranks.of_host(host).into_iter().for_each(|rank| self.ranks.mark_closed(rank));
+        }
+        self.links.start(hosts.iter().map(|&host| (host, journal.evidence().hosts[host].name.clone())).collect())?;
+        let mut hellos = HashMap::new();
+        self.gather(hosts.iter().copied().collect(), None, journal, |host, reply, _| {
+            let Reply::Hello(hello) = reply else { return false };
+            hellos.insert(host, hello);
+            true
+        })?;
+        Ok(hellos)
+    }
+
+    /// Where all agents are on one machine, that is what the user meant.
+    fn warn_of_twins(&self, hellos: &HashMap<usize, AgentHello>, journal: &Journal) {
+        let mut machines: HashMap<&str, Vec<&str>> = HashMap::new();
+        for host in self.hosts.iter().filter(|host| hellos.contains_key(host)) {
+            machines.entry(&hellos[host].machine).or_default().push(&journal.evidence().hosts[*host].name);
+        }
+        for twins in machines.values().filter(|twins| twins.len() > 1 && machines.len() > 1) {
+            self.progress
+                .warn(format_args!("{} are one machine; if they share its NICs, name it once", twins.join(" and ")));
+        }
+    }
+
+    /// Returns when these ranks hold nothing. A host that died spoils its partner's flow before its silence is noticed,
+    /// so this also makes sure that the judge knows of it.
+    pub(super) fn close_ranks(&mut self, ranks: impl IntoIterator<Item = RankId>, journal: &mut Journal) -> Result<()> {
+        let mut by_host: HashMap<usize, Vec<RankId>> = HashMap::new();
+        for rank in BTreeSet::from_iter(ranks) {
+            self.ranks.mark_closed(rank);
+            by_host.entry(self.ranks.host(rank)).or_default().push(rank);
+        }
+        let hosts = by_host.keys().copied().collect();
+        by_host.into_iter().for_each(|(host, ranks)| self.links.send(host, &Order::Close(ranks)));
+        self.gather(hosts, Some(START_TIMEOUT + self.timeout), journal, |_, reply, _| matches!(reply, Reply::Closed))
+    }
+
+    pub(super) fn put_questions(
+        &mut self,
+        title: &str,
+        questions: Vec<(usize, Question)>,
+        journal: &mut Journal,
+    ) -> Result<Vec<(usize, Answer)>> {
+        if std::mem::replace(&mut self.title, title.into()) != title {
+            self.progress.begin(title);
+        }
+        self.questions += 1;
+        let longest = questions.iter().map(|(_, question)| question.timeout()).max().unwrap_or_default();
+        let deadline = Instant::now() + longest + self.timeout;
+        let mut awaited: HashMap<usize, String> = HashMap::new();
+        for (host, question) in questions.into_iter().filter(|(host, _)| self.reaches(*host)).collect::<Vec<_>>() {
+            self.links.send(host, &Order::Ask { number: self.questions, question });
+            awaited.insert(host, String::new());
+        }
+        self.progress.expect(awaited.len());
+        let mut answers = Vec::new();
+        while !awaited.is_empty() && Instant::now() < deadline {
+            interrupt::check()?;
+            for (host, reply) in self.replies(journal)? {
+                match (reply, awaited.get_mut(&host)) {
+                    (Some(Reply::Answer { number, part, is_last }), Some(json)) if number == self.questions => {
+                        json.push_str(&part);
+                        if is_last {
+                            match serde_json::from_str(json) {
+                                Ok(answer) => answers.push((host, answer)),
+                                Err(error) => {
+                                    let name = &journal.evidence().hosts[host].name;
+                                    self.progress.warn(format_args!("{name}: its answer cannot be read ({error})"));
+                                }
+                            }
+                            awaited.remove(&host);
+                            self.progress.advance();
+                        }
+                    }
+                    (None, _) => drop(awaited.remove(&host)),
+                    _ => {}
+                }
+            }
+        }
+        answers.sort_by_key(|(host, _)| *host);
+        Ok(answers)
+    }
+}

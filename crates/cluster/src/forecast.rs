@@ -1,0 +1,68 @@
+//! What a run would do and how long it would take, before any host is asked.
+
+use judge::evidence::Stage;
+use judge::schedule::{self, Round};
+use judge::settings::Settings;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// Unless `--nic` says otherwise. Only the cross-rail stage takes longer for more.
+const USUAL_RAILS: usize = 8;
+/// An allowance for logging in, `devices` and `doctor`.
+pub const SURVEY_SECONDS: f64 = 15.0;
+
+/// An allowance for LLDP, traces or infiniband-diags.
+const DISCOVERY_SECONDS: f64 = 35.0;
+/// What a fat tree whose leaves have as many NICs as uplinks usually takes.
+const ROUNDS_ON_LINKS: usize = 12;
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Forecast {
+    pub hosts: Vec<String>,
+    pub launcher: String,
+    pub settings: Settings,
+    /// The GPUs that the hosts have will take the place of the settings' memory.
+    #[serde(default)]
+    pub finds_memory: bool,
+    pub stages: Vec<StageForecast>,
+    /// Without retests, which a healthy cluster does not need.
+    pub expected_seconds: f64,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Step")]
+pub struct StageForecast {
+    pub stage: String,
+    pub rounds: usize,
+    pub seconds: f64,
+}
+
+impl Forecast {
+    pub fn new(hosts: Vec<String>, launcher: String, settings: Settings, finds_memory: bool, discovers: bool) -> Self {
+        let step = |round: Round, rounds: usize| StageForecast {
+            stage: round.stage.to_string(),
+            rounds,
+            seconds: rounds as f64 * round.expected_seconds(),
+        };
+        let usual = |stage, rounds| step(Round::new(stage, &settings, Vec::new()), rounds);
+        let few = 2 * schedule::few_partners(hosts.len()).len();
+        let rails = if settings.nics.is_empty() { USUAL_RAILS } else { settings.nics.len() };
+        let mut stages = vec![
+            StageForecast { stage: "inventory".into(), rounds: 1, seconds: SURVEY_SECONDS },
+            usual(Stage::Loopback, settings.memories().len() + usize::from(finds_memory)),
+            usual(Stage::Pairs, if settings.all_pairs { 2 * schedule::turns(hosts.len()) } else { few }),
+        ];
+        stages.extend(settings.cross_rail.then(|| usual(Stage::CrossRail, 2 * schedule::turns(rails))));
+        if discovers && hosts.len() > 1 {
+            stages.insert(1, StageForecast { stage: "discovery".into(), rounds: 1, seconds: DISCOVERY_SECONDS });
+            stages.push(usual(Stage::Links, ROUNDS_ON_LINKS));
+        }
+        stages.extend(settings.soak_seconds.map(|seconds| step(Round::of_soak(seconds, few.max(1), Vec::new()), few)));
+        if settings.has_incast() && hosts.len() > 2 {
+            stages.push(usual(Stage::Incast, hosts.len().min(schedule::INCAST_GROUP)));
+            stages.extend(discovers.then(|| usual(Stage::SharedLinks, ROUNDS_ON_LINKS)));
+        }
+        let expected_seconds = stages.iter().map(|step| step.seconds).sum();
+        Self { hosts, launcher, settings, finds_memory, stages, expected_seconds }
+    }
+}

@@ -1,0 +1,88 @@
+//! Which routes may serve a round over the links between switches.
+
+use std::collections::{HashMap, HashSet};
+
+use fabric::graph::{Crossing, Payload};
+use fabric::placement::Aim;
+use fabric::routes::Route;
+use judge::evidence::Kind;
+use judge::schedule::{Flow, Width};
+
+/// What is known of one direction of a link.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum State {
+    Clear,
+    Open,
+    Suspect,
+    /// It spoils any flow that it carries.
+    Bad,
+    /// It spoils any flow, even by its acknowledgements.
+    Dead,
+}
+
+#[derive(Clone)]
+pub struct LinkAim {
+    pub wanted: Vec<(Crossing, usize)>,
+    pub width: Width,
+    pub(super) is_dense: bool,
+    pub(super) memory: Kind,
+    pub(super) payload: Payload,
+    /// By crossing.
+    pub(super) states: Vec<State>,
+    /// By NIC: its rail, and how little it is suited, or `None` if it cannot show what a link carries.
+    pub(super) nics: Vec<Option<(usize, usize)>>,
+    pub(super) crosses_rails: bool,
+    /// The ends that have fallen short over a suspect, which another flow should not have.
+    pub(super) tried: HashSet<(Crossing, usize)>,
+    /// The ends and labels of the flows over bundles. Another flow may take another of the cables.
+    pub(super) sampled: HashSet<(usize, usize, Option<u32>)>,
+    /// If any are given, only these senders take part, each towards these leaves.
+    pub only: HashMap<usize, HashSet<usize>>,
+    pub(super) leaves: Vec<Option<usize>>,
+}
+
+impl LinkAim {
+    pub fn flows(&self, routes: &[(Crossing, &Route)]) -> Vec<Flow> {
+        let flow = |it: &Route| Flow { label: it.label, width: self.width, ..Flow::new(it.from, it.to, self.memory) };
+        routes.iter().map(|(_, route)| flow(route)).collect()
+    }
+}
+
+impl Aim for LinkAim {
+    fn wanted(&self) -> &[(Crossing, usize)] {
+        &self.wanted
+    }
+
+    fn doubts(&self, route: &Route, meant: Crossing) -> Option<(usize, usize)> {
+        let ((rail, from), (other_rail, to)) = self.nics[route.from].zip(self.nics[route.to])?;
+        let [sender, receiver] = self.payload.order([route.from, route.to]);
+        let is_allowed = self.only.is_empty() || self.only.get(&sender)?.contains(&self.leaves[receiver]?);
+        let state = |crossing: Crossing| {
+            if crossing.link() == meant.link() { State::Clear } else { self.states[crossing.index()] }
+        };
+        let loaded = || route.path.loaded(self.payload).map(state);
+        if !is_allowed
+            || rail != other_rail && !self.crosses_rails
+            || route.path.round_trip().any(|it| state(it) == State::Dead)
+        {
+            return None;
+        }
+        // A flow settles a suspect only if its other links are clear.
+        let least = if self.states[meant.index()] > State::Open || !self.is_dense && self.wanted[0].1 > 1 {
+            State::Open
+        } else {
+            State::Suspect
+        };
+        let doubts =
+            loaded().filter(|it| *it >= least).map(|it| if it > State::Open { 100 } else { 10 }).sum::<usize>();
+        let is_a_suspect = self.states[meant.index()] > State::Open;
+        let again =
+            [route.from, route.to].iter().filter(|nic| is_a_suspect && self.tried.contains(&(meant, **nic))).count();
+        let again = again + usize::from(self.sampled.contains(&(route.from, route.to, route.label)));
+        loaded().all(|it| it < State::Bad).then_some((doubts + from + to + usize::from(rail != other_rail), again))
+    }
+
+    fn is_dense(&self) -> bool {
+        self.is_dense
+    }
+}

@@ -1,0 +1,120 @@
+//! What the coordinator and an agent say to each other: a line of JSON at a time, behind a mark.
+//!
+//! The two are one release. An agent passes the orders of a step to its ranks, and their answers back.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use engine::protocol::greeting::PROTOCOL;
+use engine::rank;
+use judge::evidence::{Kind, Survey};
+use judge::settings::kind_name;
+use plan::{PathOptions, Placement};
+use serde::{Deserialize, Serialize};
+
+use crate::question::Question;
+use crate::secret::Secret;
+
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
+/// What is not behind this mark is a login banner or the like.
+const MARK: &str = "@rdma-gpu-bench@";
+/// How long a host's survey may take. A GPU runtime can need most of a minute to start.
+pub const SURVEY_TIMEOUT: Duration = Duration::from_secs(240);
+
+/// No two ranks of a run have the same.
+pub type RankId = usize;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Order {
+    Survey(SurveyScope),
+    /// About the fabric. The answer comes in parts that carry the same number.
+    Ask {
+        number: usize,
+        question: Question,
+    },
+    Open(RankId, Box<RankSite>),
+    Rank(RankId, rank::Order),
+    /// It is answered with [`Reply::Closed`], after which these ranks say nothing more.
+    Close(Vec<RankId>),
+    Alive,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reply {
+    Hello(AgentHello),
+    Surveyed(Box<Survey>, #[serde(with = "kind_name")] Kind),
+    /// Together, the parts are the answer's JSON.
+    Answer {
+        number: usize,
+        part: String,
+        is_last: bool,
+    },
+    Rank(RankId, rank::Answer),
+    Closed,
+    /// The last line of an agent that cannot go on.
+    Failed(String),
+    /// With the time of the host's monotonic clock.
+    Alive(Duration),
+}
+
+/// The NIC and the memory of a rank, and the options of all its flows.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RankSite {
+    pub placement: Placement,
+    pub options: PathOptions,
+}
+
+/// What a host's checks are held against.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct SurveyScope {
+    #[serde(with = "kind_name")]
+    pub memory: Kind,
+    /// The host's own accelerators take the place of `memory`, if it has any.
+    pub finds_memory: bool,
+    pub traffic_class: Option<u8>,
+    /// It must be quick.
+    pub is_of_a_check: bool,
+    /// It looks for the GPUs and NICs that a job is using, and leaves them alone.
+    pub spares_jobs: bool,
+}
+
+/// The first line. Every release begins with it, and keeps its first three fields.
+#[derive(Serialize, Deserialize)]
+pub struct AgentHello {
+    pub protocol: u32,
+    pub version: String,
+    pub machine: String,
+    pub control: Option<ControlAddress>,
+}
+
+/// Where an agent waits for the coordinator, when it shares its standard streams with other agents.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct ControlAddress {
+    pub address: SocketAddr,
+    /// The coordinator proves that it holds this, and never sends it.
+    pub key: Secret,
+}
+
+impl AgentHello {
+    /// Why this agent cannot work with this coordinator.
+    pub fn mismatch(&self) -> Option<String> {
+        let Self { protocol, version, .. } = self;
+        (*protocol != PROTOCOL || version != RELEASE).then(|| {
+            format!(
+                "its binary is another release: {version} speaks protocol {protocol}, and this is {RELEASE} with protocol \
+                 {PROTOCOL}; use --copy-binary"
+            )
+        })
+    }
+}
+
+pub fn encode(message: &impl Serialize) -> String {
+    format!("{MARK}{}\n", serde_json::to_string(message).expect("a message has only text for keys"))
+}
+
+/// None for a line that is not the protocol's.
+pub fn decode<T: serde::de::DeserializeOwned>(line: &str) -> Option<serde_json::Result<T>> {
+    line.split_once(MARK).map(|(_, message)| serde_json::from_str(message))
+}

@@ -1,0 +1,64 @@
+//! The flows of a pattern as the engine runs them.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use anyhow::Result;
+use base::failure::fail;
+use judge::schedule::Flow;
+use judge::settings::{Settings, duration};
+use plan::units::show_size;
+use plan::{FlowSpec, Layout, Length, Role, Sweep};
+
+use super::pattern::FlowSet;
+use super::request::Request;
+use crate::job::{self, MAX_BUFFER_BYTES};
+
+/// Each takes a CPU. They are spread evenly over the flows.
+const MOST_PROBES: usize = 8;
+const MAX_QPS_OF_A_NIC: u64 = 16384;
+const DEFAULT_INTERVAL: Duration = Duration::from_millis(100);
+
+/// By flow, the most that it sends: a NIC's rate is shared evenly among its flows.
+pub fn paces(set: &FlowSet, request: &Request) -> Vec<Option<f64>> {
+    let mut sent: HashMap<usize, f64> = HashMap::new();
+    set.flows.iter().for_each(|flow| *sent.entry(flow.from).or_default() += 1.0);
+    set.flows.iter().map(|flow| Some(request.rate_gbps? / sent[&flow.from])).collect()
+}
+
+/// Each flow of `set` as it is posted, which for a read is from the end that gets the payload. Refuses what one NIC
+/// could not hold.
+pub fn posted(set: &FlowSet, request: &Request, settings: &Settings) -> Result<Vec<(Flow, FlowSpec)>> {
+    let length = duration(settings.seconds);
+    let sweep = settings.bandwidth_sweep(Length::Time(length));
+    let probe_every = set.flows.len().div_ceil(MOST_PROBES).max(1);
+    let (mut flows, mut probing, mut held) = (Vec::new(), HashSet::new(), HashMap::<usize, (u64, u64)>::new());
+    for ((place, flow), rate_gbps) in set.flows.iter().enumerate().zip(paces(set, request)) {
+        let flow =
+            if settings.op().needs().returns_payload { Flow { from: flow.to, to: flow.from, ..*flow } } else { *flow };
+        let sweep = Sweep {
+            sizes: Some(vec![set.size(place, settings)]),
+            qps: sweep.qps.or(request.pattern.is_dense().then_some(1)),
+            bidir: false,
+            min_dip: sweep.min_dip.or(Some(DEFAULT_INTERVAL).filter(|interval| *interval < length)),
+            rate_gbps,
+            probe: request.probe.filter(|_| place % probe_every == 0 && probing.insert(flow.from)),
+            ..sweep.clone()
+        };
+        let spec = job::only_spec(settings, &sweep);
+        spec.check()?;
+        for nic in [flow.from, flow.to] {
+            let (qps, bytes) = held.entry(nic).or_default();
+            (*qps, *bytes) = (*qps + u64::from(spec.qps), *bytes + Layout::new(&spec, Role::Server).bytes);
+        }
+        flows.push((flow, spec));
+    }
+    if let Some(qps) = held.values().map(|(qps, _)| *qps).max().filter(|qps| *qps > MAX_QPS_OF_A_NIC) {
+        fail!(Usage, "a NIC would need {qps} queue pairs, and the limit is {MAX_QPS_OF_A_NIC}; lower --qps");
+    }
+    if let Some(bytes) = held.values().map(|(_, bytes)| *bytes).max().filter(|bytes| *bytes > MAX_BUFFER_BYTES) {
+        let (bytes, most) = (show_size(bytes), show_size(MAX_BUFFER_BYTES));
+        fail!(Usage, "a NIC would need {bytes} of buffers, and the limit is {most}; lower --size, --span or --qps");
+    }
+    Ok(flows)
+}

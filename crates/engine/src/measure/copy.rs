@@ -1,0 +1,87 @@
+//! Copies that accelerators make themselves, and the result that they give.
+
+mod matrix;
+mod placement;
+mod timing;
+
+use std::collections::BTreeMap;
+
+use base::failure::Failure;
+use base::time::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::row::Distribution;
+pub use matrix::{CopyPlan, measure};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct CopyResult {
+    /// What the runtime says of itself: its library, and the variables that steer it.
+    pub runtime: BTreeMap<String, String>,
+    pub cards: Vec<Card>,
+    /// Bandwidths: one row for each source, target and size.
+    pub results: Vec<CopyRow>,
+    pub latencies: Vec<CopyLatency>,
+    /// The pairs of cards that have no direct link, and so no rows.
+    pub unlinked: Vec<Way>,
+    /// Why it ended early, or the first wrong byte.
+    pub error: Option<Failure>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Card {
+    /// A kind and an index, as in the rows.
+    pub memory: String,
+    pub name: String,
+    pub pci: Option<String>,
+    pub pool: Option<String>,
+}
+
+/// Each end is `host`, which is pinned memory, or a kind and an index.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Way {
+    pub from: String,
+    pub to: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct CopyRow {
+    #[serde(flatten)]
+    pub way: Way,
+    /// Bytes in one copy.
+    pub size: u64,
+    /// In RFC 3339. Null in the results of release 0.1.0.
+    #[schemars(with = "Option<String>")]
+    pub started: Option<Timestamp>,
+    /// With nothing else running.
+    #[serde(flatten)]
+    pub one_way: Rate,
+    /// This direction alone, while the opposite one runs too. Null within a card.
+    pub both_ways: Option<Rate>,
+    /// The vendor's call, and the SDMA engines where they were chosen.
+    pub method: String,
+    /// Whether the target held the source's bytes after each window.
+    pub verified: bool,
+}
+
+/// The copies that ended inside one window. Each byte counts once, also within a card.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Rate {
+    pub copies: u64,
+    pub seconds: f64,
+    pub gbps: f64,
+}
+
+/// One copy at a time, from the call until the CPU knows that it has arrived.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct CopyLatency {
+    #[serde(flatten)]
+    pub way: Way,
+    pub size: u64,
+    #[schemars(with = "Option<String>")]
+    pub started: Option<Timestamp>,
+    pub samples: u64,
+    pub latency_us: Distribution,
+    pub method: String,
+    pub verified: bool,
+}

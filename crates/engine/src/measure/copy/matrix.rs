@@ -1,0 +1,212 @@
+//! Walks every way between the host and the cards, under a watch for copies that never end.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use backends::{Backend, CopyRequest, Place};
+use base::failure::{Code, Failure, fail};
+use base::interrupt;
+use base::time::Timestamp;
+use plan::Length;
+use plan::units::{show_duration, show_size};
+
+use super::placement::Allowed;
+use super::timing::{Loaded, StepCount, both_ways};
+use super::{Card, CopyLatency, CopyResult, CopyRow, Way};
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(50);
+
+pub struct CopyPlan {
+    pub backend: Arc<dyn Backend>,
+    /// Indices of the backend's devices.
+    pub cards: Vec<usize>,
+    pub sizes: Vec<u64>,
+    pub latency_size: u64,
+    pub length: Length,
+    pub pool: Option<String>,
+    pub engines: Option<u32>,
+    pub timeout: Duration,
+    /// Told of each measurement as its turn comes.
+    pub announce: fn(&str),
+}
+
+struct Matrix {
+    plan: CopyPlan,
+    progress: StepCount,
+    result: Mutex<CopyResult>,
+    /// What is being measured, for the message if it gets stuck.
+    subject: Mutex<String>,
+}
+
+/// Whatever goes wrong, the rows so far are kept beside the error.
+pub fn measure(plan: CopyPlan) -> CopyResult {
+    let matrix =
+        Arc::new(Matrix { plan, progress: StepCount::default(), result: Mutex::default(), subject: Mutex::default() });
+    matrix.describe();
+    // A vendor's wait has no deadline, so a thread that is stuck in one is left behind.
+    let (done, outcome) = mpsc::channel();
+    let worker = matrix.clone();
+    let walker = std::thread::Builder::new().spawn(move || done.send(worker.walk()).is_ok());
+    let outcome = walker
+        .map_err(base::spawn::no_thread)
+        .and_then(|_| matrix.watch(&outcome))
+        .with_context(|| lock(&matrix.subject).clone());
+    let mut result = lock(&matrix.result).clone();
+    if let Err(error) = outcome {
+        result.error = Some(Failure::of(&error));
+    }
+    result
+}
+
+fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Matrix {
+    fn describe(&self) {
+        let CopyPlan { backend, cards, pool, .. } = &self.plan;
+        let card = |index: &usize| {
+            let device = &backend.devices()[*index];
+            let memory = self.name(Place::Device(*index));
+            let pool = pool.as_ref().or(device.pools.first()).cloned();
+            Card { memory, name: device.name.clone(), pci: device.pci.clone(), pool }
+        };
+        let mut result = lock(&self.result);
+        result.runtime = backend.details().into_iter().map(|(name, value)| (name.into(), value)).collect();
+        result.cards = cards.iter().map(card).collect();
+    }
+
+    fn watch(&self, outcome: &mpsc::Receiver<Result<()>>) -> Result<()> {
+        let mut steps = 0;
+        let mut since = Instant::now();
+        loop {
+            match outcome.recv_timeout(WATCH_INTERVAL) {
+                Ok(outcome) => return outcome,
+                Err(RecvTimeoutError::Disconnected) => fail!(Other, "the copying thread crashed; please report this"),
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+            if self.progress.steps() != steps {
+                (steps, since) = (self.progress.steps(), Instant::now());
+            } else if since.elapsed() > self.plan.timeout {
+                interrupt::check()?;
+                let timeout = show_duration(self.plan.timeout);
+                fail!(Timeout, "no progress for {timeout}; see what dmesg says of the card, or raise --timeout");
+            }
+        }
+    }
+
+    fn name(&self, place: Place) -> String {
+        match place {
+            Place::Device(index) => format!("{}:{index}", self.plan.backend.kind()),
+            _ => "host".into(),
+        }
+    }
+
+    fn way(&self, (from, to): (Place, Place)) -> Way {
+        Way { from: self.name(from), to: self.name(to) }
+    }
+
+    fn walk(&self) -> Result<()> {
+        let allowed = Allowed::now()?;
+        for (turn, &card) in self.plan.cards.iter().enumerate() {
+            allowed.approach(&self.plan.backend.devices()[card])?;
+            let own = Place::Device(card);
+            self.pair(&[(Place::Host, own), (own, Place::Host)])?;
+            self.pair(&[(own, own)])?;
+            for &peer in &self.plan.cards[turn + 1..] {
+                self.pair(&self.linked(card, peer))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The directions between two cards that have a link. The others are noted.
+    fn linked(&self, card: usize, peer: usize) -> Vec<(Place, Place)> {
+        let mut ways = Vec::new();
+        for (from, to) in [(card, peer), (peer, card)] {
+            let way = (Place::Device(from), Place::Device(to));
+            if self.plan.backend.devices()[from].links.iter().any(|link| link.to == to) {
+                ways.push(way);
+            } else {
+                lock(&self.result).unlinked.push(self.way(way));
+            }
+        }
+        ways
+    }
+
+    /// One direction, or two opposite ones.
+    fn pair(&self, ways: &[(Place, Place)]) -> Result<()> {
+        ways.iter().try_for_each(|way| self.latency(*way))?;
+        self.plan.sizes.iter().try_for_each(|size| self.bandwidths(ways, *size))
+    }
+
+    fn begin(&self, subject: String) {
+        (self.plan.announce)(&subject);
+        *lock(&self.subject) = subject;
+    }
+
+    fn load(&self, (from, to): (Place, Place), size: u64) -> Result<Loaded<'_>> {
+        self.begin(format!("copying {} from {} to {}", show_size(size), self.name(from), self.name(to)));
+        self.progress.step()?;
+        let mut request = CopyRequest::new(from, to, size);
+        (request.pool, request.engines) = (self.plan.pool.clone(), self.plan.engines);
+        Loaded::new(self.plan.backend.copier(&request)?, &self.progress)
+    }
+
+    /// Whether the target is right. A wrong one does not end the walk: the pattern of bad cells names the culprit.
+    fn verify(&self, loaded: &Loaded) -> Result<bool> {
+        let Some(wrong) = loaded.check()? else { return Ok(true) };
+        let subject = lock(&self.subject).clone();
+        let offset = wrong.offset;
+        let found = wrong.found;
+        let expected = wrong.expected;
+        let advice = "look for ECC errors on the card, and at the IOMMU's mode (iommu=pt)";
+        let message = format!("{subject}: the byte at offset {offset} is {found:#04x}, not {expected:#04x}; {advice}");
+        lock(&self.result).error.get_or_insert(Failure::new(Code::Mismatch, message));
+        Ok(false)
+    }
+
+    fn latency(&self, way: (Place, Place)) -> Result<()> {
+        let size = self.plan.latency_size;
+        let mut loaded = self.load(way, size)?;
+        let started = Some(Timestamp::now());
+        let (samples, latency_us) = loaded.latency(self.plan.length)?;
+        let way = self.way(way);
+        let method = loaded.copier.method();
+        let verified = self.verify(&loaded)?;
+        lock(&self.result).latencies.push(CopyLatency { way, size, started, samples, latency_us, method, verified });
+        Ok(())
+    }
+
+    fn bandwidths(&self, ways: &[(Place, Place)], size: u64) -> Result<()> {
+        let first_row = lock(&self.result).results.len();
+        let mut directions = ways.iter().map(|way| self.one_way(*way, size)).collect::<Result<Vec<_>>>()?;
+        let [there, back] = &mut directions[..] else { return Ok(()) };
+        let Way { from, to } = self.way(ways[0]);
+        self.begin(format!("copying {} both ways between {from} and {to}", show_size(size)));
+        there.poison()?;
+        back.poison()?;
+        let rates = both_ways(there, back, self.plan.length)?;
+        for ((loaded, rate), row) in directions.iter().zip(rates).zip(first_row..) {
+            let verified = self.verify(loaded)?;
+            let row = &mut lock(&self.result).results[row];
+            (row.both_ways, row.verified) = (Some(rate), row.verified && verified);
+        }
+        Ok(())
+    }
+
+    fn one_way(&self, way: (Place, Place), size: u64) -> Result<Loaded<'_>> {
+        let mut loaded = self.load(way, size)?;
+        loaded.warm_up(self.plan.length)?;
+        loaded.poison()?;
+        let started = Some(Timestamp::now());
+        let one_way = loaded.bandwidth(self.plan.length)?;
+        let way = self.way(way);
+        let method = loaded.copier.method();
+        let verified = self.verify(&loaded)?;
+        lock(&self.result).results.push(CopyRow { way, size, started, one_way, both_ways: None, method, verified });
+        Ok(loaded)
+    }
+}

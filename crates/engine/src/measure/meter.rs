@@ -1,0 +1,307 @@
+//! Turns a thread's polls into cells of time.
+//!
+//! A completion has no time of its own, only that of the poll which found it. After a gap in polling, a backlog comes
+//! out of the completion queue faster than it went in, so the count is trusted only once the queue has been drained.
+//! Between two counts that are trusted, messages are spread evenly.
+
+use std::ops::Range;
+
+use super::cells::{Cell, CellWriter};
+use super::task::{Report, Stopwatch};
+
+/// A turn that lasts this many long gaps may have polled at either end, even if the thread kept its CPU.
+const LONGEST_PROMPT_TURN: u64 = 10;
+
+/// What a meter must know of its flow. Times are ticks.
+#[derive(Clone, Default)]
+pub struct Shape {
+    /// The width of a cell.
+    pub grid: u64,
+    /// Queue pairs that share a link complete in bursts of this many messages, so counts are taken that far apart.
+    pub burst: u64,
+    /// A longer time without a completion is a stall, and no message is spread over it. 0 is unknown.
+    pub quiet: u64,
+    /// A stall is written out while it lasts only once it is this long, since a peer that is interrupted falls silent
+    /// too.
+    pub long_silence: u64,
+    pub round_trip: u64,
+    /// Of the requests in flight, this many may be on the wire or unsignalled while the send queues are empty.
+    pub slack: u64,
+    /// A pacer makes up for a gap of up to this length.
+    pub catch_up: u64,
+    /// Other threads post to the same link, so this thread's share during a gap need not have been even.
+    pub shares_link: bool,
+}
+
+/// A count of messages, and the time at which it was reached.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Count {
+    pub time: u64,
+    pub total: u64,
+}
+
+/// How things stood before a gap in polling.
+#[derive(Clone, Copy)]
+struct Backlog {
+    since: u64,
+    total: u64,
+    in_flight: u64,
+    off_cpu: u64,
+    /// Of those in flight, this many may have been posted only after the gap.
+    posted_late: u64,
+}
+
+/// Times are ticks since the threads started.
+pub struct Meter {
+    shape: Shape,
+    cells: Option<CellWriter>,
+    /// The last poll, and the requests in flight after it.
+    polled: Count,
+    in_flight: u64,
+    last_completion: u64,
+    /// The thread's time off its CPU at the last gap.
+    off_cpu: u64,
+    backlog: Option<Backlog>,
+    /// The last count that is trusted, and the last that cells are cut by.
+    trusted: Count,
+    recorded: Count,
+    /// An edge is `u64::MAX` until it is known.
+    window: Range<u64>,
+    /// The total at the opening, once the recorded counts have reached it.
+    opening_total: Option<f64>,
+    /// Where the open cell begins, with the total there, and where it ends.
+    edge: (u64, f64),
+    next_edge: u64,
+    origin: u64,
+    /// The latest time in which the queues ran empty, and what earlier such times add to the open cell.
+    starving: Range<u64>,
+    cell_starved: u64,
+    starved: u64,
+}
+
+fn overlap(a: &Range<u64>, b: Range<u64>) -> u64 {
+    a.end.min(b.end).saturating_sub(a.start.max(b.start))
+}
+
+impl Meter {
+    /// Its window is not yet open.
+    pub fn new(mut shape: Shape, cells: Option<CellWriter>) -> Self {
+        shape.quiet = if shape.quiet == 0 { u64::MAX / 2 } else { shape.quiet };
+        Self {
+            shape,
+            cells,
+            polled: Count::default(),
+            in_flight: 0,
+            last_completion: 0,
+            off_cpu: 0,
+            backlog: None,
+            trusted: Count::default(),
+            recorded: Count::default(),
+            window: u64::MAX..u64::MAX,
+            opening_total: None,
+            edge: (0, 0.0),
+            next_edge: u64::MAX,
+            origin: 0,
+            starving: 0..0,
+            cell_starved: 0,
+            starved: 0,
+        }
+    }
+
+    /// Counts on from `first`. A window that has been open for a while by then has lost that time to the scheduler.
+    pub fn begin(&mut self, first: Count, in_flight: u64, watch: &Stopwatch) {
+        (self.trusted, self.recorded, self.polled) = (first, first, first);
+        (self.in_flight, self.off_cpu) = (in_flight, watch.off_cpu);
+        if first.time.saturating_sub(self.window.start) > watch.long_gap {
+            (self.starving, self.starved) = (0..first.time, overlap(&self.window, 0..first.time));
+        }
+    }
+
+    /// The thread lost its CPU while it first filled the queues, so all that is in flight may have been posted only now.
+    pub fn note_late_fill(&mut self, watch: &Stopwatch) {
+        let in_flight = std::mem::take(&mut self.in_flight);
+        self.look(watch, self.polled.total, in_flight, || true);
+    }
+
+    /// Measures exactly this time.
+    pub fn fix_window(&mut self, window: Range<u64>) {
+        (self.origin, self.next_edge, self.window) = (window.start, window.start, window);
+    }
+
+    /// Opens the window at the last trusted count, or at `time` if nothing has completed since.
+    pub fn open(&mut self, time: u64) {
+        self.record(Count { time: time.max(self.trusted.time), ..self.trusted });
+        self.window.start = self.recorded.time;
+        self.begin_cell(self.recorded.time, self.recorded.total as f64);
+    }
+
+    /// Ends the window at the last trusted count, unless it has ended.
+    pub fn close(&mut self) {
+        self.record(self.trusted);
+        let Count { time, total } = self.recorded;
+        if self.opening_total.is_some() && time < self.window.end {
+            self.window.end = time;
+            if time > self.edge.0 || total as f64 > self.edge.1 {
+                self.cut_cell(time, total as f64);
+            }
+        }
+        (self.next_edge, self.cells) = (u64::MAX, None);
+    }
+
+    /// After the last poll. Whatever it found has completed by now.
+    pub fn finish(&mut self) -> Report {
+        if self.polled.total > self.trusted.total {
+            self.trust(self.trusted.time, Count { time: self.last_completion, ..self.polled });
+        }
+        self.close();
+        Report {
+            window: self.opening_total.map(|_| self.window.clone()),
+            messages: self.opening_total.map_or(0.0, |opening| self.edge.1 - opening),
+            starved: self.starved,
+            ..Report::default()
+        }
+    }
+
+    pub fn opened(&self) -> u64 {
+        self.window.start
+    }
+
+    pub fn trusted(&self) -> Count {
+        self.trusted
+    }
+
+    /// The last trusted count, if it ends a burst. A window that closes there cuts no burst in two.
+    pub fn end_of_burst(&self) -> Option<Count> {
+        Some(self.trusted).filter(|count| *count == self.recorded)
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.backlog.is_some()
+    }
+
+    /// After a poll, and a reading of `watch`: `total` messages have completed, and `in_flight` more are posted.
+    #[inline]
+    pub fn look(&mut self, watch: &Stopwatch, total: u64, in_flight: u64, is_drained: impl FnOnce() -> bool) {
+        let (now, before) = (Count { time: watch.now, total }, self.polled);
+        if now.time - before.time > watch.long_gap || self.backlog.is_some() {
+            self.catch_up(watch, now, in_flight, is_drained());
+        } else if total > before.total {
+            self.trust(before.time, now);
+        } else if before.time - self.trusted.time > self.shape.long_silence {
+            self.record_stall(before.time);
+        }
+        (self.polled, self.in_flight) = (now, in_flight);
+    }
+
+    #[cold]
+    fn catch_up(&mut self, watch: &Stopwatch, now: Count, in_flight: u64, is_drained: bool) {
+        let Self { polled: Count { time: since, total }, off_cpu, .. } = *self;
+        let backlog =
+            *self.backlog.get_or_insert(Backlog { since, total, in_flight: self.in_flight, off_cpu, posted_late: 0 });
+        self.off_cpu = watch.off_cpu;
+        self.last_completion = if now.total > total { now.time } else { self.last_completion };
+        let found = now.total - backlog.total;
+        if !is_drained && found < backlog.in_flight {
+            return;
+        }
+
+        let turn = watch.now - watch.previous;
+        let lost_in_turn = if turn > watch.long_gap { watch.off_cpu_in_gap } else { 0 };
+        let ran_empty = self.note_gap(backlog, now.time, found, watch);
+        let is_prompt = lost_in_turn <= watch.long_gap && turn <= LONGEST_PROMPT_TURN * watch.long_gap;
+        let unrecorded = now.total - self.trusted.total;
+        // A silence that the thread saw before the gap is the link's, so the backlog is not spread over it.
+        let silence =
+            if backlog.total == self.trusted.total { backlog.since.saturating_sub(self.trusted.time) } else { 0 };
+        if silence > if found > 0 { self.shape.quiet } else { self.shape.long_silence } {
+            self.record_stall(backlog.since);
+        }
+        // Where every turn is slow, as over TCP, a count is trusted once a whole send window has completed.
+        if unrecorded > 0 && (is_prompt || found == 0 || unrecorded >= backlog.in_flight) {
+            self.trust(0, Count { time: self.last_completion, ..now });
+        }
+        // The thread may have lost its CPU after this poll, and then the backlog is still to come.
+        let (off_cpu, posted_late) = (watch.off_cpu - lost_in_turn, if ran_empty { 0 } else { now.total - total });
+        let next = Backlog { since: watch.previous, total: now.total, in_flight, off_cpu, posted_late };
+        self.backlog = (!is_prompt).then_some(next);
+    }
+
+    /// Says whether the queues ran empty, which they did if all that was in flight before the gap was `found` complete
+    /// after it. A link that stalls completes nothing, and so is never taken for that.
+    fn note_gap(&mut self, backlog: Backlog, now: u64, found: u64, watch: &Stopwatch) -> bool {
+        let Shape { grid, round_trip, slack, catch_up, shares_link, .. } = self.shape;
+        let gap = now - backlog.since;
+        let ran_empty = found + backlog.posted_late >= backlog.in_flight - slack.min(backlog.in_flight / 2);
+        if !(ran_empty || shares_link && gap > grid / 10) {
+            return false;
+        }
+        let fresh = backlog.since.max(self.starving.end.saturating_sub(round_trip))..now;
+        if ran_empty && gap > catch_up {
+            self.starved += overlap(&self.window, fresh).min(watch.off_cpu - backlog.off_cpu);
+        }
+        self.cell_starved += overlap(&self.starving, self.edge.0..backlog.since);
+        self.starving = backlog.since..now + round_trip;
+        ran_empty
+    }
+
+    /// Nothing completed between the last trusted count and `silent_until`.
+    #[inline]
+    fn trust(&mut self, silent_until: u64, count: Count) {
+        if silent_until.saturating_sub(self.trusted.time) > self.shape.quiet {
+            self.record_stall(silent_until);
+        }
+        self.trusted = count;
+        if count.total - self.recorded.total >= self.shape.burst {
+            self.record(count);
+        }
+    }
+
+    /// The next burst may already be on its way for the last part of the silence.
+    #[cold]
+    pub fn record_stall(&mut self, silent_until: u64) {
+        self.record(self.trusted);
+        self.record(Count { time: silent_until.saturating_sub(self.shape.quiet / 2), ..self.trusted });
+    }
+
+    #[inline]
+    fn record(&mut self, count: Count) {
+        let count = Count { time: count.time.max(self.recorded.time), ..count };
+        if count.time >= self.next_edge {
+            self.cut_cells_until(count);
+        }
+        self.recorded = count;
+    }
+
+    #[cold]
+    fn cut_cells_until(&mut self, count: Count) {
+        let from = self.recorded;
+        let per_tick = (count.total - from.total) as f64 / (count.time - from.time).max(1) as f64;
+        while self.next_edge <= count.time {
+            let total = match self.next_edge {
+                edge if edge == count.time => count.total as f64,
+                edge => from.total as f64 + edge.saturating_sub(from.time) as f64 * per_tick,
+            };
+            self.cut_cell(self.next_edge, total);
+        }
+        self.cells.iter_mut().for_each(CellWriter::hand_over);
+    }
+
+    fn cut_cell(&mut self, end: u64, total: f64) {
+        if let Some(cells) = self.cells.as_mut().filter(|_| self.opening_total.is_some()) {
+            let (start, before) = self.edge;
+            let starved = self.cell_starved + overlap(&self.starving, start..end);
+            let number = (start - self.origin) / self.shape.grid;
+            cells.push(Cell { number, start, end, messages: total - before, starved });
+        }
+        self.begin_cell(end, total);
+    }
+
+    fn begin_cell(&mut self, start: u64, total: f64) {
+        self.opening_total.get_or_insert(total);
+        (self.edge, self.cell_starved) = ((start, total), 0);
+        // With nobody to read cells, the window is one.
+        let on_grid = self.cells.as_ref().map(|_| start + self.shape.grid - (start - self.origin) % self.shape.grid);
+        self.next_edge =
+            if start < self.window.end { on_grid.unwrap_or(u64::MAX).min(self.window.end) } else { u64::MAX };
+    }
+}

@@ -1,0 +1,36 @@
+//! Timed loops, statistics, the payload and its check, and the results that they give.
+
+mod atomics;
+pub mod cells;
+pub mod clock;
+pub mod copy;
+pub mod cpu_poster;
+mod dips;
+pub mod drift;
+pub mod history;
+pub mod latency;
+mod lossy;
+mod meter;
+mod pacer;
+pub mod pattern;
+pub mod payload;
+pub mod poster;
+pub mod queues;
+mod receiver;
+pub mod registration;
+pub mod result;
+pub mod row;
+pub mod samples;
+#[cfg(test)]
+pub mod scripted;
+pub mod send_window;
+mod sender;
+pub mod series;
+pub mod stop;
+pub mod task;
+#[cfg(test)]
+mod tests;
+pub mod threads;
+pub mod throughput;
+mod transfer;
+pub mod verify;

@@ -1,0 +1,153 @@
+//! Folds a flow's cells into its worst and best interval, its dips and the points of `--interval`.
+//!
+//! It keeps no cell, so an interval is as short in a day's soak as in a row of a second.
+
+use std::time::Duration;
+
+use base::time::Timestamp;
+use machine::dip::Dip;
+use plan::FlowSpec;
+use plan::units::gbps;
+
+use super::cells::Cell;
+use super::clock::Clock;
+use super::dips::DipFinder;
+use super::history::Point;
+use super::throughput::Intervals;
+
+/// The width of a cell, unless `--min-dip` is shorter.
+const GRID: Duration = Duration::from_millis(10);
+/// An interval says nothing of the link if the queues were starved for more than one part in this many of it.
+const STARVED_ONE_IN: u64 = 50;
+/// With fewer there is no worst interval.
+const FEWEST_INTERVALS: u64 = 3;
+
+/// What is known of a flow before it ends.
+#[derive(Debug, PartialEq)]
+pub enum Event {
+    Point(Point),
+    Dip(Dip),
+}
+
+pub struct Series {
+    clock: Clock,
+    size: u64,
+    /// The time of day at tick 0.
+    began: Timestamp,
+    /// What an interval must hold for its rate to tell anything.
+    least_ticks: u64,
+    least_messages: f64,
+    /// All cells so far, those of the open interval, and the interval before, which takes in the window's remainder.
+    whole: Option<Cell>,
+    open: Option<Cell>,
+    last: Option<Cell>,
+    count: u64,
+    extremes: Option<Intervals>,
+    /// Only with `--interval`.
+    timeline: Option<Timeline>,
+}
+
+struct Timeline {
+    point_ticks: u64,
+    open: Option<Cell>,
+    dips: DipFinder,
+}
+
+/// The width of a flow's cells, of which its `--interval` is a whole number.
+pub fn cell_width(spec: &FlowSpec) -> Duration {
+    let grid = spec.min_dip.map_or(GRID, |least| least.min(GRID));
+    spec.interval.map_or(grid, |interval| interval / (interval.div_duration_f64(grid) as u32).max(1))
+}
+
+fn extend(sum: &mut Option<Cell>, cell: Cell) -> Cell {
+    *sum.insert(sum.map_or(cell, |sum| sum.join(cell)))
+}
+
+/// A time that is a whole number of cells can come to a few ticks more than they do.
+fn less_rounding(ticks: u64) -> u64 {
+    ticks - ticks / 10_000
+}
+
+impl Series {
+    /// `round_trip` is in seconds.
+    pub fn new(spec: &FlowSpec, round_trip: f64, clock: Clock, began: Timestamp) -> Self {
+        // Queues that cannot fill a long link complete in one burst each round trip.
+        let least = Duration::try_from_secs_f64(2.0 * round_trip).unwrap_or_default();
+        let timeline = |interval| Timeline {
+            point_ticks: less_rounding(clock.ticks(interval)),
+            open: None,
+            dips: DipFinder::default(),
+        };
+        Self {
+            clock,
+            size: spec.size,
+            began,
+            least_ticks: less_rounding(clock.ticks(least.max(spec.min_dip.unwrap_or(GRID)))),
+            // Queue pairs that share a link complete in bursts, which a short interval would take for a dip.
+            least_messages: f64::from((10 * spec.qps).max(20) * spec.batching(spec.depth()).signal_every),
+            whole: None,
+            open: None,
+            last: None,
+            count: 0,
+            extremes: None,
+            timeline: spec.interval.map(timeline),
+        }
+    }
+
+    pub fn add(&mut self, cell: Cell, events: &mut Vec<Event>) {
+        let (whole, open) = (extend(&mut self.whole, cell), extend(&mut self.open, cell));
+        // The mean rate decides, and not the interval's own, or a stall would widen the interval that should show it.
+        let holds_enough = open.ticks() as f64 * whole.messages >= self.least_messages * whole.ticks() as f64;
+        if open.ticks() >= self.least_ticks && holds_enough {
+            self.open = None;
+            if let Some(interval) = self.last.replace(open) {
+                self.judge(interval, events);
+            }
+        }
+        if let Some(timeline) = &mut self.timeline
+            && extend(&mut timeline.open, cell).ticks() >= timeline.point_ticks
+            && let Some(cells) = timeline.open.take()
+        {
+            events.push(Event::Point(self.point(cells)));
+        }
+    }
+
+    /// The intervals cover the whole window, so the worst is never above the mean. Gives how many dips were only
+    /// counted.
+    pub fn finish(mut self, events: &mut Vec<Event>) -> (Option<Intervals>, u64) {
+        if let Some(last) = self.last {
+            self.judge(self.open.map_or(last, |rest| last.join(rest)), events);
+        }
+        let extremes = self.extremes.filter(|_| self.count >= FEWEST_INTERVALS);
+        let Some(mut timeline) = self.timeline.take() else { return (extremes, 0) };
+        let rest = timeline.open.filter(|rest| 2 * rest.ticks() >= timeline.point_ticks);
+        events.extend(rest.map(|rest| Event::Point(self.point(rest))));
+        events.extend(timeline.dips.finish().into_iter().map(Event::Dip));
+        (extremes, timeline.dips.left_out)
+    }
+
+    fn point(&self, cells: Cell) -> Point {
+        let seconds = self.clock.seconds(cells.ticks());
+        Point {
+            time: self.began.after(self.clock.duration(cells.start)),
+            seconds,
+            gbps: gbps(cells.messages * self.size as f64, seconds),
+            held_up: cells.starved * STARVED_ONE_IN > cells.ticks(),
+        }
+    }
+
+    fn judge(&mut self, interval: Cell, events: &mut Vec<Event>) {
+        let point @ Point { seconds, gbps, held_up, .. } = self.point(interval);
+        let own = Intervals {
+            seconds,
+            worst_gbps: gbps,
+            best_gbps: gbps,
+            worst_undisturbed_gbps: (!held_up).then_some(gbps),
+        };
+        self.extremes = Some(self.extremes.map_or(own, |known| known.with(own)));
+        self.count += 1;
+        if let Some(timeline) = &mut self.timeline {
+            timeline.dips.add(point, &mut |dip| events.push(Event::Dip(dip)));
+        }
+    }
+}

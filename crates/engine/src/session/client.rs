@@ -1,0 +1,388 @@
+//! The client's half of a run. Each row is a step, with one flow for each of the client's NICs.
+
+use std::net::TcpStream;
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+use anyhow::Result;
+use base::failure::{Code, Failure, fail, failure};
+use base::interrupt;
+use base::time::Timestamp;
+use machine::pairing::PairMap;
+use plan::{Abilities, FlowSpec, Plan, PlannedRow, Register};
+
+use super::link::Link;
+use super::{merge, reasons};
+use crate::measure::history::{History, NicDip, Point};
+use crate::measure::registration;
+use crate::measure::result::RunResult;
+use crate::measure::row::{Figures, Row};
+use crate::memory::{Registrar, routes};
+use crate::protocol::greeting::{self, Token};
+use crate::protocol::message::Message;
+use crate::rank::{Answer, Order};
+use crate::step::{Flow, FlowOutcome, Live, Patience, Ranks, Step, Window};
+
+/// Is told of a run as it goes.
+pub trait Observer {
+    /// Another run has this port of the server.
+    fn waiting(&mut self, _port: &str) {}
+    /// Both ends are known, and these rows will follow.
+    fn opened(&mut self, _result: &RunResult, _rows: &[PlannedRow]) {}
+    fn starting(&mut self, _row: &PlannedRow) {}
+    /// With `--interval`, while the row runs. `history` has this point or this dip already.
+    fn point(&mut self, _point: &Point, _history: &History) {}
+    fn dip(&mut self, _dip: &NicDip, _history: &History) {}
+    /// The result has a new last row.
+    fn measured(&mut self, _result: &RunResult) {}
+}
+
+impl Observer for () {}
+
+/// The rank of link n has the number 2n, and that of its server 2n + 1.
+struct Client<'a> {
+    plans: &'a [Plan],
+    observer: &'a mut dyn Observer,
+    links: Vec<Link>,
+    /// The answers of this process's ranks.
+    answers: Receiver<(usize, Answer)>,
+    /// By link: its two ends and its ceiling, and no rows.
+    parts: Vec<RunResult>,
+    rows: Vec<Row>,
+    warnings: Vec<String>,
+    /// Of the row that is running.
+    history: History,
+}
+
+/// An error, and the link that it came on.
+type LinkError = (usize, anyhow::Error);
+
+/// Connects to a server, and greets it.
+pub fn connect(host: &str, port: u16, token: Option<&Token>, plan: &Plan) -> Result<TcpStream> {
+    let socket = base::net::dial(host, port, plan.options.timeout)?;
+    greeting::introduce(&socket, token, plan.options.timeout).map(|()| socket)
+}
+
+/// `plans` has one for each NIC, and `connect` gives a connection for it that is past the greeting.
+/// Whatever goes wrong is in the result, after the rows so far.
+/// When either end is interrupted, the row that was being measured is the last of those, marked as cut short.
+pub fn run(
+    plans: &[Plan],
+    pairs: &PairMap,
+    connect: impl Fn(&Plan) -> Result<TcpStream>,
+    observer: &mut dyn Observer,
+) -> RunResult {
+    let mut plans = plans.to_vec();
+    let (mut result, mut unanswered) = attempt(&plans, pairs, &connect, observer, Vec::new());
+    while let Some(link) = unanswered {
+        let [near, far] =
+            [&result.local, &result.remote].map(|end| end.gid_index.map_or("?".into(), |it| it.to_string()));
+        let warning = format!("GID {near} got no answer from the server's GID {far}, so the next pair was tried");
+        plans[link].options.unanswered_gids += 1;
+        let (next, next_unanswered) =
+            attempt(&plans, pairs, &connect, observer, [result.warnings.clone(), vec![warning]].concat());
+        // A server that serves one run has gone by now.
+        if next.error.as_ref().is_some_and(|error| error.code == Code::Connect) {
+            break;
+        }
+        (result, unanswered) = (next, next_unanswered);
+    }
+    result
+}
+
+/// With the result comes the link that never got an answer, if it has other GIDs to try.
+fn attempt(
+    plans: &[Plan],
+    pairs: &PairMap,
+    connect: impl Fn(&Plan) -> Result<TcpStream>,
+    observer: &mut dyn Observer,
+    warnings: Vec<String>,
+) -> (RunResult, Option<usize>) {
+    let (sender, answers) = mpsc::channel();
+    let (links, parts, rows) = Default::default();
+    let mut client = Client { plans, observer, links, answers, parts, rows, warnings, history: History::default() };
+    let outcome = client.open(pairs, connect, &sender).and_then(|rows| client.measure_all(&rows));
+    let unanswered = outcome.as_ref().err().filter(|(link, error)| {
+        matches!(Failure::of(error).code, Code::Completion | Code::NoPath)
+            && client.rows.is_empty()
+            && client.links.get(*link).is_some_and(|link| link.has_other_gids)
+    });
+    let unanswered = unanswered.map(|(link, _)| *link);
+    let error = outcome.err().map(|(link, error)| {
+        let failure = Failure::of(&error);
+        let nic = plans[link].local.nic.as_ref().filter(|_| plans.len() > 1 && failure.code != Code::Interrupted);
+        nic.map_or(failure.clone(), |nic| Failure::new(failure.code, format!("{nic}: {failure}")))
+    });
+    (RunResult { error, ..client.result() }, unanswered)
+}
+
+impl Client<'_> {
+    fn result(&self) -> RunResult {
+        RunResult {
+            results: self.rows.clone(),
+            warnings: self.warnings.clone(),
+            ..merge::ends(&self.parts, self.plans.len())
+        }
+    }
+
+    /// Warnings are only ever added at the end, so that an observer can tell the new ones by their place.
+    fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
+        for warning in warnings {
+            if !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
+        }
+    }
+
+    /// The links open one after another, so that each port of the server is known to be taken before the next is asked
+    /// for. Gives the rows that all of them can run.
+    fn open(
+        &mut self,
+        pairs: &PairMap,
+        connect: impl Fn(&Plan) -> Result<TcpStream>,
+        answers: &mpsc::Sender<(usize, Answer)>,
+    ) -> Result<Vec<PlannedRow>, LinkError> {
+        for (number, plan) in self.plans.iter().enumerate() {
+            let mut part = RunResult::new(plan.options.transport, plan.limits);
+            part.local.host = Some(machine::host_name());
+            part.timeout_seconds = Some(plan.options.timeout.as_secs_f64());
+            let waiting = |port: &str| {
+                let label = |part: &RunResult| Some(format!("{}:{}", part.remote.nic.as_ref()?, part.remote.port?));
+                if self.parts.iter().filter_map(label).any(|ours| ours == port) {
+                    fail!(
+                        NoPath,
+                        "two NICs lead to the server's {port}, which serves one at a time; give each its own with --peer-nic"
+                    );
+                }
+                self.observer.waiting(port);
+                Ok(())
+            };
+            let (answers, this_thread) = (answers.clone(), std::thread::current());
+            let answer = move |answer| _ = answers.send((2 * number, answer)).map(|()| this_thread.unpark());
+            let opened = Link::open(plan, pairs, || connect(plan), waiting, answer, &mut part);
+            self.warn(std::mem::take(&mut part.warnings));
+            self.parts.push(part);
+            let link = opened.map_err(|error| self.give_up((number, error)))?;
+            self.links.push(link);
+        }
+        let rows = self.agree_on_rows().map_err(|error| self.give_up(error))?;
+        let result = self.result();
+        self.observer.opened(&result, &rows);
+        Ok(rows)
+    }
+
+    fn agree_on_rows(&mut self) -> Result<Vec<PlannedRow>, LinkError> {
+        let plan = &self.plans[0];
+        let mut abilities = self.links[0].guarantees.abilities.clone();
+        for (number, link) in self.links.iter().enumerate().skip(1) {
+            abilities = abilities.common(&link.guarantees.abilities).map_err(|error| (number, error))?;
+        }
+        let seed = getrandom::u64().map_err(|error| (0, error.into()))?;
+        let rows = plan.planned_rows(self.links[0].peer_memory, &abilities, seed);
+        for (number, link) in self.links.iter().enumerate() {
+            let check = |row: FlowSpec| row.check().and_then(|()| link.guarantees.check_message(&row));
+            rows.iter().filter_map(PlannedRow::flow).try_for_each(check).map_err(|error| (number, error))?;
+        }
+        self.warn(notes_of_plan(plan, &abilities));
+        Ok(rows)
+    }
+
+    /// Tells every server that the run is over. Gives the cause that the link which failed finds with its server.
+    fn give_up(&mut self, (failed, mut error): LinkError) -> LinkError {
+        if let Some(link) = self.links.get(failed) {
+            error = link.give_up(&error, &mut self.parts[failed]);
+        }
+        let others = interrupt::check().err().unwrap_or(failure!(Other, "the run through another NIC has ended"));
+        for (link, part) in
+            self.links.iter().zip(&mut self.parts).enumerate().filter(|(number, _)| *number != failed).map(|(_, it)| it)
+        {
+            link.give_up(&others, part);
+        }
+        (failed, error)
+    }
+
+    fn measure_all(&mut self, rows: &[PlannedRow]) -> Result<(), LinkError> {
+        rows.iter().filter_map(PlannedRow::flow).try_for_each(|spec| self.measure(spec))?;
+        for number in 0..self.links.len() {
+            self.links[number].finish(&mut self.parts[number]).map_err(|error| self.give_up((number, error)))?;
+        }
+        let registrar = std::mem::take(&mut self.links).into_iter().next().and_then(|link| link.registrar);
+        registrar.map_or(Ok(()), |registrar| self.register(&registrar, rows)).map_err(|error| (0, error))
+    }
+
+    fn measure(&mut self, spec: FlowSpec) -> Result<(), LinkError> {
+        self.observer.starting(&PlannedRow::Flow(spec));
+        let flows = Vec::from_iter((0..self.links.len()).map(|link| Flow { ranks: [2 * link, 2 * link + 1], spec }));
+        let mut step = Step::new(self, &flows);
+        let ran = step.connect().and_then(|()| step.measure(Window::Own)).and_then(|()| step.close());
+        let outcomes = step.outcomes();
+        let error_of = |(link, outcome): (usize, &FlowOutcome)| {
+            let (_, cause) = outcome.cause.as_ref()?;
+            // Which end failed first is for the two to find out in their farewell.
+            let own = outcome.client_failure.as_ref().filter(|_| cause.code != Code::Mismatch);
+            Some((link, anyhow::Error::from(own.unwrap_or(cause).clone())))
+        };
+        let error = ran.err().map(|error| (0, error)).or(outcomes.iter().enumerate().find_map(error_of));
+        for (part, outcome) in self.parts.iter_mut().zip(&outcomes) {
+            part.mtu = outcome.granted.mtu.or(part.mtu);
+            part.local.gid_index = outcome.granted.gid_index.or(part.local.gid_index);
+        }
+
+        let rows: Option<Vec<Row>> =
+            outcomes.into_iter().zip(&self.parts).map(|(it, part)| Some(with_shares(it.row?, part))).collect();
+        let cut_short = match rows {
+            Some(rows) if rows.iter().all(|row| !row.cut_short) => {
+                self.conclude(&spec, rows).map_err(|error| self.give_up(error))?;
+                None
+            }
+            rows => rows,
+        };
+        let Some(error) = error else { return Ok(()) };
+        let error = self.give_up(error);
+        // A series tells when the error came.
+        let was_interrupted = interrupt::raised() || self.links.iter().any(|link| link.channel.peer_was_interrupted());
+        if let Some(rows) = cut_short.filter(|_| was_interrupted || !self.history.series.is_empty()) {
+            self.keep(&rows);
+        }
+        Err(error)
+    }
+
+    /// Finds out why a row is slow, keeps it, and gives each server its part.
+    fn conclude(&mut self, spec: &FlowSpec, mut rows: Vec<Row>) -> Result<(), LinkError> {
+        let mut inspected = Ok(());
+        for (number, row) in rows.iter_mut().enumerate().filter(|(_, row)| reasons::is_slow(row)) {
+            // The row is kept even if the server cannot be asked.
+            match self.links[number].inspect() {
+                Ok(diagnostics) => row.reasons = reasons::explain(row, &self.parts[number], &diagnostics),
+                Err(error) => inspected = inspected.and(Err((number, error))),
+            }
+        }
+        self.warn(rows.iter().flat_map(|row| reasons::caveats(spec, row)));
+        self.keep(&rows);
+        inspected?;
+        // With one NIC the server's copy is the judged one, without the series: no frame holds hours of that.
+        if let [row] = &mut rows[..] {
+            self.judge(row);
+        }
+        let send = |(number, row): (usize, Row)| {
+            self.links[number].channel.send(Message::Measured(Box::new(row))).map_err(|error| (number, error))
+        };
+        rows.into_iter().enumerate().try_for_each(send)
+    }
+
+    fn judge(&self, row: &mut Row) {
+        row.settings.swept = self.plans[0].swept(row.test());
+        row.judge(&self.plans[0].limits);
+    }
+
+    /// Adds the NICs' rows to the result as one.
+    fn keep(&mut self, rows: &[Row]) {
+        let mut row = merge::row(rows, &self.parts);
+        if let Figures::Bw(bandwidth) = &mut row.figures {
+            let further_dips = bandwidth.history.further_dips;
+            bandwidth.history = std::mem::take(&mut self.history);
+            bandwidth.history.further_dips = further_dips;
+        }
+        self.judge(&mut row);
+        self.rows.push(row);
+        let result = self.result();
+        self.observer.measured(&result);
+    }
+
+    /// A row for each size by each route that works.
+    fn register(&mut self, Registrar { domain, allocator, .. }: &Registrar, rows: &[PlannedRow]) -> Result<()> {
+        let (plan, rows) = (&self.plans[0], Vec::from_iter(rows.iter().filter(|row| row.flow().is_none())));
+        for route in
+            routes(allocator.kind(), plan.local.register.unwrap_or(Register::Auto)).iter().filter(|_| !rows.is_empty())
+        {
+            let registrar = match Registrar::new(domain, allocator, &[*route]) {
+                Ok(registrar) => registrar,
+                Err(error) => {
+                    self.warn([format!("no {route} rows: {error:#}")]);
+                    continue;
+                }
+            };
+            for planned in &rows {
+                if let PlannedRow::Register { size, length } = **planned {
+                    self.observer.starting(planned);
+                    let started = Some(Timestamp::now());
+                    let row = registration::measure(&registrar, size, length, plan.options.relaxed_ordering)?;
+                    self.keep(&[Row { started, ..row }]);
+                    interrupt::check()?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn notes_of_plan(plan: &Plan, abilities: &Abilities) -> Vec<String> {
+    plan.substitution(abilities).into_iter().chain(plan.omission()).collect()
+}
+
+fn with_shares(mut row: Row, part: &RunResult) -> Row {
+    if let Figures::Bw(bandwidth) = &mut row.figures {
+        bandwidth.line_rate_share = part.line_rate_gbps().map(|rate| bandwidth.gbps / rate);
+        bandwidth.ceiling_share = part.ceiling.as_ref().map(|ceiling| bandwidth.gbps / ceiling.gbps);
+    }
+    row
+}
+
+impl Ranks for Client<'_> {
+    /// A server that cannot be written to has gone or fallen silent, which `receive` then finds.
+    fn send(&mut self, rank: usize, order: Order) {
+        let link = &self.links[rank / 2];
+        if rank.is_multiple_of(2) { link.rank.send(order) } else { _ = link.channel.send(Message::Order(order)) }
+    }
+
+    fn receive(&mut self) -> Result<Vec<(usize, Answer)>> {
+        let mut answers = self.poll();
+        if answers.iter().all(|(_, answer)| matches!(answer, Answer::Lost(_))) {
+            std::thread::park_timeout(Duration::from_millis(if answers.is_empty() { 50 } else { 1 }));
+            answers.extend(self.poll());
+        }
+        Ok(answers)
+    }
+
+    /// A server that falls silent is noticed by its channel, so this is only for a rank that is stuck.
+    fn patience(&self) -> Patience {
+        let step = self.links[0].channel.step;
+        Patience { running: step, setting_up: step }
+    }
+
+    fn observe(&mut self, live: Live) {
+        match live {
+            Live::Point { sum, flows, .. } if flows == self.links.len() => {
+                self.history.add(sum);
+                self.observer.point(&sum, &self.history);
+            }
+            Live::Point { .. } => {}
+            Live::Dip { flow, dip, peer_counters } => {
+                let dip = NicDip { nic: self.parts[flow].local.nic.clone(), dip, peer_counters };
+                let place = self.history.dips.partition_point(|earlier| earlier.dip.started <= dip.dip.started);
+                self.history.dips.insert(place, dip.clone());
+                self.observer.dip(&dip, &self.history);
+            }
+        }
+    }
+}
+
+impl Client<'_> {
+    /// A server that has gone is reported as lost each time.
+    fn poll(&self) -> Vec<(usize, Answer)> {
+        let mut answers = Vec::from_iter(self.answers.try_iter());
+        for (link, rank) in self.links.iter().zip((1..).step_by(2)) {
+            let answer = match link.channel.try_receive() {
+                Ok(None) => continue,
+                Ok(Some(Message::Answer(answer))) => answer,
+                Ok(Some(_)) => Answer::Lost(Failure::new(
+                    Code::Protocol,
+                    "the server spoke out of turn; run the same release on both ends",
+                )),
+                Err(error) => Answer::Lost(Failure::of(&error)),
+            };
+            answers.push((rank, answer));
+        }
+        answers
+    }
+}

@@ -1,0 +1,15 @@
+//! Trying an end's memory on its NIC before there is a peer.
+
+use anyhow::Result;
+use machine::pairing::PairMap;
+use plan::{PathOptions, Placement, Role};
+use verbs::path;
+
+use crate::endpoint::{Candidates, Endpoint};
+
+/// Registers a buffer with the NIC that a peer like this end would be given.
+pub fn check_registration(placement: &Placement, options: PathOptions, pairs: &PairMap) -> Result<()> {
+    let candidates = Candidates::new(placement, options.clone(), pairs)?;
+    let path = path::choose(&candidates.offer, &candidates.offer, &options)?;
+    Endpoint::new(candidates, Some(&path.server.port), Role::Server, 1, &[])?.open_rdma(path).map(drop)
+}

@@ -1,0 +1,58 @@
+//! Where some hosts are not like the rest.
+
+use std::collections::BTreeMap;
+
+use base::statistics::commonest;
+use base::text::count;
+
+use crate::evidence::Evidence;
+use crate::fleet::Fleet;
+use crate::verdict::Remark;
+
+/// Each host's value of one thing.
+type Values<'a> = Vec<(&'a str, String)>;
+
+pub fn of(fleet: &Fleet, evidence: &Evidence) -> Vec<Remark> {
+    let mut nics = Values::new();
+    let mut facts = BTreeMap::<String, Values>::new();
+    for (host, own) in evidence.hosts.iter().zip(&fleet.by_host) {
+        let Some(survey) = &host.survey else { continue };
+        let ports = || {
+            fleet.nics[own.clone()].iter().filter_map(|nic| Some((&fleet.rails[nic.rail].label, nic.port.as_ref()?)))
+        };
+        nics.push((&host.name, count(ports().count(), "NIC")));
+        let of_ports = ports()
+            .flat_map(|(rail, port)| port.facts.iter().map(move |(name, value)| (format!("{name} on {rail}"), value)));
+        for (name, value) in survey.facts.iter().map(|(name, value)| (name.clone(), value)).chain(of_ports) {
+            facts.entry(name).or_default().push((&host.name, value.clone()));
+        }
+    }
+    let of_facts = facts.iter().flat_map(|(name, values)| exceptions(values, Some(name)));
+    exceptions(&nics, None).into_iter().chain(of_facts).collect()
+}
+
+/// Of a list of words such as `cnp_dscp=48`, those that `other` lacks. Any other value stays whole.
+fn settings_not_in(value: &str, other: &str) -> String {
+    let own = value.split(' ').filter(|word| !word.contains('=') || !other.split(' ').any(|its| its == *word));
+    Some(Vec::from_iter(own).join(" ")).filter(|words| !words.is_empty()).unwrap_or("unset".into())
+}
+
+fn exceptions(values: &Values, of: Option<&str>) -> Vec<Remark> {
+    let Some(usual) = commonest(values.iter().map(|(_, value)| value)) else { return Vec::new() };
+    let mut others: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+    for (host, value) in values.iter().filter(|(_, value)| value != usual) {
+        others.entry(value).or_default().push(host.to_string());
+    }
+    let remark = |(value, hosts): (&str, Vec<String>)| Remark {
+        text: match (of, hosts.len(), values.len()) {
+            (Some(what), some, all) => {
+                let (value, usual) = (settings_not_in(value, usual), settings_not_in(usual, value));
+                format!("{what} is {value} on {some} of {all} hosts, and {usual} on most")
+            }
+            (None, 1, all) => format!("1 of {all} has {value} where most have {usual}"),
+            (None, some, all) => format!("{some} of {all} have {value} where most have {usual}"),
+        },
+        hosts,
+    };
+    others.into_iter().map(remark).collect()
+}

@@ -1,0 +1,38 @@
+//! From evidence to a verdict, as a pure function.
+//!
+//! Each measurement is graded once, into a [`proof::Ledger`]. The [`proof`] says which parts have been shown to meet
+//! what is expected of them, and which are suspects. Each of the `requirements` makes claims from that, one table says
+//! which claim explains which, and the rest are the findings. Whatever is left unproved makes the run incomplete.
+
+mod acceptance;
+mod actions;
+pub mod cabling;
+mod case;
+mod claim;
+mod cluster_evidence;
+mod differences;
+pub mod drift;
+pub mod evidence;
+pub mod fabric_record;
+mod findings;
+pub mod fleet;
+pub mod limits;
+mod merge;
+mod missing_cables;
+mod not_checked;
+mod notes;
+mod phrases;
+pub mod proof;
+mod requirements;
+pub mod resume;
+pub mod schedule;
+pub mod settings;
+pub mod survey;
+pub mod testing;
+#[cfg(test)]
+mod tests;
+pub mod upgrade;
+pub mod verdict;
+pub mod wiring;
+
+pub use findings::judge;

@@ -1,0 +1,517 @@
+//! What each part is held against, and where that comes from. It never comes from the part that is judged.
+
+use std::collections::BTreeMap;
+
+use base::statistics::median;
+use machine::ceiling::{PCIE_PAYLOAD_SHARE, best_of_like, payload_gbps};
+use machine::pairing::Distance;
+
+use super::element::Element;
+use super::graded::{Aspect, Graded, Outcome, Way};
+use super::ledger::Ledger;
+use super::pcie::narrowest_gbps;
+use super::{CLEARLY_BETTER, CLEARLY_LATER, SEVERAL_PLANES};
+use crate::drift::{Figure, matching};
+use crate::evidence::{LinkLayer, Side};
+use crate::fleet::Rail;
+use crate::schedule;
+use crate::verdict::ExpectedFrom;
+
+const LARGEST_MTU: u32 = 4096;
+/// A further tier adds four switches and their cables to a read's round trip, which is a few microseconds. No path of
+/// one site is longer than the shortest by more than this many.
+const LONGEST_DETOUR_US: f64 = 20.0;
+/// AWS does not say how far apart two instances are. Its NCCL plugin allows for 35 to 75 µs, where a short path takes
+/// 10 to 20 one way. So a healthy round trip may be this many longer than the usual one.
+const LONGEST_EFA_DETOUR_US: f64 = 110.0;
+/// SRD retransmits as a matter of course. A flow stands out with this many times the usual share.
+const RESENDS_OVER_THE_USUAL: f64 = 10.0;
+/// A healthy loopback may well miss its port's rate. Half of it is what a link of half the width or speed leaves.
+const LEAST_LOOPBACK_SHARE: f64 = 0.5;
+
+/// A sum of so many flows has half the noise of one.
+const FLOWS_OF_AN_EXACT_LOAD: usize = 4;
+/// Medians of many figures scatter by less than this.
+const SURELY_MORE: f64 = 1.03;
+
+/// In the unit of its aspect's figures.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Bar {
+    pub expected: f64,
+    pub source: Option<ExpectedFrom>,
+    /// A part fails under it.
+    pub limit: f64,
+    /// A part warns under it, and one figure above it is proof enough.
+    pub clear: f64,
+}
+
+/// What a rail's NICs should carry between hosts.
+#[derive(Clone, Copy, Default)]
+pub struct RailExpectation {
+    pub rate: Bar,
+    /// What its healthy NICs carry.
+    pub usual_gbps: Option<f64>,
+    /// Healthy PCIe links carry less than its ports.
+    pub is_held_by_pcie: bool,
+    /// What one queue pair carries at best, and on unknown links between leaves and between pods.
+    pub one_queue_pair: [Option<f64>; 3],
+    /// No path is longer than this without a queue or a fault, whatever limit was ordered.
+    pub longest_us: Option<f64>,
+    latency: Bar,
+    far_latency: Bar,
+}
+
+/// Elements between switches are alike if they are of one tier and serve NICs of one rate. A leaf's uplinks as a whole
+/// have no tier.
+pub type LinkKind = (Option<usize>, u64);
+
+#[derive(Default)]
+pub struct Expectations {
+    pub rails: Vec<RailExpectation>,
+    /// By element of a NIC, for its rate and for its latency.
+    of_nics: [Vec<Bar>; 2],
+    /// What the best like elements carry with one flow, where that is proved to be less than their NICs do.
+    pub thin: BTreeMap<LinkKind, f64>,
+    /// What the best like elements carry with several flows. A switch with fewer uplinks may have faster ones, so this
+    /// is by their number too, and for a leaf's load by that of its flows.
+    pub shared: BTreeMap<(LinkKind, usize, usize), f64>,
+    /// The ends of NICs that are held only to what the thinner links above their switches carry.
+    pub behind_thin_links: Vec<Element>,
+    lossless: f64,
+    /// By rail, for flows between hosts and for loopbacks, the highest rate and inverse of latency that any part needs.
+    highest: Vec<[[f64; 2]; 2]>,
+    /// What like parts have reached, by the name of their kind. A retest holds its parts against the same.
+    pub of_peers: BTreeMap<String, f64>,
+}
+
+impl Bar {
+    fn at(limit: f64, expected: f64, source: ExpectedFrom) -> Self {
+        Self { expected, source: Some(source), limit, clear: limit }
+    }
+
+    /// The bar whose limit is harder to meet, with the higher level to clear.
+    fn or_stricter(self, other: Option<Self>) -> Self {
+        let Some(other) = other else { return self };
+        let is_stricter = other.limit > self.limit || other.limit == 0.0 && other.clear > self.expected;
+        let (limit, clear) = (self.limit.max(other.limit), self.clear.max(other.clear));
+        Self { limit, clear, ..if is_stricter { other } else { self } }
+    }
+}
+
+/// What the best of like parts reach: the median of those that are within noise of the best.
+fn near(best: Option<f64>, figures: &[f64], noise: f64) -> Option<f64> {
+    let around = |level: f64| median(figures.iter().copied().filter(|figure| figure * noise >= level));
+    around(around(best?)?)
+}
+
+fn usual(figures: &[f64]) -> Option<f64> {
+    near(figures.iter().copied().reduce(f64::max), figures, CLEARLY_BETTER)
+}
+
+fn shown_by_ends(ledger: &Ledger, aspect: Aspect, nics: &[usize]) -> Vec<f64> {
+    let ends = nics.iter().flat_map(|nic| Side::BOTH.map(|side| Element::Cable(*nic, side)));
+    ends.map(|end| ledger.shown(aspect, end)).filter(|figure| *figure > 0.0).collect()
+}
+
+/// The usual rate, and the usual figure of each aspect of latency, on all rails of this one's kind.
+fn of_like_cards(ledger: &Ledger, rail: &Rail) -> [Option<f64>; 3] {
+    let alike = ledger.fleet.rails.iter().filter(|other| ledger.fleet.kind_of(other) == ledger.fleet.kind_of(rail));
+    let nics = Vec::from_iter(alike.flat_map(|rail| &rail.nics).copied());
+    let is_known = nics
+        .iter()
+        .any(|nic| ledger.wiring.switch(*nic).is_some() && ledger.of_nic(*nic).any(|(_, it)| it.way == Way::OneSwitch));
+    let [near_figure, far_figure] = [Aspect::Latency, Aspect::FarLatency].map(|aspect| {
+        let figures = shown_by_ends(ledger, aspect, &nics);
+        let best = near(best_of_like(figures.iter().copied()), &figures, CLEARLY_LATER * CLEARLY_LATER);
+        // Where switches are unknown, most paths may be longer than the shortest by a tier or two.
+        let is_a_detour = |most: &f64| best.is_some_and(|best| 1.0 / most <= 1.0 / best + LONGEST_DETOUR_US);
+        median(figures.iter().copied().filter(|_| !is_known)).filter(is_a_detour).or(best)
+    });
+    [usual(&shown_by_ends(ledger, Aspect::Rate, &nics)), near_figure, far_figure]
+}
+
+impl Expectations {
+    pub fn of(ledger: &Ledger) -> Self {
+        let resent = median(ledger.resent_shares.iter().copied()).unwrap_or(0.0);
+        let mut all = Self {
+            of_nics: [(); 2].map(|()| vec![Bar::default(); ledger.numbering.first_link]),
+            lossless: f64::from((1.0 - RESENDS_OVER_THE_USUAL * resent).max(f64::EPSILON) as f32),
+            of_peers: ledger.evidence.expectations.clone(),
+            ..Self::default()
+        };
+        let (fleet, mut kinds) = (ledger.fleet, BTreeMap::new());
+        for (index, rail) in fleet.rails.iter().enumerate() {
+            let of_kind = *kinds.entry(fleet.kind_of(rail)).or_insert_with(|| of_like_cards(ledger, rail));
+            let expectation = all.of_rail(ledger, index, of_kind);
+            all.rails.push(expectation);
+        }
+        for nic in ledger.nics() {
+            let RailExpectation { rate, latency, .. } = all.rails[ledger.rail_of(nic)];
+            Side::BOTH.into_iter().for_each(|side| all.set(ledger, Element::Cable(nic, side), [rate, latency]));
+        }
+        all.expect_of_loopbacks(ledger);
+        all.expect_of_links(ledger);
+        all.expect_behind_thin_links(ledger);
+        all.expect_of_the_baseline(ledger);
+        all.highest = all.rails.iter().map(|rail| [[0.0, rail.far_latency.clear], [0.0; 2]]).collect();
+        for nic in ledger.nics() {
+            for (place, index) in ledger.numbering.of_a_nic(nic).enumerate() {
+                let highest = &mut all.highest[ledger.rail_of(nic)][usize::from(place >= Side::BOTH.len())];
+                *highest = [0, 1].map(|figure| highest[figure].max(all.of_nics[figure][index].clear));
+            }
+        }
+        all
+    }
+
+    /// Nearly all flows are so, and need no closer look.
+    pub(super) fn is_flawless(&self, ledger: &Ledger, flow: &Graded) -> bool {
+        let meets = |nic: usize| {
+            let [gbps, inverse] = self.highest[ledger.rail_of(nic)][usize::from(flow.way == Way::Loopback)];
+            flow.gbps.is_none_or(|own| own >= gbps) && flow.latency_us.is_none_or(|own| own * inverse <= 1.0)
+        };
+        let is_steady = || {
+            [Aspect::Lossless, Aspect::Unstalled].iter().all(|it| flow.figure(*it).is_none_or(|figure| figure >= 1.0))
+        };
+        flow.outcome == Outcome::Measured
+            && (flow.stage.is_summed() || flow.ends().into_iter().all(meets) && is_steady())
+    }
+
+    /// It is later than any healthy path is long.
+    pub(super) fn is_late(&self, ledger: &Ledger, flow: &Graded) -> bool {
+        flow.latency_us.zip(self.rails[ledger.rail_of(flow.flow.from)].longest_us).is_some_and(|(own, most)| own > most)
+    }
+
+    fn set(&mut self, ledger: &Ledger, element: Element, bars: [Bar; 2]) {
+        self.of_nics.iter_mut().zip(bars).for_each(|(own, bar)| own[ledger.numbering.of(element)] = bar);
+    }
+
+    /// What like parts reach now, or reached in the run that this one carries on if that is clearly more.
+    fn peers(&mut self, kind: String, now: Option<f64>) -> Option<f64> {
+        let earlier = self.of_peers.get(&kind).copied();
+        let figure = earlier.filter(|then| now.is_none_or(|now| *then > now * SURELY_MORE)).or(now)?;
+        self.of_peers.insert(kind, figure);
+        Some(figure)
+    }
+
+    fn rate_bar(ledger: &Ledger, expected: f64, source: ExpectedFrom, usual: f64) -> Bar {
+        let bar = Bar::at(ledger.limits.least_of(expected), expected, source);
+        Bar { clear: bar.limit.max(usual * ledger.limits.warn_percent / 100.0), ..bar }
+    }
+
+    fn of_rail(&mut self, ledger: &Ledger, index: usize, of_kind: [Option<f64>; 3]) -> RailExpectation {
+        let (limits, rail) = (ledger.limits, &ledger.fleet.rails[index]);
+        let own = shown_by_ends(ledger, Aspect::Rate, &rail.nics);
+        let usual_gbps = self.peers(format!("Gb/s on {}", rail.label), usual(&own));
+        let (stated, is_held_by_pcie) = stated_gbps(ledger, index, usual_gbps.unwrap_or(0.0));
+        // A port of several planes states the rate of one, and small messages fill no port.
+        let peers = of_kind[0].into_iter().chain(usual_gbps);
+        let peers = peers.reduce(f64::max).filter(|peers| {
+            !ledger.evidence.settings.fills_a_port() || rail.rate_gbps.is_none_or(|port| *peers > port * SEVERAL_PLANES)
+        });
+        let sources =
+            [(limits.expect_gbps, ExpectedFrom::Ordered), (peers, ExpectedFrom::Peers), (stated, ExpectedFrom::Stated)];
+        let rate = sources
+            .into_iter()
+            .find_map(|(expected, source)| Some(Self::rate_bar(ledger, expected?, source, usual_gbps.unwrap_or(0.0))));
+
+        let [near_us, far_us] = [Aspect::Latency, Aspect::FarLatency].map(|aspect| {
+            let usual = of_kind[aspect as usize - 1];
+            self.peers(format!("{aspect:?} on {}", rail.label), usual).map(f64::recip)
+        });
+        let on_efa = if rail.link_layer == Some(LinkLayer::Efa) { LONGEST_EFA_DETOUR_US } else { 0.0 };
+        let latency_bar = |usual_us: Option<f64>, detour_us: f64| {
+            let of_peers = |usual: f64| {
+                Bar::at(1.0 / (usual * limits.latency_factor + detour_us), 1.0 / usual, ExpectedFrom::Peers)
+            };
+            let ordered = limits.max_latency_us.map(|most| Bar::at(1.0 / most, 1.0 / most, ExpectedFrom::Ordered));
+            usual_us.map(of_peers).unwrap_or_default().or_stricter(ordered)
+        };
+        RailExpectation {
+            rate: rate.unwrap_or_default(),
+            usual_gbps,
+            is_held_by_pcie,
+            one_queue_pair: [0, 1, 2].map(|reach| {
+                let kind = format!("Gb/s of one queue pair over {reach} tiers on {}", rail.label);
+                self.peers(kind, usual(&ledger.of_one_queue_pair[index][reach]))
+            }),
+            longest_us: near_us.or(far_us).map(|usual| usual * limits.latency_factor + on_efa + LONGEST_DETOUR_US),
+            latency: latency_bar(near_us, on_efa),
+            far_latency: latency_bar(near_us.or(far_us), on_efa + LONGEST_DETOUR_US),
+        }
+    }
+
+    /// A loopback may be far from its port's rate, on either side. It is held against the best like ones, as far as
+    /// that is needed to fill the port.
+    fn expect_of_loopbacks(&mut self, ledger: &Ledger) {
+        let (fleet, limits, settings) = (ledger.fleet, ledger.limits, &ledger.evidence.settings);
+        let mut kinds: BTreeMap<_, Vec<(Element, schedule::Flow)>> = BTreeMap::new();
+        let mut of_rails: BTreeMap<_, Vec<(Element, schedule::Flow)>> = BTreeMap::new();
+        for &(flow, distance, narrowest) in &ledger.loopbacks {
+            of_rails.entry((ledger.rail_of(flow.from), distance, narrowest)).or_default().push((flow.element(), flow));
+        }
+        for ((rail, distance, narrowest), members) in of_rails {
+            let rail = &fleet.rails[rail];
+            kinds
+                .entry((fleet.kind_of(rail), Some(&rail.label).filter(|_| narrowest.is_none()), distance, narrowest))
+                .or_default()
+                .extend(members);
+        }
+        for (kind, members) in kinds {
+            let shown = |aspect| {
+                Vec::from_iter(members.iter().map(|(it, _)| ledger.shown(aspect, *it)).filter(|figure| *figure > 0.0))
+            };
+            let rate = self.peers(format!("Gb/s in loopback of {kind:?}"), usual(&shown(Aspect::Rate)));
+            let latency = self.peers(format!("Latency in loopback of {kind:?}"), median(shown(Aspect::Latency)));
+            let latency = latency.map(|usual| Bar::at(usual / limits.latency_factor, usual, ExpectedFrom::Peers));
+            for (element, flow) in members {
+                let RailExpectation { rate: wire, usual_gbps, .. } = self.rails[ledger.rail_of(flow.from)];
+                let of_peers = rate.map(|best| {
+                    let needed = if wire.source.is_some() { best.min(wire.expected) } else { best };
+                    Self::rate_bar(ledger, needed, ExpectedFrom::Peers, best.min(usual_gbps.unwrap_or(0.0)).max(needed))
+                });
+                let of_the_port = settings.is_a_check.then(|| against_the_port(ledger, &flow, wire)).flatten();
+                let rate = of_peers.unwrap_or_default().or_stricter(of_the_port);
+                self.set(ledger, element, [rate, latency.unwrap_or_default()]);
+            }
+        }
+    }
+
+    pub fn kind_of_link(ledger: &Ledger, element: Element) -> Option<LinkKind> {
+        let tier = match element {
+            Element::Link(crossing) => Some(ledger.wiring.tier_of(crossing.link())),
+            Element::Uplinks(..) => None,
+            _ => return None,
+        };
+        Some((tier, ledger.fleet.rails[ledger.offered(element)?].rate_gbps.unwrap_or(0.0) as u64))
+    }
+
+    fn expect_of_links(&mut self, ledger: &Ledger) {
+        let graph = ledger.wiring.graph;
+        let uplinks = (0..graph.switches.len()).flat_map(|leaf| Side::BOTH.map(|side| Element::Uplinks(leaf, side)));
+        let (mut single, mut shared) = (BTreeMap::<_, Vec<f64>>::new(), BTreeMap::<_, Vec<f64>>::new());
+        for element in graph.crossings().map(Element::Link).chain(uplinks) {
+            let Some(kind) = Self::kind_of_link(ledger, element) else { continue };
+            let shown = |aspect| Some(ledger.shown(aspect, element)).filter(|figure| *figure > 0.0);
+            single.entry(kind).or_default().extend(shown(Aspect::Rate));
+            if let Some(figure) = shown(Aspect::Shared).or(shown(Aspect::Load)) {
+                shared
+                    .entry((kind, links_beside(ledger, element), ledger.heaviest_load(element)))
+                    .or_default()
+                    .push(figure);
+            }
+        }
+        for (kind, figures) in single {
+            let Some(gbps) = self.peers(format!("Gb/s of links {kind:?}"), usual(&figures)) else { continue };
+            // Only NICs that have carried more elsewhere show that the links are what holds them back, and only
+            // with no queue of others' packets in their way.
+            let is_held = |flow: &&Graded| {
+                let end = |side| ledger.shown(Aspect::Rate, Element::Cable(flow.end(side), side));
+                let is_faster = |side| end(side) > gbps * CLEARLY_BETTER;
+                flow.leaves_its_leaf()
+                    && !flow.is_earlier
+                    && flow.disturbed.is_none()
+                    && !self.is_late(ledger, flow)
+                    && (flow.flow.width.is_usual() || !flow.flow.width.is_many() && flow.way == Way::Placed)
+                    && flow.gbps.is_some_and(|own| own * CLEARLY_BETTER >= gbps)
+                    && Side::BOTH.into_iter().all(is_faster)
+                    && ledger.elements(flow, Aspect::Rate).any(|it| Self::kind_of_link(ledger, it) == Some(kind))
+            };
+            let is_its_rail = |rail: &usize| ledger.fleet.rails[*rail].rate_gbps.unwrap_or(0.0) as u64 == kind.1;
+            let is_short = (0..self.rails.len()).filter(is_its_rail).all(|rail| gbps < self.rails[rail].rate.limit);
+            let now = (is_short && ledger.flows.iter().any(|flow| is_held(&flow))).then_some(gbps);
+            if self.peers(format!("Gb/s of thin links {kind:?}"), now).is_some() && is_short {
+                self.thin.insert(kind, gbps);
+            }
+        }
+        for (kind, figures) in shared {
+            let figure = self.peers(format!("Gb/s of shared links {kind:?}"), usual(&figures));
+            self.shared.extend(figure.map(|figure| (kind, figure)));
+        }
+    }
+
+    /// A NIC with no partner on its switch can show no more than its paths carry. They are thinner than its port if its
+    /// switches state so, if other NICs show it, or if that was ordered.
+    fn expect_behind_thin_links(&mut self, ledger: &Ledger) {
+        let thinnest = self.thin.values().copied().reduce(f64::min);
+        for (nic, side) in ledger.nics().flat_map(|nic| Side::BOTH.map(|side| (nic, side))) {
+            let (end, rail) = (Element::Cable(nic, side), ledger.rail_of(nic));
+            let own = self.rails[rail].rate;
+            if ledger.shown(Aspect::Rate, end) >= own.limit
+                || ledger.of_end(nic, side).any(|(_, it)| it.way == Way::OneSwitch)
+            {
+                continue;
+            }
+            let filled = |(_, flow): (usize, &Graded)| {
+                let stated = ledger.loaded(flow).iter().filter_map(|it| ledger.wiring.graph.links[it.link()].gbps);
+                let stated = stated.reduce(f64::min).zip(ledger.fleet.rails[rail].rate_gbps);
+                let ordered = ledger.limits.oversubscription.map(|ratio| own.expected / ratio);
+                let most = stated.map(|(link, port)| own.expected * link / port).or(thinnest).or(ordered)?;
+                let is_thin = flow.leaves_its_leaf() && most * CLEARLY_BETTER < own.expected;
+                (is_thin && flow.gbps? >= ledger.limits.least_of(most)).then_some(most)
+            };
+            if let Some(most) = ledger.of_end(nic, side).filter_map(filled).reduce(f64::min) {
+                self.of_nics[0][ledger.numbering.of(end)] =
+                    Bar::at(ledger.limits.least_of(most), most, ExpectedFrom::Peers);
+                self.behind_thin_links.push(end);
+            }
+        }
+    }
+
+    /// Noise in the baseline must not raise a NIC's limit, so that is no higher than its rail's median was.
+    fn expect_of_the_baseline(&mut self, ledger: &Ledger) {
+        let Some(baseline) = &ledger.evidence.baseline else { return };
+        let (matches, least) = (matching::of(&ledger.evidence.hosts, baseline), 1.0 - ledger.limits.max_drop() / 100.0);
+        let figures = Figure::ALL.into_iter().filter(|it| baseline.is_comparable(&ledger.evidence.settings, *it));
+        let figures = Vec::from_iter(figures);
+        for (nic, own) in ledger.fleet.nics.iter().enumerate() {
+            let mut pairs = matches[own.host].iter().flat_map(|host| &host.nics);
+            let Some((then, _)) = pairs.find(|(_, now)| now.is_some_and(|port| port.nic == own.id.nic)) else {
+                continue;
+            };
+            for (figure, value) in figures.iter().filter_map(|it| Some((*it, it.of(&then.verdict)?))) {
+                let usual = baseline.rails.get(&then.verdict.rail).and_then(|it| it.get(&figure)).unwrap_or(&value);
+                let bar = match figure {
+                    Figure::Latency => {
+                        Bar::at(least.min(1.0 / CLEARLY_LATER) / value.max(*usual), 1.0 / value, ExpectedFrom::Baseline)
+                    }
+                    _ => Bar::at(least * value.min(*usual), value, ExpectedFrom::Baseline),
+                };
+                let elements = match figure {
+                    Figure::HostLoopback => vec![Element::Slot(nic)],
+                    Figure::GpuLoopback => (0..own.gpus().len().max(1)).map(|gpu| Element::GpuPath(nic, gpu)).collect(),
+                    Figure::Send => vec![Element::Cable(nic, Side::From)],
+                    Figure::Receive => vec![Element::Cable(nic, Side::To)],
+                    Figure::Latency => Side::BOTH.map(|side| Element::Cable(nic, side)).into(),
+                };
+                for element in elements {
+                    let own = &mut self.of_nics[usize::from(figure == Figure::Latency)][ledger.numbering.of(element)];
+                    // A part that misses its usual limit too has more than drifted.
+                    let aspect = if figure == Figure::Latency { Aspect::Latency } else { Aspect::Rate };
+                    if !(f64::EPSILON..own.limit).contains(&ledger.shown(aspect, element)) {
+                        *own = own.or_stricter(Some(bar));
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn bar(&self, ledger: &Ledger, aspect: Aspect, element: Element) -> Bar {
+        let rail = element.nic().map(|nic| ledger.rail_of(nic)).or_else(|| ledger.offered(element));
+        let rail = rail.map(|rail| self.rails[rail]).unwrap_or_default();
+        let of_a_nic = |figure: usize| self.of_nics[figure].get(ledger.numbering.of(element)).copied();
+        match aspect {
+            Aspect::Works | Aspect::Unstalled => Bar { expected: 1.0, source: None, limit: 1.0, clear: 1.0 },
+            Aspect::Lossless => Bar { expected: 1.0, source: None, limit: self.lossless, clear: self.lossless },
+            Aspect::Rate => of_a_nic(0).unwrap_or_else(|| self.of_a_link(ledger, element, rail)),
+            Aspect::Latency => of_a_nic(1).unwrap_or(rail.latency),
+            Aspect::FarLatency => rail.far_latency,
+            Aspect::Shared | Aspect::Load => self.of_a_sum(ledger, element),
+        }
+    }
+
+    fn of_a_link(&self, ledger: &Ledger, element: Element, rail: RailExpectation) -> Bar {
+        // Which of a group's links a flow took is not known, and some of them may be of a thinner tier.
+        let is_a_group = element.is_group(ledger.wiring.graph);
+        let is_its = |kind: &LinkKind| {
+            Self::kind_of_link(ledger, element).is_some_and(|own| own == *kind || is_a_group && own.1 == kind.1)
+        };
+        let thin =
+            self.thin.iter().filter(|(kind, _)| is_its(kind)).map(|(_, gbps)| gbps).min_by(|a, b| a.total_cmp(b));
+        let ordered = ledger.limits.oversubscription.filter(|ratio| *ratio > 1.0).map(|it| rail.rate.expected / it);
+        let bar = |gbps: f64, source| Self::rate_bar(ledger, gbps, source, gbps);
+        match (thin, ordered) {
+            (_, Some(gbps)) if is_a_group => {
+                let gbps = thin.map_or(gbps, |thin| thin.min(gbps));
+                Bar::at(ledger.limits.least_of(gbps), gbps, ExpectedFrom::Ordered)
+            }
+            (Some(gbps), _) => bar(*gbps, ExpectedFrom::Peers),
+            _ => Bar { source: rail.rate.source.map(|_| ExpectedFrom::Peers), ..rail.rate },
+        }
+    }
+
+    /// Flows that share a part never add up to less than one of them gets alone. Nor do they add up to less than they
+    /// do on like links, which may be faster than a NIC.
+    fn of_a_sum(&self, ledger: &Ledger, element: Element) -> Bar {
+        let (limits, alone, flows) =
+            (ledger.limits, ledger.shown(Aspect::Rate, element), ledger.heaviest_load(element));
+        let rail = element.nic().map(|nic| ledger.rail_of(nic)).or_else(|| ledger.offered(element));
+        let alone = rail.and_then(|rail| self.rails[rail].usual_gbps).map_or(alone, |usual| usual.min(alone));
+        // No flow gets less for having fewer others beside it.
+        let alike = Self::kind_of_link(ledger, element).into_iter().flat_map(|kind| {
+            let beside = links_beside(ledger, element);
+            self.shared.range((kind, beside, flows)..=(kind, beside, usize::MAX))
+        });
+        let peers = alike.map(|(_, gbps)| *gbps).fold(0.0, f64::max);
+        let bar = |expected: f64, source| Bar::at(limits.least_of(expected), expected, source);
+        match element {
+            Element::Uplinks(leaf, _) => {
+                let exits = ledger.wiring.tiers.exits(leaf);
+                let is_stated = exits.iter().all(|exit| ledger.wiring.graph.links[exit.link()].gbps.is_some());
+                let nic = ledger.offered(element).and_then(|rail| self.rails[rail].usual_gbps).filter(|_| is_stated);
+                let stated = nic
+                    .zip(ledger.wiring.capacity_in_nics(leaf))
+                    .map(|(nic, nics)| nic * (nics / flows as f64).min(1.0));
+                // One bad link of several costs a leaf's sum little, so the stricter limit holds.
+                let fills = rail.is_none_or(|rail| {
+                    self.rails[rail].one_queue_pair[0].is_none_or(|one| one >= self.rails[rail].rate.clear)
+                });
+                let is_exact = flows >= FLOWS_OF_AN_EXACT_LOAD && fills;
+                let peers = rail.and_then(|rail| self.rails[rail].usual_gbps).map_or(peers, |usual| usual.min(peers));
+                let percent = limits.fail_percent.max(if is_exact { limits.warn_percent } else { 0.0 });
+                Bar::at(peers * percent / 100.0, peers, ExpectedFrom::Peers)
+                    .or_stricter(stated.map(|it| bar(it, ExpectedFrom::Stated)))
+            }
+            Element::Cable(nic, side) => {
+                // If a sender's own path is thin, it is as slow by itself afterwards.
+                let own = || ledger.of_end(nic, side).map(|(_, flow)| flow);
+                let first = own().filter(|it| it.stage.is_incast()).map(|it| it.round).min();
+                let singles = own().filter(|it| Some(it.round) > first && it.is_alone() && it.disturbed.is_none());
+                let is_single = |it: &&Graded| own().filter(|other| other.round == it.round).count() == 1;
+                let single = singles.filter(|it| it.way != Way::OneSwitch).filter(is_single).filter_map(|it| it.gbps);
+                let is_far = own().any(|it| it.stage.is_incast() && it.way != Way::OneSwitch);
+                let thin = self.thin.values().copied().filter(|_| is_far);
+                bar(single.chain(thin).fold(alone, f64::min), ExpectedFrom::Peers)
+            }
+            _ => bar(if peers > alone * SEVERAL_PLANES { peers } else { alone }, ExpectedFrom::Peers),
+        }
+    }
+}
+
+/// How many uplinks its lower switch has.
+fn links_beside(ledger: &Ledger, element: Element) -> usize {
+    let (graph, tiers) = (ledger.wiring.graph, &ledger.wiring.tiers);
+    match element {
+        Element::Link(crossing) => tiers.exits(graph.near(tiers.upwards(graph, crossing.link())).switch).len(),
+        Element::Uplinks(leaf, _) => tiers.exits(leaf).len(),
+        _ => 0,
+    }
+}
+
+/// The ports' payload, or less where healthy PCIe links allow less, and whether they do.
+fn stated_gbps(ledger: &Ledger, index: usize, measured_gbps: f64) -> (Option<f64>, bool) {
+    let (rail, settings) = (&ledger.fleet.rails[index], &ledger.evidence.settings);
+    let mtu = settings.traffic.mtu.or(rail.mtu).unwrap_or(LARGEST_MTU);
+    let port = rail.rate_gbps.map(|rate| payload_gbps(rate, rail.link_layer.unwrap_or(LinkLayer::Unknown), mtu));
+    // A measurement outranks what a link says of itself.
+    let pcie = ledger.pcie_gbps[index].filter(|gbps| *gbps >= measured_gbps).map(|gbps| gbps * PCIE_PAYLOAD_SHARE);
+    let pcie = pcie.filter(|pcie| port.is_some_and(|port| *pcie < port));
+    (pcie.or(port), pcie.is_some())
+}
+
+/// What `check` holds a loopback against, whatever the node's other NICs reach. Nothing is known of a software NIC or
+/// of a GPU beyond a CPU, and a GPU that the PCI tree does not place may be such a one.
+fn against_the_port(ledger: &Ledger, flow: &schedule::Flow, wire: Bar) -> Option<Bar> {
+    let (source, limits) = (wire.source?, ledger.limits);
+    if source == ExpectedFrom::Ordered && flow.memory == ledger.memory() {
+        return Some(Bar::at(wire.limit, wire.expected, source));
+    }
+    let expected = wire.expected.min(narrowest_gbps(ledger.fleet, flow) * PCIE_PAYLOAD_SHARE);
+    let bar = Bar::at(limits.least_of(expected) * LEAST_LOOPBACK_SHARE, expected, source);
+    let is_software = ledger.evidence.hosts[ledger.host_of(flow.from)].emulated.is_some();
+    match flow.gpu_at(ledger.fleet, flow.from).map_or(Distance::Switch, |gpu| gpu.distance) {
+        _ if is_software || !ledger.evidence.settings.fills_a_port() => None,
+        Distance::Switch => Some(bar),
+        Distance::Unknown => Some(Bar { limit: 0.0, ..bar }),
+        _ => None,
+    }
+}

@@ -1,0 +1,55 @@
+//! Which parts are proved good, and which are suspects. The judge and the planner both ask this.
+//!
+//! A measurement that meets its limit proves every part that it went through. One that misses it is laid at those of
+//! its parts that have never done clearly better. A part fails once valid, repeated measurements leave no other
+//! candidate. Where they leave several, the suspect is all of them together.
+
+mod element;
+mod expectations;
+mod graded;
+mod ledger;
+mod margins;
+mod misses;
+mod pcie;
+mod queries;
+mod suspects;
+mod traffic;
+mod trial;
+
+pub use element::Element;
+pub use expectations::{Bar, Expectations, RailExpectation};
+pub use graded::{Aspect, Graded, Outcome, Way, losses};
+pub use ledger::{Ledger, Sum};
+pub use margins::{CLEARLY_BETTER, CLEARLY_LATER, SEVERAL_PLANES};
+pub use queries::Proof;
+pub(crate) use suspects::connected;
+pub use suspects::{MISSES_BESIDE_A_BAD_LINK, NICS_FOR_A_QUIET_FLOW};
+pub use trial::{Miss, Standing, Suspect, Trial};
+
+/// One NIC without loopback is a bad slot. This many, with none that works, are a setting.
+const NICS_WITHOUT_LOOPBACK: usize = 2;
+
+impl<'l> Proof<'l> {
+    pub fn of(ledger: &'l Ledger<'l>) -> Self {
+        let lacks_loopback = |rail: &crate::fleet::Rail| {
+            let is_dead = |nic: &&usize| {
+                ledger.of_nic(**nic).any(|(_, flow)| flow.way == Way::Loopback && flow.outcome == Outcome::Dead)
+            };
+            rail.nics.iter().all(|nic| ledger.best(Aspect::Works, Element::Slot(*nic)) == 0.0)
+                && rail.nics.iter().filter(is_dead).count() >= NICS_WITHOUT_LOOPBACK
+        };
+        let lacks_loopback = ledger.fleet.rails.iter().map(lacks_loopback).collect();
+        let mut proof = Self {
+            ledger,
+            expectations: Expectations::of(ledger),
+            trials: Vec::new(),
+            is_suspect: Vec::new(),
+            lacks_loopback,
+        };
+        proof.trials = suspects::trials(&proof);
+        let mut is_suspect = vec![false; ledger.numbering.count];
+        proof.suspects().flat_map(|it| &it.candidates).for_each(|it| is_suspect[ledger.numbering.of(*it)] = true);
+        proof.is_suspect = is_suspect;
+        proof
+    }
+}

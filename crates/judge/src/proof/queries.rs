@@ -1,0 +1,165 @@
+//! What the judge and the planner ask of the proof.
+
+use std::ops::Deref;
+
+use super::{Aspect, Bar, Element, Expectations, Graded, Ledger, Miss, Outcome, Standing, Suspect, Trial, Way};
+use crate::evidence::{LinkLayer, Side};
+use crate::schedule;
+
+pub struct Proof<'l> {
+    pub(super) ledger: &'l Ledger<'l>,
+    pub expectations: Expectations,
+    /// By aspect.
+    pub(super) trials: Vec<Trial>,
+    /// By element.
+    pub(super) is_suspect: Vec<bool>,
+    /// By rail: loopback is dead on all its hosts, and so says nothing of any of them.
+    pub lacks_loopback: Vec<bool>,
+}
+
+impl<'l> Deref for Proof<'l> {
+    type Target = Ledger<'l>;
+
+    fn deref(&self) -> &Ledger<'l> {
+        self.ledger
+    }
+}
+
+impl<'l> Proof<'l> {
+    pub fn bar(&self, aspect: Aspect, element: Element) -> Bar {
+        self.expectations.bar(self, aspect, element)
+    }
+
+    pub fn trial(&self, aspect: Aspect) -> &Trial {
+        &self.trials[aspect as usize]
+    }
+
+    pub fn suspects(&self) -> impl Iterator<Item = &Suspect> {
+        Aspect::ALL.into_iter().flat_map(|aspect| &self.trial(aspect).suspects)
+    }
+
+    /// It has met its limit.
+    pub fn passes(&self, aspect: Aspect, element: Element) -> bool {
+        let shown = self.shown(aspect, element);
+        shown > 0.0 && shown >= self.bar(aspect, element).limit
+    }
+
+    /// It has met its limit with so much to spare that it needs no further measurement.
+    pub fn is_clear(&self, aspect: Aspect, element: Element) -> bool {
+        let (shown, bar) = (self.shown(aspect, element), self.bar(aspect, element));
+        shown > 0.0 && shown >= bar.limit && self.best(aspect, element) >= bar.clear
+    }
+
+    /// What a part must be proved in with one flow. Losses and stops need no proof beyond those flows.
+    pub fn required(&self, element: Element) -> impl Iterator<Item = Aspect> + use<> {
+        let settings = &self.evidence.settings;
+        let is_near = match element {
+            Element::Cable(..) => self.best(Aspect::Latency, element) > 0.0,
+            _ => element.is_inside_a_host(),
+        };
+        let latency = if is_near { Aspect::Latency } else { Aspect::FarLatency };
+        // A flow between switches has no test of latency where that would take another path.
+        let was_timed = element.nic().is_some() || self.best(latency, element) > 0.0;
+        let times_it = settings.tests.contains(&plan::Test::Lat) && was_timed;
+        [Some(Aspect::Works), settings.measures_bandwidth().then_some(Aspect::Rate), times_it.then_some(latency)]
+            .into_iter()
+            .flatten()
+    }
+
+    /// It meets every limit that one flow can show.
+    pub fn is_proved(&self, element: Element) -> bool {
+        self.required(element).all(|aspect| self.passes(aspect, element))
+    }
+
+    /// The suspects that it is a candidate of.
+    pub fn suspicions(&self, element: Element) -> impl Iterator<Item = &Suspect> {
+        let trials =
+            if self.is_suspect.get(self.numbering.of(element)) == Some(&true) { &self.trials[..] } else { &[] };
+        trials.iter().filter_map(move |trial| trial.of(element))
+    }
+
+    pub fn has_failed(&self, element: Element) -> bool {
+        self.suspicions(element).any(|suspect| suspect.standing == Standing::Failed && !self.only_warns(suspect))
+    }
+
+    /// Its slot has, or the way to the memory that its flows to other hosts use.
+    pub fn has_failed_inside(&self, nic: usize) -> bool {
+        self.has_failed(Element::Slot(nic)) || self.has_failed(self.inner(nic))
+    }
+
+    /// It can show what another part does.
+    pub fn can_vouch(&self, element: Element) -> bool {
+        self.is_proved(element)
+            && !self.suspicions(element).any(|it| matches!(it.aspect, Aspect::Lossless | Aspect::Unstalled))
+    }
+
+    pub fn can_vouch_both_ways(&self, nic: usize) -> bool {
+        Side::BOTH.into_iter().all(|side| self.can_vouch(Element::Cable(nic, side)))
+    }
+
+    /// No lost CPU can hide a dip in this flow of a soak.
+    pub fn is_a_whole_soak(&self, flow: &Graded) -> bool {
+        let limit =
+            self.elements(flow, Aspect::Rate).map(|it| self.bar(Aspect::Rate, it).limit).fold(f64::INFINITY, f64::min);
+        let is_short = |gbps: Option<f64>| gbps.is_some_and(|gbps| gbps < limit);
+        let may_hide_a_dip = is_short(flow.doubtful_gbps.map(f64::from)) && !is_short(flow.gbps);
+        flow.outcome != Outcome::BrokeOff && !may_hide_a_dip && !(flow.disturbed.is_some() && is_short(flow.gbps))
+    }
+
+    /// InfiniBand's switches route by destination, so one bad link can spoil all that other leaves send to one NIC.
+    pub fn may_be_its_route(&self, suspect: &Suspect) -> bool {
+        let [Element::Cable(nic, side)] = suspect.candidates[..] else { return false };
+        let is_one_way = self.passes(suspect.aspect, Element::Cable(nic, side.other()));
+        let is_inbound = is_one_way && (side == self.receiving_side() || suspect.aspect.is_of_round_trips());
+        self.fleet.rails[self.rail_of(nic)].link_layer == Some(LinkLayer::InfiniBand)
+            && self.wiring.leaf(nic).is_none()
+            && (is_inbound
+                || suspect.aspect.is_of_round_trips()
+                    && self.trial(suspect.aspect).uneven_rails.contains(&self.rail_of(nic)))
+    }
+
+    /// A NIC's retransmits may have any cause on its paths. Where even its uplinks are unknown, a leaf may carry less
+    /// than others because its flows cross a thinner tier.
+    pub fn only_warns(&self, suspect: &Suspect) -> bool {
+        let is_blind =
+            |it: &Element| matches!(it, Element::Uplinks(leaf, _) if self.wiring.capacity_in_nics(*leaf).is_none());
+        match suspect.aspect {
+            _ if suspect.standing == Standing::Marginal => true,
+            Aspect::Lossless => suspect.candidates.iter().any(|it| it.nic().is_some()),
+            Aspect::Load => suspect.candidates.iter().any(is_blind),
+            _ => false,
+        }
+    }
+
+    /// Its way is unknown, and links as thin as were ordered would give its rate.
+    pub fn may_be_thin(&self, aspect: Aspect, miss: &Miss) -> bool {
+        let is_enough = |ratio: f64| miss.figure * ratio >= miss.bar.limit;
+        aspect == Aspect::Rate
+            && self.flows[miss.flows[0]].way == Way::Unknown
+            && self.limits.oversubscription.is_some_and(is_enough)
+    }
+
+    /// One queue pair has been seen to carry what this NIC should.
+    pub fn one_queue_pair_fills(&self, nic: usize) -> bool {
+        let rail = &self.expectations.rails[self.rail_of(nic)];
+        rail.one_queue_pair[0] >= Some(rail.rate.clear)
+    }
+
+    /// Its slot, and its paths to its GPUs in a run on those.
+    pub fn loopbacks(&self, nic: usize) -> impl Iterator<Item = Element> + use<> {
+        schedule::loopbacks(self.fleet, nic, self.memory()).map(|flow| flow.element())
+    }
+
+    /// The part of its host that its flows to other hosts go through.
+    pub fn inner(&self, nic: usize) -> Element {
+        schedule::Flow::new(nic, nic, self.memory()).element()
+    }
+
+    /// Whether a flow to another host could tell anything of the NIC or of its partner.
+    pub fn moves_data(&self, nic: usize) -> bool {
+        let own = || self.of_nic(nic).map(|(_, flow)| flow).filter(|it| it.way == Way::Loopback && it.flow.gpu == 0);
+        let works = |element| self.best(Aspect::Works, element) > 0.0;
+        !self.is_unfit[nic]
+            && (works(self.inner(nic)) || own().next().is_none() || self.lacks_loopback[self.rail_of(nic)])
+    }
+}

@@ -1,0 +1,162 @@
+//! Telling a link that others share from a bad one. A bad link gives the same rate to any number of queue pairs, and
+//! delays no lone packet for being slow.
+
+use std::collections::{HashMap, HashSet};
+
+use base::statistics::median;
+
+use super::{Aspect, Element, Graded, Miss, Proof, Way};
+use crate::evidence::{Disturbance, LinkLayer};
+use crate::schedule::{Flow, Width};
+use crate::verdict::Paths;
+
+/// A link that gives this much more to many queue pairs than to few is shared.
+const GAIN_OF_A_LINK: f64 = 1.15;
+/// A leaf's load is a sum of several flows, and so has less noise.
+const GAIN_OF_A_LOAD: f64 = 1.06;
+/// Many queue pairs win at least this much of a leaf's uplinks from others who use only some of them.
+const LEAST_SHARED_LOAD: f64 = 0.8;
+/// Single queue pairs that are hashed to as many uplinks fill more than this share of them.
+const LEAST_HASHED_SHARE: f64 = 0.45;
+/// A load that is this near to its NICs' rate has not filled the uplinks, and says nothing of any of them.
+const FULL_LOAD: f64 = 0.97;
+
+/// What is slow, and late while our own flows are idle, and so has a queue of others' packets.
+pub(super) struct Queued {
+    parts: HashSet<Element>,
+    flows: HashSet<usize>,
+}
+
+impl Queued {
+    /// `misses` are by aspect.
+    pub fn of(proof: &Proof, misses: &[Vec<Miss>]) -> Self {
+        let of = |aspect: Aspect| {
+            let is_far = move |miss: &&Miss| {
+                let flow = &proof.flows[miss.flows[0]];
+                !matches!(flow.way, Way::Loopback | Way::OneSwitch)
+                    && (aspect != Aspect::FarLatency || proof.expectations.is_late(proof, flow))
+            };
+            misses[aspect as usize].iter().filter(|miss| miss.fails() && miss.disturbed.is_none()).filter(is_far)
+        };
+        let parts =
+            |aspect| of(aspect).flat_map(|miss| &miss.candidates).filter(|it| it.nic().is_none()).map(|it| it.part());
+        let flows = |aspect| HashSet::<_>::from_iter(of(aspect).map(|miss| miss.flows[0]));
+        let slow = HashSet::<_>::from_iter([Aspect::Rate, Aspect::Shared, Aspect::Load].into_iter().flat_map(parts));
+        let is_a_wire = |it: &Element| !it.is_group(proof.wiring.graph);
+        Self {
+            parts: parts(Aspect::FarLatency).filter(|it| slow.contains(it) && is_a_wire(it)).collect(),
+            flows: &flows(Aspect::Rate) & &flows(Aspect::FarLatency),
+        }
+    }
+}
+
+/// Marks the misses between switches that other traffic accounts for, and gives their flows.
+pub(super) fn mark_traffic(proof: &Proof, aspect: Aspect, misses: &mut [Miss], queued: &Queued) -> Vec<usize> {
+    // Once other traffic is known to be there, a flow whose links are not known to be free of it may have met it.
+    let is_beside_a_queue = |miss: &Miss| {
+        let is_slow_too = |it: &Element| {
+            proof.shown_to(&proof.flows[miss.flows[0]], Aspect::Rate, *it) < proof.bar(Aspect::Rate, *it).limit
+        };
+        let first = &proof.flows[miss.flows[0]];
+        !queued.flows.is_empty()
+            && ((first.is_unplaced() || miss.candidates.iter().any(|it| it.is_group(proof.wiring.graph)))
+                && !aspect.is_of_sums()
+                || aspect == Aspect::FarLatency && first.way == Way::Placed && miss.candidates.iter().any(is_slow_too))
+    };
+    let shared = shared_links(proof, misses);
+    let is_of_groups = |miss: &Miss| {
+        miss.candidates.iter().all(|it| it.nic().is_none())
+            && miss.candidates.iter().any(|it| it.is_group(proof.wiring.graph))
+    };
+    let is_vague =
+        |miss: &Miss| aspect == Aspect::Rate && (is_of_groups(miss) || proof.flows[miss.flows[0]].is_unplaced());
+    let gaining = misses.iter().filter(|miss| is_vague(miss) && gains_on_its_path(proof, miss));
+    let gaining = HashSet::<_>::from_iter(gaining.flat_map(|miss| &miss.candidates).map(|it| it.part()));
+    let mut flows = Vec::new();
+    for miss in misses.iter_mut().filter(|_| !aspect.is_yes_or_no()) {
+        if miss.candidates.iter().any(|it| shared.contains(it) || queued.parts.contains(&it.part()))
+            || is_vague(miss) && miss.candidates.iter().any(|it| gaining.contains(&it.part()))
+            || aspect == Aspect::Rate && is_of_groups(miss) && miss.is_valid && is_belied_by_loads(proof, miss)
+            || aspect == Aspect::Load && is_a_shared_load(proof, miss)
+            || queued.flows.contains(&miss.flows[0])
+            || is_beside_a_queue(miss)
+        {
+            (miss.is_valid, miss.disturbed) = (false, Some(Disturbance::Traffic));
+            flows.extend(&miss.flows);
+        }
+    }
+    flows
+}
+
+fn shared_links(proof: &Proof, misses: &[Miss]) -> HashSet<Element> {
+    let first = |miss: &Miss| &proof.flows[miss.flows[0]];
+    let placed = || misses.iter().filter(|it| it.is_valid && first(it).way == Way::Placed);
+    let mut wide: HashMap<Element, Vec<f64>> = HashMap::new();
+    for miss in placed().filter(|miss| first(miss).flow.width.is_many()) {
+        miss.candidates.iter().for_each(|it| wide.entry(*it).or_default().push(miss.figure));
+    }
+    let mut narrow: HashMap<&[Element], Vec<f64>> = HashMap::new();
+    for miss in placed().filter(|miss| !first(miss).flow.width.is_many()) {
+        narrow.entry(&miss.candidates).or_default().push(miss.figure);
+    }
+    let usual = |figures: &Vec<f64>| median(figures.iter().copied());
+    narrow.retain(|candidates, figures| {
+        let least = usual(figures).map(|figure| figure * GAIN_OF_A_LINK);
+        // Further queue pairs may find a bundle's good cables, unless no flow with few has found any.
+        let is_a_wire = |it: &Element| {
+            matches!(it, Element::Link(_))
+                && (!it.is_group(proof.wiring.graph) || proof.shown_to_few(*it) < proof.bar(Aspect::Rate, *it).limit)
+        };
+        candidates.iter().all(|it| is_a_wire(it) && wide.get(it).and_then(usual) > least)
+    });
+    narrow.into_keys().flatten().copied().collect()
+}
+
+/// A flow that is slow each time keeps to one path, and so do its further queue pairs if they do not get the whole
+/// rate.
+fn gains_on_its_path(proof: &Proof, miss: &Miss) -> bool {
+    let flow = proof.flows[miss.flows[0]].flow;
+    let same = proof.of_nic(flow.from).map(|(_, it)| it).filter(|it| !it.stage.is_summed() && it.disturbed.is_none());
+    let same = same
+        .filter(|it| it.is_alone() || it.way == Way::Placed)
+        .filter(|it| Flow { width: flow.width, ..it.flow } == flow && it.gbps.is_some());
+    let (wide, narrow): (Vec<&Graded>, Vec<_>) = same.partition(|it| it.flow.width.is_many());
+    let most = narrow.iter().filter_map(|it| it.gbps).reduce(f64::max).filter(|gbps| *gbps < miss.bar.limit);
+    // InfiniBand treats all queue pairs of a flow alike, even where it spreads their packets.
+    let keeps_to_its_path = proof.fleet.rails[proof.rail_of(flow.from)].link_layer == Some(LinkLayer::InfiniBand)
+        || proof.paths != Paths::Spread && (narrow.len() > 1 || proof.paths == Paths::Fixed && flow.label.is_some());
+    keeps_to_its_path
+        && most.is_some_and(|most| {
+            wide.iter()
+                .filter_map(|it| it.gbps)
+                .any(|gbps| (most * GAIN_OF_A_LINK..miss.bar.expected / GAIN_OF_A_LOAD).contains(&gbps))
+        })
+}
+
+/// Each leaf in question has carried more with many queue pairs than it could with an uplink as slow as this flow.
+fn is_belied_by_loads(proof: &Proof, miss: &Miss) -> bool {
+    let flow = &proof.flows[miss.flows[0]];
+    let Some(nic) = proof.expectations.rails[proof.rail_of(flow.flow.from)].usual_gbps else { return false };
+    // Whether it does, unless it was not filled.
+    let belies = |element: &Element| {
+        let Element::Uplinks(leaf, _) = *element else { return Some(false) };
+        let (flows, uplinks) = (proof.heaviest_load(*element) as f64, proof.wiring.tiers.exits(leaf).len() as f64);
+        let (load, link) = (flows * proof.shown(Aspect::Load, *element), nic * (flows / uplinks).max(1.0));
+        let link = if load < uplinks * nic * GAIN_OF_A_LOAD { nic } else { link };
+        (load < flows * nic * FULL_LOAD)
+            .then_some(uplinks > 0.0 && load * FULL_LOAD > (uplinks - 1.0) * link + miss.figure)
+    };
+    flow.flow.width == Width::One && miss.candidates.iter().filter_map(belies).min() == Some(true)
+}
+
+/// Fewer queue pairs also get less of slow uplinks, since hashing leaves some of them idle.
+fn is_a_shared_load(proof: &Proof, miss: &Miss) -> bool {
+    miss.candidates.iter().filter(|uplinks| gains_under_load(proof, **uplinks)).any(|uplinks| {
+        let load = proof.shown(Aspect::Load, *uplinks);
+        load >= miss.bar.expected * LEAST_SHARED_LOAD || proof.narrow_loads[uplinks] < load * LEAST_HASHED_SHARE
+    })
+}
+
+pub(super) fn gains_under_load(proof: &Proof, uplinks: Element) -> bool {
+    proof.narrow_loads.get(&uplinks).is_some_and(|narrow| proof.shown(Aspect::Load, uplinks) > narrow * GAIN_OF_A_LOAD)
+}

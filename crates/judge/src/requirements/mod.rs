@@ -1,0 +1,59 @@
+//! What a cluster must meet. A requirement is a function in a file of its own, which gives claims with their words.
+//! None sees another's claims.
+
+mod addresses;
+mod changes;
+mod counters;
+pub mod doctor;
+mod events;
+mod figures;
+mod inventory;
+mod missing_cables;
+mod miswiring;
+pub mod proved;
+mod switches;
+mod thin_tiers;
+mod under_load;
+
+pub mod carried;
+
+pub use figures::links_of;
+
+use crate::case::Case;
+use crate::claim::Claim;
+
+pub type Requirement = fn(&Case) -> Vec<Claim>;
+
+/// Of two claims that explain each other the earlier stands, so what a part says of itself comes first.
+const OF_A_NODE: &[Requirement] = &[
+    changes::since_the_baseline,
+    inventory::hosts,
+    inventory::ports,
+    inventory::slow_ports_that_were_left_out,
+    inventory::counts,
+    figures::of_loopbacks,
+    under_load::loopbacks,
+    events::damaged_payloads,
+    counters::of_nics,
+    doctor::failed_checks,
+    proved::nics,
+];
+const BETWEEN_NODES: &[Requirement] = &[
+    switches::trained_low,
+    switches::counters,
+    figures::between_hosts,
+    missing_cables::claims,
+    thin_tiers::oversubscription,
+    events::dips,
+    under_load::pairs,
+    events::outages,
+    addresses::used_twice,
+    miswiring::against_the_plan,
+    miswiring::on_another_rails_switch,
+    proved::links,
+];
+
+/// Those of `check`, or of `accept`.
+pub fn profile(case: &Case) -> Vec<Requirement> {
+    if case.is_a_check() { OF_A_NODE.into() } else { [OF_A_NODE, BETWEEN_NODES].concat() }
+}

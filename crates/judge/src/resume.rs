@@ -1,0 +1,219 @@
+//! `--retest`: what an earlier result leaves to be done, and what of it still stands.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::evidence::{Evidence, Host, Measurement, NicId, OpenFinding, Side, Stage};
+use crate::findings::{LeftOpen, judge_for_a_retest};
+use crate::fleet::Fleet;
+use crate::limits::ClusterLimits;
+use crate::schedule::PARTNERS;
+use crate::verdict::{Acceptance, Finding, Grade, NicVerdict};
+
+/// Where a run starts from.
+pub struct ResumeState {
+    pub evidence: Evidence,
+    /// The hosts to start an agent on.
+    pub hosts: Vec<usize>,
+    /// The NICs that need no test, or that the user has left for later.
+    pub passed: HashSet<NicId>,
+}
+
+/// What a retest may touch, by the names of hosts and of rails. The rest keeps its measurements, and so its verdict.
+pub struct Allowed<'a> {
+    pub host: &'a dyn Fn(&str) -> bool,
+    pub rail: &'a dyn Fn(&str) -> bool,
+}
+
+impl ResumeState {
+    pub fn fresh(evidence: Evidence) -> Self {
+        Self { hosts: (0..evidence.hosts.len()).collect(), evidence, passed: HashSet::new() }
+    }
+
+    /// Tests what did not pass, and every other NIC of its host, since a repair can knock its neighbours.
+    pub fn after(evidence: Evidence, limits: ClusterLimits, allowed: &Allowed) -> Self {
+        // A result lists a rail by its label, and the user chooses it by the name of its NICs.
+        let rails = Fleet::of(&evidence).rails;
+        let rail = |label: &str| rails.iter().any(|rail| rail.label == label && (allowed.rail)(&rail.nic_name));
+        let allowed = &Allowed { host: allowed.host, rail: &rail };
+        let (mut earlier, LeftOpen { findings: open_findings, expectations }) = judge_for_a_retest(evidence, limits);
+        // A failure of NICs has the links between switches that could be its cause instead.
+        let has_doubts_of_links = |open: &OpenFinding| {
+            !open.nics.is_empty() && open.finding.links.iter().any(|[near, _]| near.switch_id.is_some())
+        };
+        let has_hidden_links =
+            open_findings.iter().any(|open| open.finding.status == Grade::Untested || has_doubts_of_links(open));
+        // A tier that is thin everywhere, or a change of many hosts, is no reason to measure everything again.
+        earlier
+            .findings
+            .iter_mut()
+            .filter(|it| it.status == Grade::Warn && it.host.is_none())
+            .for_each(|it| it.status = Grade::Pass);
+        let mut troubled = troubled_hosts(&earlier, allowed);
+        let is_allowed = |nic: &&NicVerdict| (allowed.host)(&nic.host) && (allowed.rail)(&nic.rail);
+        let nics = || earlier.nics.iter().filter(is_allowed);
+        // Links that bad parts hid may take any host to reach. A retest that lacks some carries them on as untested.
+        let crosses_links = has_hidden_links && nics().count() == earlier.nics.len();
+        // A fault of the fabric between NICs that all pass can only be looked for all along their rail.
+        let loose: Vec<_> =
+            earlier.findings_of_no_nic().filter(|it| it.host.is_none() && it.status > Grade::Pass).collect();
+        let is_in_doubt = |rail: &String| loose.iter().any(|found| found.nic.as_ref().is_none_or(|its| its == rail));
+        let is_open = |nic: &&NicVerdict| troubled.contains(&nic.host) || is_in_doubt(&nic.rail);
+        let mut open: HashSet<NicId> = nics().filter(is_open).map(id_of).collect();
+
+        // What a run that was cut short saw of a NIC is unconfirmed, and must not count as that of a whole run.
+        let untested = earlier.nics.iter().filter(|nic| nic.status == Grade::Untested).map(id_of);
+        let stale: HashSet<NicId> = untested.filter(|_| earlier.evidence.error.is_some()).chain(open.clone()).collect();
+        let is_kept = |kept: &&Measurement| !stale.contains(&*kept.from) && !stale.contains(&*kept.to);
+        // What a flow has proved of the links holds, whatever has become of its ends.
+        let is_proof_of_links = |it: &&Measurement| {
+            it.stage.is_of_links()
+                && !it.stage.is_soak()
+                && it.reading.error.is_none()
+                && it.reading.counters.is_empty()
+        };
+        let is_proof_of_a_receiver = |it: &&Measurement| {
+            it.stage.is_incast()
+                && it.reading.error.is_none()
+                && !stale.contains(it.end(earlier.evidence.settings.receiving_side()))
+        };
+        let left_out = HashSet::<_>::from_iter(
+            earlier.nics.iter().filter(|nic| nic.status == Grade::Pass && !is_allowed(nic)).map(id_of),
+        );
+        let is_proof_of_an_end = |it: &&Measurement| {
+            it.stage == Stage::Pairs
+                && it.reading.error.is_none()
+                && it.reading.counters.is_empty()
+                && Side::BOTH.iter().any(|side| left_out.contains(it.end(*side)))
+        };
+        let all = earlier.evidence.lists().into_iter().flatten();
+        let mut kept = Vec::from_iter(
+            all.filter(|it| {
+                is_kept(it) || is_proof_of_links(it) || is_proof_of_a_receiver(it) || is_proof_of_an_end(it)
+            })
+            .cloned(),
+        );
+        let least_gbps = earlier
+            .rails
+            .iter()
+            .filter_map(|rail| rail.expected_gbps)
+            .map(|gbps| limits.least_of(gbps))
+            .reduce(f64::min);
+        let is_placed = |it: &&Measurement| {
+            it.path.is_some()
+                && it.reading.gbps >= least_gbps
+                && !it.stage.is_of_links()
+                && !it.stage.is_soak()
+                && !is_kept(it)
+        };
+        let placed = earlier
+            .evidence
+            .all_measurements()
+            .filter(is_placed)
+            .map(|it| Measurement { stage: Stage::Links, ..it.clone() });
+        kept.extend(placed.filter(|it| is_proof_of_links(&it)));
+        open.extend(left_without_partners(&earlier, &kept).filter(is_allowed).map(id_of));
+
+        troubled.extend(open.iter().map(|nic| nic.host.clone()));
+        let shown = open_findings.iter().flat_map(|finding| &finding.shown_by);
+        let to_repeat = shown.filter(|shown| open.contains(&*shown.from) || open.contains(&*shown.to));
+        let partners: HashSet<&String> = to_repeat.flat_map(|shown| [&shown.from.host, &shown.to.host]).collect();
+        let passed = earlier.nics.iter().map(id_of).filter(|nic| !open.contains(nic)).collect();
+        let is_fabric_in_doubt =
+            loose.iter().any(|_| !open.is_empty()) || crosses_links || earlier.evidence.error.is_some();
+        let mates = leaf_mates(&earlier, &open);
+        let partners: HashSet<&String> = partners.into_iter().chain(&mates).collect();
+        let Evidence { settings, mut hosts, mut fabric, cabling, baseline, mut dips, .. } = earlier.evidence;
+        dips.retain(|it| !stale.contains(&*it.from) && !stale.contains(&*it.to));
+        if is_fabric_in_doubt {
+            // Cables may have been moved, so the graph is learned anew, and earlier paths are not on it.
+            fabric = None;
+            kept.retain(|kept| !kept.stage.is_of_links());
+            kept.iter_mut().for_each(|kept| kept.path = None);
+        }
+        if crosses_links {
+            troubled.extend(hosts.iter().map(|host| host.name.clone()).filter(|name| (allowed.host)(name)));
+        }
+        let started = with_partners(&hosts, &troubled, &partners, allowed.host);
+        for &host in &started {
+            hosts[host].lost = None;
+        }
+        let evidence = Evidence {
+            settings,
+            hosts,
+            earlier_measurements: kept,
+            open_findings,
+            fabric,
+            cabling,
+            baseline,
+            dips,
+            expectations,
+            ..Evidence::default()
+        };
+        Self { evidence, hosts: started, passed }
+    }
+}
+
+fn id_of(nic: &NicVerdict) -> NicId {
+    NicId { host: nic.host.clone(), nic: nic.nic.clone() }
+}
+
+/// The hosts of as many healthy NICs on each open NIC's switch and rail as it needs for partners.
+fn leaf_mates(earlier: &Acceptance, open: &HashSet<NicId>) -> Vec<String> {
+    let placed = earlier.nics.iter().filter(|nic| nic.switch.is_some());
+    let (open, others): (Vec<_>, Vec<_>) = placed.partition(|nic| open.contains(&id_of(nic)));
+    let mut wanted: HashMap<_, usize> = open.iter().map(|nic| ((&nic.switch, &nic.rail), PARTNERS)).collect();
+    let mut hosts = Vec::new();
+    for nic in others.into_iter().filter(|nic| nic.status == Grade::Pass) {
+        if let Some(left @ 1..) = wanted.get_mut(&(&nic.switch, &nic.rail)) {
+            *left -= 1;
+            hosts.push(nic.host.clone());
+        }
+    }
+    hosts
+}
+
+/// Those that somebody may have worked on, or that were not tested.
+fn troubled_hosts(earlier: &Acceptance, allowed: &Allowed) -> HashSet<String> {
+    let by_nic = earlier.nics.iter().filter(|nic| nic.status != Grade::Pass && (allowed.rail)(&nic.rail));
+    let listed: HashSet<_> = earlier.nics.iter().map(|nic| (Some(&nic.host), Some(&nic.nic))).collect();
+    let is_of_no_nic = |found: &&Finding| !listed.contains(&(found.host.as_ref(), found.nic.as_ref()));
+    let by_name = earlier.findings.iter().filter(is_of_no_nic).filter_map(|found| found.host.as_ref());
+    by_nic.map(|nic| &nic.host).chain(by_name).filter(|host| (allowed.host)(host)).cloned().collect()
+}
+
+/// The NICs that passed, and whose partners in one direction are all measured again.
+fn left_without_partners<'e>(earlier: &'e Acceptance, kept: &[Measurement]) -> impl Iterator<Item = &'e NicVerdict> {
+    let on_wire = || {
+        kept.iter().filter(|kept| {
+            kept.from != kept.to
+                && kept.reading.error.is_none()
+                && kept.reading.disturbed.is_none()
+                && !kept.stage.is_of_links()
+                && !kept.stage.is_incast()
+        })
+    };
+    let proven = Side::BOTH.map(|side| on_wire().map(|kept| kept.end(side).clone()).collect::<HashSet<NicId>>());
+    earlier
+        .nics
+        .iter()
+        .filter(move |nic| nic.status == Grade::Pass && !proven.iter().all(|side| side.contains(&id_of(nic))))
+}
+
+/// The troubled hosts, the `partners` that they fell short with, and as many healthy ones from all over the list, or
+/// enough for three partners each.
+fn with_partners(
+    hosts: &[Host],
+    troubled: &HashSet<String>,
+    partners: &HashSet<&String>,
+    allowed: &dyn Fn(&str) -> bool,
+) -> Vec<usize> {
+    let usable = (0..hosts.len()).filter(|&host| allowed(&hosts[host].name));
+    let (mut started, healthy): (Vec<usize>, Vec<usize>) =
+        usable.partition(|&host| troubled.contains(&hosts[host].name));
+    let others = if started.is_empty() { 0 } else { started.len().max(PARTNERS).min(healthy.len()) };
+    started.extend((0..others).map(|index| healthy[index * healthy.len() / others]));
+    started.extend(healthy.iter().filter(|host| partners.contains(&hosts[**host].name)));
+    started.sort_unstable();
+    started.dedup();
+    started
+}

@@ -1,0 +1,223 @@
+//! The findings and the verdicts that an [`Acceptance`] is made of.
+
+use std::collections::BTreeMap;
+
+use base::time::Timestamp;
+use base::words::words;
+use fabric::graph::End;
+use plan::Disturbance;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use crate::acceptance::{Acceptance, NodeCheck};
+use crate::survey::{SurveyedGpu, SurveyedPort};
+
+words! {
+    Verdict { Pass, Fail, Incomplete }
+
+    /// A later one outranks an earlier one.
+    Grade { Pass, Warn, Untested, Fail }
+
+    Part {
+        /// The cable, its optics or its switch port.
+        Cable,
+        /// The NIC or its PCIe path.
+        Slot,
+        GpuPath,
+        Port,
+        Host,
+        Fabric,
+        Undetermined,
+    }
+
+    /// What is wrong with the part.
+    Cause {
+        Slow,
+        /// It moves no data.
+        Dead,
+        /// It loses packets or counts errors.
+        Lossy,
+        Late,
+        /// It damages payloads.
+        Corrupt,
+        /// It works, and at times does not.
+        Flapping,
+        Down,
+        /// Its link trained under its proper rate or width.
+        Degraded,
+        /// It is not there, or no measurement of it is.
+        Missing,
+        Miswired,
+        Optics,
+        /// It falls short only while others are busy.
+        Congestion,
+        Changed,
+        Setting,
+}
+/// Where an expectation comes from, the strongest first.
+    ExpectedFrom {
+        /// A flag, the limits or the cabling plan.
+        Ordered,
+        Baseline,
+        /// The best that like parts reach.
+        Peers,
+        /// The rate that the part's port or PCIe link states.
+        Stated,
+    }
+
+    /// Whether flows keep to the paths that traces and forwarding tables give.
+Paths {
+Fixed,
+/// They do not, as under adaptive routing.
+Spread,
+Unknown,
+}
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Coverage {
+    /// The known links between switches that the tested NICs' traffic may take.
+    pub links: usize,
+    /// Those that flows have crossed clean both ways, or have failed on.
+    pub crossed: usize,
+    /// The rest, by their indices in `fabric.links`.
+    pub uncrossed: Vec<usize>,
+    pub paths: Paths,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Finding {
+    pub status: Grade,
+    /// Null when no one host is at fault.
+    pub host: Option<String>,
+    /// Without a host, the rail.
+    pub nic: Option<String>,
+    pub pci: Option<String>,
+    /// The PCI address of the GPU whose path it concerns.
+    pub gpu: Option<String>,
+    pub part: Part,
+    /// Null in a result that release 0.1.0 judged.
+    pub cause: Option<Cause>,
+    /// Null where nothing was held against an expectation.
+    #[serde(default)]
+    pub expected_from: Option<ExpectedFrom>,
+    /// The cable, or every candidate where paths cannot tell them apart. The end nearer to the NICs comes first.
+    #[serde(default)]
+    pub links: Vec<[End; 2]>,
+    /// The cabling plan's own columns for it.
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    /// Its cable and this NIC's are in each other's ports. Each has a finding, and reports show the two as one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub swapped_with: Option<crate::evidence::NicId>,
+    pub evidence: String,
+    pub action: String,
+    /// When it was seen, in RFC 3339. Null where release 0.1.0 measured it.
+    #[schemars(with = "Option<String>")]
+    pub time: Option<Timestamp>,
+    /// Of its GPU if it names one, and else of its NIC.
+    #[serde(flatten)]
+    pub identity: Identity,
+}
+
+/// What a technician finds a part by. Null is unknown.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Identity {
+    /// That of the port on InfiniBand, and elsewhere the NIC's.
+    pub guid: Option<String>,
+    /// Of the card. Only root can read a NIC's.
+    pub serial: Option<String>,
+    /// What the host's firmware calls the slot.
+    pub slot: Option<String>,
+    /// Of the transceiver or the cable in the port.
+    pub cable_serial: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Remark {
+    pub text: String,
+    pub hosts: Vec<String>,
+}
+
+/// Something that the user left out, or that cannot be known here. The verdict says nothing of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NotChecked {
+    pub what: String,
+    pub why: String,
+    /// None where it concerns the whole cluster.
+    pub hosts: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RailSummary {
+    /// What most hosts call their NIC on it.
+    pub name: String,
+    /// What its ports should run at.
+    pub port_gbps: Option<f64>,
+    /// Payload: the ports' rate less line coding and headers, or what healthy PCIe links allow.
+    pub expected_gbps: Option<f64>,
+    pub median_gbps: Option<f64>,
+    pub median_latency_us: Option<f64>,
+}
+
+/// Its figures are medians over its partners, leaving out partners that were found at fault.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct NicVerdict {
+    pub host: String,
+    pub nic: String,
+    pub status: Grade,
+    pub rail: String,
+    pub pci: Option<String>,
+    /// Its name, or else its GUID, chassis id or address.
+    pub switch: Option<String>,
+    pub switch_port: Option<String>,
+    #[serde(flatten)]
+    pub identity: Identity,
+    /// The index of the finding that gave it its status.
+    pub finding: Option<usize>,
+    pub send_gbps: Option<f64>,
+    pub receive_gbps: Option<f64>,
+    pub latency_us: Option<f64>,
+    pub host_loopback_gbps: Option<f64>,
+    /// Through the slowest of its GPUs.
+    pub gpu_loopback_gbps: Option<f64>,
+    /// Set if any of its measurements was disturbed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disturbed: Option<Disturbance>,
+    /// The PCI addresses of the GPUs that were measured through it.
+    #[serde(default)]
+    pub gpus: Vec<String>,
+    /// Its figures come from an earlier run, wholly or in part.
+    #[serde(default)]
+    pub carried: bool,
+    /// When the oldest of its measurements started, in RFC 3339.
+    #[schemars(with = "Option<String>")]
+    pub measured: Option<Timestamp>,
+}
+
+impl Identity {
+    pub fn of_port(port: &SurveyedPort) -> Self {
+        let SurveyedPort { serial, slot, cable_serial, .. } = port;
+        Self {
+            guid: port.guid().cloned(),
+            serial: serial.clone(),
+            slot: slot.clone(),
+            cable_serial: cable_serial.clone(),
+        }
+    }
+
+    pub fn of_gpu(gpu: &SurveyedGpu) -> Self {
+        Self { serial: gpu.serial.clone(), slot: gpu.slot.clone(), ..Self::default() }
+    }
+}
+
+impl NicVerdict {
+    /// Its slower direction.
+    pub fn gbps(&self) -> Option<f64> {
+        self.send_gbps.into_iter().chain(self.receive_gbps).reduce(f64::min)
+    }
+}
+
+impl Grade {
+    pub const ALL: [Grade; 4] = [Grade::Pass, Grade::Warn, Grade::Fail, Grade::Untested];
+}

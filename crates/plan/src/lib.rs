@@ -1,0 +1,29 @@
+//! A checked, immutable description of a run, and the units that it is typed in.
+
+mod abilities;
+mod batching;
+mod choice;
+mod layout;
+mod limits;
+mod operation;
+mod options;
+mod row;
+mod run;
+mod scatter;
+mod sweep;
+pub mod units;
+
+pub use abilities::Abilities;
+pub use batching::Batching;
+pub use choice::{
+    Accelerator, Connect, Disturbance, Memory, NicChoice, Notify, Post, QpType, Register, Role, Route, Setting, Test,
+    TransportKind, Verify,
+};
+pub use layout::Layout;
+pub use limits::Limits;
+pub use operation::{ATOMIC_BYTES, Needs, Op, Timing};
+pub use options::{PathOptions, Placement};
+pub use row::{Class, FlowSpec, Length, MAX_BATCH, MAX_DEPTH, MAX_QPS, MAX_THREADS, SHORTEST_INTERVAL, Tuning};
+pub use run::{MAX_ROWS, Plan, PlannedRow};
+pub use scatter::Scatter;
+pub use sweep::Sweep;

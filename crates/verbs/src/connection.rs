@@ -1,0 +1,250 @@
+//! One end's queue pairs, with the memory regions that they use.
+
+use std::io;
+use std::sync::Arc;
+
+use anyhow::Result;
+use base::failure::{fail, failure};
+use plan::QpType;
+use rdma_sys::ibv_qp_cap;
+
+use super::address_handle::Destination;
+use super::completion_queue::CompletionQueue;
+use super::queue_pair::{QpKind, QueuePair};
+use super::{Device, MemoryRegion, Opcode, ProtectionDomain, QpAttrs, QueueId, cm, memlock_advice};
+
+/// No call tells a NIC's inline limit, so a queue pair is asked for less until one is granted.
+const INLINE_STEPS: [u32; 10] = [236, 220, 188, 128, 96, 64, 48, 32, 28, 0];
+
+#[derive(Clone, Copy, Debug)]
+pub struct QpConfig {
+    pub qp_type: QpType,
+    /// Of the requests that either end posts.
+    pub opcode: Opcode,
+    /// Its writes are followed by one with immediate data.
+    pub notifies: bool,
+    pub posting: Posting,
+    /// Each completion queue has a channel to sleep on.
+    pub events: bool,
+    pub service_level: u8,
+    pub qps: u32,
+    /// Queue pair n belongs to thread n modulo this, which has a completion queue of its own.
+    pub threads: u32,
+    pub depth: u32,
+    /// The receives that each queue pair should hold. A NIC that holds fewer gets as many as it can.
+    pub receive_depth: u32,
+    /// The receives take payload, and not only immediate data.
+    pub receives_payload: bool,
+    pub inline: Inline,
+}
+
+/// How requests reach a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Posting {
+    /// By `ibv_post_send`.
+    Chained,
+    /// By the `ibv_wr_*` calls.
+    Built,
+    /// By writing mlx5's queues, whose completions are then read without the library too.
+    Direct,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Inline {
+    Exactly(u32),
+    UpTo(u32),
+}
+
+/// The fields drop in this order: no queue pair outlives memory that it may be writing.
+pub struct Connection {
+    pub(super) cm: Option<cm::CmChannel>,
+    pub(super) queues: Vec<QueuePair>,
+    pub(super) completion_queues: Vec<Arc<CompletionQueue>>,
+    /// For each queue pair that sends datagrams.
+    pub(super) destinations: Vec<Destination>,
+    pub payload: MemoryRegion,
+    /// Host memory for the read that flushes the peer's device memory, or for the headers of UD's messages.
+    pub(super) scratch: Option<MemoryRegion>,
+    /// The most bytes that a request can carry inline.
+    pub inline: u32,
+    pub receive_depth: u32,
+    pub config: QpConfig,
+    domain: Arc<ProtectionDomain>,
+}
+
+impl Connection {
+    pub fn new(
+        domain: &Arc<ProtectionDomain>,
+        config: QpConfig,
+        payload: MemoryRegion,
+        scratch: Option<MemoryRegion>,
+    ) -> Result<Self> {
+        let name = &domain.device.name;
+        let limits = &domain.device.attributes;
+        let max_depth = limits.max_qp_wr as u32;
+        let max_entries = limits.max_cqe as u32;
+        if config.depth > max_depth {
+            fail!(Unsupported, "--depth {} is more than the {max_depth} requests that {name} can queue", config.depth);
+        }
+        if domain.device.driver.copies_receives_with_cpu && config.receives_payload && !payload.is_host_memory() {
+            fail!(
+                Unsupported,
+                "{name} may have the CPU copy what it receives, which crashes on device memory; use --op write or read"
+            );
+        }
+        let receive_depth = config.receive_depth.min(max_depth);
+        // An error flushes every request and receive, signalled or not.
+        let entries = config.qps.div_ceil(config.threads) * (config.depth + receive_depth);
+        if entries > max_entries {
+            fail!(
+                Unsupported,
+                "this --qps and --depth need {entries} completions and a queue of {name} holds {max_entries}; \
+                 lower them, or raise --threads"
+            );
+        }
+        let completions =
+            (0..config.threads).map(|_| CompletionQueue::new(&domain.device, entries as i32, config.events));
+        let what = if config.events { "completion queue for --events" } else { "completion queue" };
+        let completions = completions.collect::<io::Result<Vec<_>>>().map_err(|error| refusal(what, name, &error))?;
+        let flushes = scratch.is_some() && config.qp_type != QpType::Ud;
+        let send_ops = config.opcode.send_op() | if flushes { Opcode::Read } else { config.opcode }.send_op();
+        let send_ops = send_ops | if config.notifies { Opcode::WriteWithImmediate } else { config.opcode }.send_op();
+        let kind = QpKind {
+            qp_type: config.qp_type,
+            send_ops: (config.posting != Posting::Chained).then_some(send_ops),
+            serves_atomics: config.opcode.is_atomic(),
+            service_level: config.service_level,
+        };
+        let max_recv_sge = if config.qp_type == QpType::Ud { 2 } else { 1 };
+        let create = |queue: usize, depth: u32, max_inline_data| {
+            let max_recv_wr = (u64::from(receive_depth) * u64::from(depth) / u64::from(config.depth)).max(1) as u32;
+            let cap = ibv_qp_cap { max_send_wr: depth, max_recv_wr, max_send_sge: 1, max_recv_sge, max_inline_data };
+            QueuePair::new(domain, &completions[queue % completions.len()], kind, cap)
+        };
+        let first = create_first(&config, name, |depth, inline| create(0, depth, inline))?;
+        let inline = first.inline;
+        let rest = (1..config.qps as usize).map(|queue| create(queue, config.depth, inline));
+        let queues = [Ok(first)].into_iter().chain(rest).collect::<io::Result<_>>();
+        let queues = queues.map_err(|error| refusal("queue pair", name, &error))?;
+        Ok(Self {
+            cm: None,
+            queues,
+            completion_queues: completions,
+            destinations: Vec::new(),
+            payload,
+            scratch,
+            inline,
+            receive_depth,
+            config,
+            domain: domain.clone(),
+        })
+    }
+
+    /// A provider refuses a request for which its queue has no room. Direct posting does not.
+    pub(super) fn require_checked_posting(&self) -> io::Result<()> {
+        match self.config.posting {
+            Posting::Direct => Err(io::Error::other("direct posting does not check for room in a queue")),
+            Posting::Chained | Posting::Built => Ok(()),
+        }
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.domain.device
+    }
+
+    /// That of its first queue pair, once it is connected with `attrs`.
+    pub fn chosen_udp_port(&self, attrs: &QpAttrs) -> Option<u16> {
+        self.queues.first().filter(|_| !self.config.qp_type.is_datagram())?.chosen_udp_port(attrs)
+    }
+
+    pub fn ids(&self) -> Vec<QueueId> {
+        self.queues.iter().map(|queue| queue.id).collect()
+    }
+
+    pub fn connect(&mut self, attrs: &QpAttrs, remote: &[QueueId]) -> Result<()> {
+        if remote.len() != self.queues.len() {
+            fail!(Protocol, "the peer made {} queue pairs for our {}", remote.len(), self.queues.len());
+        }
+        let mut labels = attrs.flow_labels.iter().copied().cycle();
+        let mut own = attrs.clone();
+        for (queue, remote) in self.queues.iter().zip(remote) {
+            own.flow_labels = Vec::from_iter(labels.next());
+            queue.connect(&own, *remote)?;
+            // EFA serves a read or a write only to a peer that it has a handle for, so an end that posts nothing has one too.
+            if self.config.qp_type.is_datagram() {
+                let destination = Destination::new(&self.domain, own.route(), remote.number, own.qkey);
+                self.destinations.push(destination.map_err(|error| own.no_path("make an address handle", &error))?);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `create` takes a depth and an inline size. A refusal names the one that is past the provider's limit, and that limit.
+fn create_first(config: &QpConfig, nic: &str, create: impl Fn(u32, u32) -> io::Result<QueuePair>) -> Result<QueuePair> {
+    let depth = config.depth;
+    let (Inline::Exactly(wanted) | Inline::UpTo(wanted)) = config.inline;
+    let mut outcome = create(depth, wanted);
+    for step in INLINE_STEPS.into_iter().filter(|step| *step < wanted) {
+        outcome = outcome.or_else(|_| create(depth, step));
+    }
+    let queue = outcome.map_err(|error| {
+        if error.kind() == io::ErrorKind::Unsupported {
+            return lacks_type(nic, config.qp_type);
+        }
+        let most = (error.kind() == io::ErrorKind::InvalidInput)
+            .then(|| largest_below(depth, |depth| create(depth, 0).is_ok()));
+        match most {
+            Some(most @ 1..) => failure!(Unsupported, "{nic} does not grant --depth {depth}; it does grant {most}"),
+            _ => refusal("queue pair", nic, &error),
+        }
+    })?;
+    if matches!(config.inline, Inline::Exactly(_)) && queue.inline < wanted {
+        let most = largest_below(wanted, |bytes| create(depth, bytes).is_ok_and(|queue| queue.inline == bytes));
+        fail!(Unsupported, "{nic} does not grant --inline {wanted}; it does grant {most} at a depth of {depth}");
+    }
+    Ok(queue)
+}
+
+fn lacks_type(nic: &str, qp_type: QpType) -> anyhow::Error {
+    match qp_type {
+        QpType::Rc => failure!(
+            Unsupported,
+            "{nic} has no reliable connections (RC); if it is an EFA, install rdma-core's libefa, and else try --qp-type ud"
+        ),
+        other => {
+            failure!(Unsupported, "{nic} has no {} queue pairs with these settings; use another type", other.name())
+        }
+    }
+}
+
+impl Device {
+    /// Makes the smallest queue pair of a type, and destroys it.
+    pub fn try_queue_pair(self: &Arc<Self>, qp_type: QpType) -> Result<()> {
+        let domain = ProtectionDomain::new(self.clone(), false)?;
+        let cq =
+            CompletionQueue::new(self, 2, false).map_err(|error| refusal("completion queue", &self.name, &error))?;
+        let send_ops = self.driver.needs_wr_api.then(|| Opcode::Send.send_op());
+        let kind = QpKind { qp_type, send_ops, serves_atomics: false, service_level: 0 };
+        let cap = ibv_qp_cap { max_send_wr: 1, max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
+        QueuePair::new(&domain, &cq, kind, cap).map(drop).map_err(|error| match error.kind() {
+            io::ErrorKind::Unsupported => lacks_type(&self.name, qp_type),
+            _ => refusal("queue pair", &self.name, &error),
+        })
+    }
+}
+
+/// By bisection. 0 if nothing is granted.
+fn largest_below(mut refused: u32, is_granted: impl Fn(u32) -> bool) -> u32 {
+    let mut granted = 0;
+    while refused - granted > 1 {
+        let middle = granted.midpoint(refused);
+        if is_granted(middle) { granted = middle } else { refused = middle }
+    }
+    granted
+}
+
+fn refusal(what: &str, nic: &str, error: &io::Error) -> anyhow::Error {
+    let advice = memlock_advice(error).unwrap_or("try a smaller --depth or fewer --qps".into());
+    failure!(Unsupported, "cannot create a {what} on {nic}: {error}; {advice}")
+}

@@ -139,8 +139,9 @@ impl Design {
             links: Vec::new(),
         };
         design.older_rail.take_if(|_| matches!(design.routing, Routing::ByDestination | Routing::AdaptiveInfiniBand));
-        // Without a source, only the user can say that links are meant to be slower than NICs.
-        design.is_ordered |= design.sources == Sources::None && link_rates.contains(&0.5);
+        // Only the user can say that links are meant to be slower than NICs where there is no source, or where every flow
+        // between leaves has the same host at one end.
+        design.is_ordered |= (design.sources == Sources::None || hosts == per_leaf + 1) && link_rates.contains(&0.5);
         design.spoil(random);
         design
     }

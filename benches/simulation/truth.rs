@@ -9,7 +9,7 @@ use judge::verdict::{Acceptance, Finding, Grade, NicVerdict, Part, Paths, Verdic
 
 use super::drawn::{Design, Routing, Sources};
 use super::fat_tree::{FatTree, Hashing, LinkDefect};
-use super::{Defect, Random, Simulation, place_at};
+use super::{Defect, Place, Random, Simulation, place_at};
 
 /// The default of `--fail-percent`.
 const LIMIT: f64 = 0.9;
@@ -37,6 +37,8 @@ impl<'t> Truth<'t> {
     fn of(design: &'t Design, cluster: &'t Simulation) -> Self {
         let tree = cluster.tree.as_ref().unwrap();
         let pairs = tree.nics().flat_map(|from| (0..design.hosts).map(move |host| (from, (host, from.1))));
+        let pairs =
+            pairs.filter(|(from, to)| [from, to].iter().all(|it| !cluster.defects(**it).contains(&Defect::Missing)));
         let used = pairs.flat_map(|(from, to)| tree.hops_between(from, to)).map(|hop| hop / 2).collect();
         Self { design, cluster, tree, used }
     }
@@ -97,13 +99,24 @@ impl<'t> Truth<'t> {
                     || !self.design.links.is_empty()
                     || nics.is_empty() && self.has_unseen_traffic(result)
             }
-            _ if !nics.is_empty() => nics.iter().all(|nic| is_faulty(nic)),
+            _ if !nics.is_empty() => {
+                let names_the_way = finding.evidence.contains("a link on their way") && !self.design.links.is_empty();
+                let is_alone =
+                    |nic: &NicVerdict| self.is_alone_behind_poor_links(place_at(&nic.host, nic.pci.as_ref()));
+                nics.iter().all(|nic| is_faulty(nic) || is_alone(nic)) || names_the_way
+            }
             _ if finding.host.is_some() => {
                 result.nics.iter().any(|nic| Some(&nic.host) == finding.host.as_ref() && is_faulty(nic))
             }
             _ => {
                 let is_anywhere = links.is_empty() || finding.evidence.contains("or a link beyond");
-                has_a_bad_link || self.has_unseen_traffic(result) || is_anywhere && !self.design.links.is_empty()
+                // A cable that is gone from every switch of a tier is not among those that a finding can list.
+                let lacks_cables = finding.evidence.contains("oversubscribed")
+                    && self.design.links.iter().any(|it| it.1 == LinkDefect::Unplugged);
+                has_a_bad_link
+                    || lacks_cables
+                    || self.has_unseen_traffic(result)
+                    || is_anywhere && !self.design.links.is_empty()
             }
         }
     }
@@ -112,7 +125,27 @@ impl<'t> Truth<'t> {
     /// Without a queue to show that traffic, only a leaf's load can, and often too faintly.
     fn has_unseen_traffic(&self, result: &Acceptance) -> bool {
         let is_placed = result.coverage.as_ref().is_some_and(|coverage| coverage.paths == Paths::Fixed);
-        !self.design.foreign.is_empty() && matches!(self.design.routing, Routing::Hashed(_)) && !is_placed
+        !self.design.foreign.is_empty() && !self.tree.is_infiniband && !is_placed
+    }
+
+    /// No source tells its switch, it is the only healthy NIC there, and the way out is poor. No flow can tell that from
+    /// a bad cable.
+    fn is_alone_behind_poor_links(&self, nic: Place) -> bool {
+        let is_healthy = |other: &Place| self.cluster.defects(*other).is_empty();
+        let partners =
+            Vec::from_iter(self.tree.nics().filter(|other| other.1 == nic.1 && *other != nic).filter(is_healthy));
+        let is_poor = |hop: &usize| {
+            let link = &self.tree.links[hop / 2];
+            link.defect.is_some() || link.foreign > 0 || self.design.link_rates[self.tree.tier_of(hop / 2)] < 1.0
+        };
+        let meets_one = |other: &Place| {
+            [(nic, *other), (*other, nic)].iter().any(|(a, b)| self.tree.hops_between(*a, *b).iter().any(is_poor))
+        };
+        self.design.sources == Sources::None && partners.iter().all(meets_one)
+    }
+
+    fn has_a_lone_nic(&self) -> bool {
+        self.tree.nics().any(|nic| self.cluster.defects(nic).is_empty() && self.is_alone_behind_poor_links(nic))
     }
 
     fn no_healthy_part_fails(&self, result: &Acceptance, when: &'static str) -> Result<(), Breach> {
@@ -146,6 +179,7 @@ impl<'t> Truth<'t> {
         let is_unchecked = |defect: &Defect| match defect {
             Defect::Crowded(_) => says("flow control of"),
             Defect::Missing => says("the number of NICs"),
+            Defect::Late(_) => says("the latency of 2 NICs"),
             Defect::Cable(_) | Defect::Sending(_) | Defect::Lossy(_) => says("the full rate"),
             _ => false,
         };
@@ -205,7 +239,7 @@ pub fn check(design: &Design) -> Result<&'static str, Breach> {
     truth.no_bad_cluster_passes(&result)?;
     let is_healthy = design.nics.is_empty() && design.links.is_empty();
     require(
-        !is_healthy || !design.is_undisturbed() || result.verdict == Verdict::Pass,
+        !is_healthy || !design.is_undisturbed() || result.verdict == Verdict::Pass || truth.has_a_lone_nic(),
         "a healthy cluster does not pass",
         &result,
     )?;
@@ -257,7 +291,11 @@ pub fn check(design: &Design) -> Result<&'static str, Breach> {
                 &result,
             )?;
         }
-        let repaired = design.repaired().build(0).retest(&last, &everything);
+        let (repairs, mut cluster) = (design.repaired(), design.repaired().build(0));
+        let repaired = cluster.retest(&last, &everything);
+        if repaired.verdict != Verdict::Pass && Truth::of(&repairs, &cluster).has_a_lone_nic() {
+            return Ok("a NIC that is alone behind thin links cannot pass without a source");
+        }
         require(repaired.verdict == Verdict::Pass, "a retest after the repairs does not pass", &repaired)?;
     }
     Ok(match (is_bad, is_healthy, result.verdict) {

@@ -193,8 +193,10 @@ pub fn oversubscription(
         let exits = if tier == 0 { tiers.exits(switch) } else { &tiers.up[switch] }.iter().copied();
         let exits = &Vec::from_iter(exits.filter(|exit| !is_a_side_switch(graph, tiers, graph.far(*exit).switch)));
         let nics = graph.switches[switch].host_ports.unwrap_or(tiers.nics[switch]);
+        // A switch without tested hosts may be one of storage, whose cables are no part of the fabric's design.
+        let down = tiers.down[switch].iter().copied().filter(|exit| tiers.is_in_use[graph.far(*exit).switch]);
         let below =
-            if tier == 0 { own.map(|gbps| nics as f64 * gbps) } else { sum(&tiers.down[switch], tier - 1, own) };
+            if tier == 0 { own.map(|gbps| nics as f64 * gbps) } else { sum(&Vec::from_iter(down), tier - 1, own) };
         if let Some((below, above)) = below.zip(sum(exits, tier, own))
             && exits.iter().any(|exit| tiers.is_in_use[graph.far(*exit).switch])
         {

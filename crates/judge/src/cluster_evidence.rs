@@ -72,6 +72,13 @@ pub struct OpenFinding {
     pub needs_uplinks: Option<usize>,
 }
 
+impl OpenFinding {
+    /// It is a failure of NICs, and has links between switches that could be its cause instead.
+    pub fn has_doubts_of_links(&self) -> bool {
+        !self.nics.is_empty() && self.finding.links.iter().any(|[near, _]| near.switch_id.is_some())
+    }
+}
+
 impl Evidence {
     pub fn new(settings: Settings, hosts: &[String]) -> Self {
         let hosts = hosts.iter().map(|name| Host { name: name.clone(), ..Host::default() }).collect();

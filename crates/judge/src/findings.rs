@@ -26,6 +26,8 @@ use crate::{actions, differences, merge, not_checked, notes, phrases};
 pub struct LeftOpen {
     pub findings: Vec<OpenFinding>,
     pub expectations: BTreeMap<String, f64>,
+    /// A few hosts might not do to clear its NICs.
+    pub needs_all_hosts: bool,
 }
 
 pub fn judge(evidence: Evidence, limits: ClusterLimits) -> Acceptance {
@@ -54,8 +56,11 @@ pub fn judge_for_a_retest(mut evidence: Evidence, limits: ClusterLimits) -> (Acc
         _ => Verdict::Pass,
     };
     let gaps = proved::gaps_between_switches(&case);
-    let left_open =
-        LeftOpen { findings: open(&case, &claims, &findings, &gaps), expectations: case.expectations.of_peers.clone() };
+    let left_open = LeftOpen {
+        findings: open(&case, &claims, &findings, &gaps),
+        expectations: case.expectations.of_peers.clone(),
+        needs_all_hosts: verdict != Verdict::Pass && needs_all_hosts(&case),
+    };
     let shared = Aspect::ALL.into_iter().flat_map(|aspect| &case.trial(aspect).beside_traffic);
     let shared = std::collections::HashSet::<_>::from_iter(
         shared.map(|flow| (case.flows[*flow].round, case.flows[*flow].ends())),
@@ -91,6 +96,7 @@ pub fn judge_for_a_retest(mut evidence: Evidence, limits: ClusterLimits) -> (Acc
 /// The gravest first, with the warnings of `doctor` that explain none.
 fn claims(case: &Case) -> (Vec<Claim>, Vec<Remark>) {
     let mut claims = Vec::from_iter(requirements::profile(case).into_iter().flat_map(|requirement| requirement(case)));
+
     // A NIC that has failed together with others is left to that claim.
     let mut is_covered = vec![false; case.fleet.nics.len()];
     for claim in claims.iter().filter(|claim| claim.grade == Grade::Fail && matches!(claim.place, Place::Fabric { .. }))
@@ -107,6 +113,7 @@ fn claims(case: &Case) -> (Vec<Claim>, Vec<Remark>) {
         )
     });
     let (warnings, mut claims) = (warnings.collect(), merge::merge(case, claims));
+    claims.iter_mut().for_each(|claim| carried::doubt_if_new(case, claim));
     claims.extend(carried::not_cleared(case, &claims));
     let first_nic = |claim: &Claim| match claim.place {
         Place::Nic(index) | Place::Fabric { rail: Some(index), .. } => index,
@@ -206,6 +213,15 @@ fn open(case: &Case, claims: &[Claim], findings: &[Finding], gaps: &BTreeMap<Gap
         open.extend(of_claim(&claim, &finding(case, &claim)));
     }
     open
+}
+
+/// Where paths are poor or thin, a NIC needs a partner on its own switch, which may be any host if no source tells.
+fn needs_all_hosts(case: &Case) -> bool {
+    let is_thin = case.limits.oversubscription > Some(1.0);
+    let unplaced = case.nics().filter(|nic| case.fleet.nics[*nic].is_up() && case.wiring.leaf(*nic).is_none());
+    base::statistics::distinct(unplaced.map(|nic| case.rail_of(nic)))
+        .into_iter()
+        .any(|rail| is_thin || case.has_poor_paths(rail))
 }
 
 fn coverage(case: &Case, gaps: &BTreeMap<Gap, Vec<Element>>) -> Coverage {

@@ -186,6 +186,14 @@ fn of_hosts(list: &mut List) {
         "no partner is on their switch, and the links above it are slower",
         case.expectations.behind_thin_links.iter().filter_map(|end| end.nic()),
     );
+    if settings.tests.contains(&Test::Lat) && case.limits.max_latency_us.is_none() && case.evidence.baseline.is_none() {
+        let mut kinds: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+        for nic in case.nics().filter(|nic| case.can_vouch_both_ways(*nic)) {
+            kinds.entry(case.fleet.kind_of(&case.fleet.rails[case.rail_of(nic)])).or_default().push(nic);
+        }
+        let why = "no other pair is there to compare with; --max-latency would say";
+        list.of_nics("the latency", why, kinds.into_values().filter(|nics| nics.len() == 2).flatten());
+    }
     let lacks_an_incast = |nic: &usize| {
         let receiver = Element::Cable(*nic, case.receiving_side());
         case.can_vouch_both_ways(*nic)

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::evidence::{Evidence, Host, Measurement, NicId, OpenFinding, Side, Stage};
+use crate::evidence::{Evidence, Host, Measurement, NicId, Side, Stage};
 use crate::findings::{LeftOpen, judge_for_a_retest};
 use crate::fleet::Fleet;
 use crate::limits::ClusterLimits;
@@ -35,13 +35,11 @@ impl ResumeState {
         let rails = Fleet::of(&evidence).rails;
         let rail = |label: &str| rails.iter().any(|rail| rail.label == label && (allowed.rail)(&rail.nic_name));
         let allowed = &Allowed { host: allowed.host, rail: &rail };
-        let (mut earlier, LeftOpen { findings: open_findings, expectations }) = judge_for_a_retest(evidence, limits);
-        // A failure of NICs has the links between switches that could be its cause instead.
-        let has_doubts_of_links = |open: &OpenFinding| {
-            !open.nics.is_empty() && open.finding.links.iter().any(|[near, _]| near.switch_id.is_some())
-        };
+        let (mut earlier, LeftOpen { findings: open_findings, expectations, needs_all_hosts }) =
+            judge_for_a_retest(evidence, limits);
+
         let has_hidden_links =
-            open_findings.iter().any(|open| open.finding.status == Grade::Untested || has_doubts_of_links(open));
+            open_findings.iter().any(|open| open.finding.status == Grade::Untested || open.has_doubts_of_links());
         // A tier that is thin everywhere, or a change of many hosts, is no reason to measure everything again.
         earlier
             .findings
@@ -51,8 +49,7 @@ impl ResumeState {
         let mut troubled = troubled_hosts(&earlier, allowed);
         let is_allowed = |nic: &&NicVerdict| (allowed.host)(&nic.host) && (allowed.rail)(&nic.rail);
         let nics = || earlier.nics.iter().filter(is_allowed);
-        // Links that bad parts hid may take any host to reach. A retest that lacks some carries them on as untested.
-        let crosses_links = has_hidden_links && nics().count() == earlier.nics.len();
+        let has_everything = nics().count() == earlier.nics.len();
         // A fault of the fabric between NICs that all pass can only be looked for all along their rail.
         let loose: Vec<_> =
             earlier.findings_of_no_nic().filter(|it| it.host.is_none() && it.status > Grade::Pass).collect();
@@ -118,8 +115,7 @@ impl ResumeState {
         let to_repeat = shown.filter(|shown| open.contains(&*shown.from) || open.contains(&*shown.to));
         let partners: HashSet<&String> = to_repeat.flat_map(|shown| [&shown.from.host, &shown.to.host]).collect();
         let passed = earlier.nics.iter().map(id_of).filter(|nic| !open.contains(nic)).collect();
-        let is_fabric_in_doubt =
-            loose.iter().any(|_| !open.is_empty()) || crosses_links || earlier.evidence.error.is_some();
+        let is_fabric_in_doubt = loose.iter().any(|_| !open.is_empty()) || earlier.evidence.error.is_some();
         let mates = leaf_mates(&earlier, &open);
         let partners: HashSet<&String> = partners.into_iter().chain(&mates).collect();
         let Evidence { settings, mut hosts, mut fabric, cabling, baseline, mut dips, .. } = earlier.evidence;
@@ -129,9 +125,6 @@ impl ResumeState {
             fabric = None;
             kept.retain(|kept| !kept.stage.is_of_links());
             kept.iter_mut().for_each(|kept| kept.path = None);
-        }
-        if crosses_links {
-            troubled.extend(hosts.iter().map(|host| host.name.clone()).filter(|name| (allowed.host)(name)));
         }
         let started = with_partners(&hosts, &troubled, &partners, allowed.host);
         for &host in &started {
@@ -149,7 +142,25 @@ impl ResumeState {
             expectations,
             ..Evidence::default()
         };
+        // Links that bad parts hid, or that only their flows proved, may take any host to reach. A retest that lacks some
+        // hosts carries them on as untested.
+        let loses_links = || {
+            let left = judge_for_a_retest(evidence.clone(), limits).1.findings;
+            left.iter().any(|open| open.finding.status == Grade::Untested)
+        };
+        if has_everything && (needs_all_hosts || has_hidden_links || loses_links()) {
+            return Self::whole(evidence, allowed);
+        }
         Self { evidence, hosts: started, passed }
+    }
+
+    /// Measures everything anew, and keeps only the failures to clear and what they are held against.
+    fn whole(mut evidence: Evidence, allowed: &Allowed) -> Self {
+        let hosts =
+            Vec::from_iter((0..evidence.hosts.len()).filter(|host| (allowed.host)(&evidence.hosts[*host].name)));
+        hosts.iter().for_each(|host| evidence.hosts[*host].lost = None);
+        let evidence = Evidence { earlier_measurements: Vec::new(), dips: Vec::new(), fabric: None, ..evidence };
+        Self { hosts, ..Self::fresh(evidence) }
     }
 }
 

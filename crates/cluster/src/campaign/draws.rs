@@ -60,9 +60,9 @@ fn keep(placer: &Placer, aim: &LinkAim, stage: Stage) -> Vec<Kept> {
                 && aim.doubts(it, meant) <= aim.doubts(first, meant)
                 && aim.doubts(it, meant).is_some()
         };
-        // Further queue pairs may take other links beyond the wanted one, which only a flow without company can afford.
-        let further =
-            placer.over(meant).filter(is_alike).filter(|it| it.path.forth == first.path.forth || aim.wanted.len() == 1);
+        // Further queue pairs may take other links beyond the wanted one, if those are clear and the flow has no company.
+        let may_stray = aim.wanted.len() == 1 && aim.is_clear_beyond(first, meant);
+        let further = placer.over(meant).filter(is_alike).filter(|it| it.path.forth == first.path.forth || may_stray);
         let most =
             if aim.width.is_many() && matches!(stage, Stage::Alone | Stage::SharedLinks) { MOST_KEPT } else { 1 };
         let routes = Vec::from_iter([first].into_iter().chain(further).take(most));

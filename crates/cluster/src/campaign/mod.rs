@@ -1,5 +1,6 @@
 //! A run, from the survey to the last round. What it measures beyond its first rounds is up to the planner.
 
+mod contrast;
 mod draws;
 mod pairs;
 mod paths;
@@ -135,7 +136,7 @@ impl<'a> Campaign<'a> {
         self.settle(Planner::for_nics)?;
         self.prove_paths()?;
         self.settle(Planner::between_hosts)?;
-        if let Some(paths) = self.contradiction() {
+        if let Some(paths) = self.second_thoughts()? {
             self.conclude(paths);
             self.planner.forget_paths();
             self.settle(Planner::between_hosts)?;

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::Result;
+use base::statistics::median;
 use fabric::graph::Crossing;
 use fabric::routes::Route;
 use judge::evidence::{LinkLayer, Side, Stage};
@@ -25,8 +26,11 @@ const GAIN_APART: f64 = 1.4;
 const ATTEMPTS: usize = 3;
 /// Two single queue pairs meet and then part by chance once in four times, so it takes more of their samples.
 const SAMPLES_OF_SINGLE_QUEUE_PAIRS: usize = 5;
-/// Without an experiment, so many flows must have passed on traced paths beside those that failed on one.
-const CLEAN_FLOWS: usize = 6;
+/// The middle one of so many flows has about half the noise of one, and one alone is this much faster only for a reason.
+const FLOWS_OF_A_MEDIAN: usize = 4;
+const GAIN_ALONE: f64 = 1.07;
+/// Queue pairs that take a bad path or a good one by chance do as their traces say so often, on both, once in 256 runs.
+const TURNS: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Seen {
@@ -58,7 +62,7 @@ impl Campaign<'_> {
             _ if layers.is_empty() => return Ok(()),
             Seen::Followed => Paths::Fixed,
             Seen::Spread => Paths::Spread,
-            Seen::NoDifference if layers.contains(&LinkLayer::Ethernet) => self.by_a_slow_link()?,
+            _ if layers.contains(&LinkLayer::Ethernet) && !self.has_one_path() => self.by_a_bad_link()?,
             _ => self.try_as_fixed(layers.contains(&LinkLayer::Ethernet))?,
         };
         self.conclude(paths);
@@ -71,9 +75,20 @@ impl Campaign<'_> {
         self.journal.update_fabric(|record| (record.paths, record.unrouted) = (Some(paths), Some(unrouted)));
     }
 
+    /// What to believe instead, once all has been measured. Bad links can fool the experiment, so one of them is tried
+    /// too. One stray flow may be an accident.
+    pub(super) fn second_thoughts(&mut self) -> Result<Option<Paths>> {
+        let contradiction = self.contradiction();
+        let is_belied = contradiction.is_none()
+            && self.has_seen_paths
+            && self.contrast(TURNS / 2)? > Some(0)
+            && self.contrast(TURNS)? > Some(0);
+        Ok(contradiction.or(is_belied.then_some(Paths::Unknown)))
+    }
+
     /// What to believe instead, if flows have done what they could not have on their paths: carried more than one of
     /// those links states, or been now dead and now alive on the same one.
-    pub(super) fn contradiction(&self) -> Option<Paths> {
+    fn contradiction(&self) -> Option<Paths> {
         let (ledger, links) = (&self.ledger, &self.ledger.wiring.graph.links);
         let is_overfull = |sum: &Sum| {
             let Element::Link(crossing) = sum.element else { return false };
@@ -125,8 +140,10 @@ impl Campaign<'_> {
             samples.extend(sharing.iter().filter_map(|(leaf, flows)| self.compare(*leaf, flows, apart.get(leaf)?)));
             let followed = count(&samples, Seen::Followed);
             // Where one queue pair does not fill a port, it cannot show what a link carries.
-            let can_tell = !self.planner.draws
-                || sharing.values().flatten().any(|it| Proof::of(&self.ledger).one_queue_pair_fills(it.flow.from));
+            let can_tell = !self.planner.draws || {
+                let proof = Proof::of(&self.ledger);
+                sharing.values().flatten().any(|it| proof.one_queue_pair_fills(it.flow.from))
+            };
             if followed >= needed && (needed == 1 || followed >= 2 * (samples.len() - followed)) {
                 return Ok(if can_tell { Seen::Followed } else { Seen::NoDifference });
             } else if count(&samples, Seen::Spread) > 0 || samples.len() - followed >= needed.max(2) && attempt > 0 {
@@ -245,26 +262,26 @@ impl Campaign<'_> {
         Ok(())
     }
 
-    /// Links may be too fast for their NICs to fill. A slow one then shows the same: it holds back many queue pairs that
-    /// are traced over it, which would go round it if they were spread.
-    fn by_a_slow_link(&mut self) -> Result<Paths> {
+    /// Every pair of NICs has had the same trace with every label.
+    fn has_one_path(&self) -> bool {
+        let is_one_wire = |crossing| self.ledger.wiring.graph.kind(crossing).is_one_wire();
+        self.routes.all().chunk_by(|a, b| (a.from, a.to) == (b.from, b.to)).all(|routes| {
+            routes.iter().all(|route| route.path == routes[0].path && route.path.round_trip().all(is_one_wire))
+        })
+    }
+
+    /// Links may be too fast for their NICs to fill, or too bad for the experiment. A bad one then shows the same.
+    fn by_a_bad_link(&mut self) -> Result<Paths> {
         if self.planner.draws {
             return Ok(Paths::Unknown);
         }
         self.believe(Paths::Fixed);
         self.settle(Planner::for_links)?;
-        let proof = Proof::of(&self.ledger);
-        let is_held_back = |suspect: &Suspect| {
-            let mut misses = suspect.misses.iter().filter(|it| it.is_valid && it.figure * GAIN_APART < it.bar.limit);
-            (suspect.aspect, suspect.standing) == (Aspect::Rate, Standing::Failed)
-                && suspect.candidates.iter().all(|it| matches!(it, Element::Link(_)))
-                && misses.any(|it| proof.flows[it.flows[0]].flow.width.is_many())
-        };
-        if proof.suspects().any(is_held_back) { self.try_as_fixed(true) } else { Ok(Paths::Unknown) }
+        Ok(if self.contrast(TURNS)? == Some(0) { Paths::Fixed } else { Paths::Unknown })
     }
 
     /// Where no experiment can tell, flows are placed as if they kept to their paths, and must not contradict that.
-    /// InfiniBand's tables need no more. Traces must also have told bad flows from good ones, unless there is one path.
+    /// InfiniBand's tables need no more, and nor do traces that show only one path.
     fn try_as_fixed(&mut self, is_traced: bool) -> Result<Paths> {
         self.believe(Paths::Fixed);
         self.settle(Planner::for_links)?;
@@ -276,24 +293,8 @@ impl Campaign<'_> {
         if let Some(paths) = self.contradiction() {
             return Ok(paths);
         }
-        // Flows that are spread slow each other on a bad link, and one alone goes round it.
-        let placed = || {
-            self.ledger.flows.iter().filter(|it| it.way == Way::Placed && it.stage == Stage::Links && it.at_once > 1)
-        };
-        let slowest = placed()
-            .filter(|it| it.disturbed.is_none())
-            .filter_map(|it| Some((it.gbps?, it.flow)))
-            .min_by(|a, b| a.0.total_cmp(&b.0));
-        let limit = |flow: &Flow| {
-            Proof::of(&self.ledger).bar(Aspect::Rate, Element::Rail(self.ledger.rail_of(flow.from))).limit
-        };
-        if let Some((gbps, flow)) = slowest.filter(|(gbps, flow)| *gbps < limit(flow) && !self.planner.draws) {
-            self.run_all(Stage::Links, "the slowest of those flows alone", vec![vec![flow]])?;
-            // The slowest of many flows has had the worst of the noise.
-            let faster = gbps * CLEARLY_BETTER * CLEARLY_BETTER;
-            if self.ledger.flows.last().is_some_and(|it| it.flow == flow && it.gbps > Some(faster)) {
-                return Ok(if is_traced { Paths::Unknown } else { Paths::Spread });
-            }
+        if !self.planner.draws && self.is_faster_alone()? {
+            return Ok(if is_traced { Paths::Unknown } else { Paths::Spread });
         }
         let proof = Proof::of(&self.ledger);
         let is_contradicted =
@@ -304,22 +305,6 @@ impl Campaign<'_> {
                     && !matches!(miss.candidates[0], Element::Link(_))
                     && miss.figure * CLEARLY_BETTER < miss.bar.limit
             });
-        let has_named_one = proof.suspects().any(|it| {
-            it.standing == Standing::Failed
-                && it.misses.len() > 2
-                && it.candidates.iter().all(|it| matches!(it, Element::Link(_)))
-        });
-        let is_clean = |it: &&Graded| {
-            it.way == Way::Placed
-                && proof.elements(it, Aspect::Works).all(|part| !proof.has_failed(part))
-                && it.outcome == Outcome::Measured
-        };
-        let has_one_path = self.routes.all().chunk_by(|a, b| (a.from, a.to) == (b.from, b.to)).all(|routes| {
-            routes.iter().all(|route| {
-                route.path == routes[0].path
-                    && route.path.round_trip().all(|it| proof.wiring.graph.kind(it).is_one_wire())
-            })
-        });
         // Flows that are spread meet a bad link whichever of its switch's links they were meant for.
         let (graph, tiers) = (proof.wiring.graph, &proof.wiring.tiers);
         let stands_out = |suspect: &Suspect| {
@@ -333,8 +318,26 @@ impl Campaign<'_> {
             })
         };
         let stand_out = proof.suspects().filter(|it| it.standing == Standing::Failed).all(stands_out);
-        let is_upheld = has_one_path && is_traced
-            || stand_out && (!is_traced || has_named_one && proof.flows.iter().filter(is_clean).count() >= CLEAN_FLOWS);
-        Ok(if is_upheld && (has_one_path && is_traced || !is_contradicted) { Paths::Fixed } else { Paths::Unknown })
+        Ok(if is_traced || stand_out && !is_contradicted { Paths::Fixed } else { Paths::Unknown })
+    }
+
+    /// Flows that are spread slow each other on a bad link, and one alone goes round it.
+    fn is_faster_alone(&mut self) -> Result<bool> {
+        let is_placed = |it: &&Graded| it.way == Way::Placed && it.stage == Stage::Links && it.at_once > 1;
+        let placed = || self.ledger.flows.iter().filter(is_placed).filter(|it| it.disturbed.is_none());
+        let rates = placed().filter_map(|it| Some((it.gbps?, it)));
+        let Some((gbps, &Graded { flow, round, .. })) = rates.min_by(|a, b| a.0.total_cmp(&b.0)) else {
+            return Ok(false);
+        };
+        let bar = Proof::of(&self.ledger).bar(Aspect::Rate, Element::Rail(self.ledger.rail_of(flow.from)));
+        let beside = Vec::from_iter(placed().filter(|it| it.round == round).filter_map(|it| it.gbps));
+        let middle = median(beside.iter().copied()).filter(|it| beside.len() >= FLOWS_OF_A_MEDIAN && *it < bar.clear);
+        if gbps >= bar.limit && middle.is_none() {
+            return Ok(false);
+        }
+        // The slowest of many flows has had the worst of the noise.
+        let faster = (gbps * CLEARLY_BETTER * CLEARLY_BETTER).min(middle.map_or(f64::INFINITY, |it| it * GAIN_ALONE));
+        self.run_all(Stage::Links, "the slowest of those flows alone", vec![vec![flow]])?;
+        Ok(self.ledger.flows.last().is_some_and(|it| it.flow == flow && it.gbps > Some(faster)))
     }
 }

@@ -42,6 +42,10 @@ pub struct LinkAim {
 }
 
 impl LinkAim {
+    /// No link of the route but `meant` is suspected.
+    pub fn is_clear_beyond(&self, route: &Route, meant: Crossing) -> bool {
+        route.path.loaded(self.payload).all(|it| it == meant || self.states[it.index()] < State::Suspect)
+    }
     pub fn flows(&self, routes: &[(Crossing, &Route)]) -> Vec<Flow> {
         let flow = |it: &Route| Flow { label: it.label, width: self.width, ..Flow::new(it.from, it.to, self.memory) };
         routes.iter().map(|(_, route)| flow(route)).collect()

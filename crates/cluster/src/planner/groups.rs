@@ -25,6 +25,7 @@ const FEWEST_TO_SAMPLE: usize = 4;
 const REPEATS_OF_AN_UPLINK: usize = 8;
 const MOST_REPEATS: usize = 96;
 const LOADS_OF_A_SUSPECT: usize = 3;
+const SLOWEST_PATHS: usize = 6;
 
 fn is_hashed(proof: &Proof, nic: usize) -> bool {
     proof.fleet.rails[proof.rail_of(nic)].link_layer == Some(LinkLayer::Ethernet)
@@ -150,7 +151,29 @@ impl Planner<'_> {
             flows.into_iter().flat_map(move |flow| std::iter::repeat_n(flow, times(flow)))
         };
         let flows = Vec::from_iter(shown.flat_map(repeats));
-        Batch::of(Stage::Alone, "what failed before", Self::alone(proof, flows, Self::quiet(proof)))
+        Batch::of(Stage::Alone, "what failed before", Self::alone(proof, flows, proof.quiet()))
+    }
+
+    /// A NIC may be slow on unknown paths because their links are as thin as was ordered. If so, healthy NICs are as slow
+    /// on some paths, even alone.
+    pub(super) fn slowest_paths(&mut self, proof: &Proof) -> Option<Batch> {
+        let failed =
+            proof.suspects().filter(|it| it.standing == Standing::Failed && proof.may_be_thin(it.aspect, it.typical()));
+        let rails = distinct(failed.filter_map(|it| Some(proof.rail_of(it.candidates[0].nic()?))));
+        if rails.is_empty() || self.has_done(Once::SlowestPaths) {
+            return None;
+        }
+        let of_rail = |rail: usize| {
+            let sent =
+                proof.fleet.rails[rail].nics.iter().flat_map(|nic| proof.of_end(*nic, Side::From)).map(|(_, it)| it);
+            let sent =
+                sent.filter(|it| it.stage == Stage::Pairs && it.ends().iter().all(|nic| self.is_healthy(proof, *nic)));
+            let mut rates = Vec::from_iter(sent.filter_map(|it| Some((it.gbps?, it.flow))));
+            rates.sort_by(|a, b| a.0.total_cmp(&b.0));
+            rates.into_iter().take(SLOWEST_PATHS).map(|(_, flow)| flow)
+        };
+        let flows = rails.into_iter().flat_map(of_rail).collect();
+        Batch::of(Stage::Alone, "the slowest healthy pairs alone", Self::alone(proof, flows, proof.quiet()))
     }
 
     /// The flows of a suspect that are worth another try, the slowest first.
@@ -212,10 +235,10 @@ impl Planner<'_> {
                 && flows.len() > ROUNDS_OF_A_PASS / 8
                 && flows.iter().any(|(_, is_alone)| !is_alone)
         });
-        let at_once = if may_collide { self.thin_out(proof, Stage::Alone) } else { Self::quiet(proof) };
+        let at_once = if may_collide { self.thin_out(proof, Stage::Alone) } else { proof.quiet() };
         let mut flows = Vec::new();
         for (suspect, repeats) in open {
-            if at_once > Self::quiet(proof) {
+            if at_once > proof.quiet() {
                 flows.extend(repeats.into_iter().map(|(flow, _)| flow).take(ROUNDS_OF_A_PASS * at_once));
                 continue;
             }
@@ -272,7 +295,7 @@ impl Planner<'_> {
                 }
             }
         }
-        Batch::of(Stage::Alone, "each suspect leaf with others", Self::alone(proof, flows, Self::quiet(proof)))
+        Batch::of(Stage::Alone, "each suspect leaf with others", Self::alone(proof, flows, proof.quiet()))
     }
 
     /// Where flows may not keep to their paths, a leaf's uplinks are judged by what they carry together.

@@ -112,7 +112,7 @@ impl Planner<'_> {
         Batch::of(
             Stage::Retest,
             "the slowest sender of each incast by itself",
-            Self::alone(proof, flows, Self::quiet(proof)),
+            Self::alone(proof, flows, proof.quiet()),
         )
     }
 
@@ -130,7 +130,7 @@ impl Planner<'_> {
         let at_once = if far.is_empty() {
             1
         } else {
-            (self.thin_out(proof, Stage::IncastAlone) / INCAST_GROUP).max(Self::quiet(proof))
+            (self.thin_out(proof, Stage::IncastAlone) / INCAST_GROUP).max(proof.quiet())
         };
         far.sort_by_key(|(receiver, _)| self.tries(Purpose::Shared, *receiver));
         far.truncate(ROUNDS_OF_A_PASS * at_once);

@@ -4,13 +4,13 @@
 use std::collections::{HashMap, HashSet};
 
 use fabric::graph::{Crossing, LinkKind};
-use judge::evidence::{Side, Stage};
-use judge::proof::{Aspect, Element, Miss, Proof, Standing};
-use judge::schedule::Width;
+use judge::evidence::{LinkLayer, Side, Stage};
+use judge::proof::{Aspect, Element, Expectations, Graded, Miss, Proof, Standing, Way};
+use judge::schedule::{Flow, Width};
 use judge::verdict::Paths;
 
 use super::aim::{LinkAim, State};
-use super::{Batch, Planner, Purpose, Rounds};
+use super::{Batch, Once, Planner, Purpose, Rounds};
 
 /// A leaf with one tested NIC and 32 uplinks needs as many rounds, and twice that if its NIC chooses its own ports.
 const MOST_ROUNDS: usize = 128;
@@ -141,6 +141,35 @@ impl Planner<'_> {
         self.with_many_queue_pairs(proof, Stage::Alone, "suspect links with many queue pairs", wanted, Purpose::Alone)
     }
 
+    /// Links that others share all over look like a thin tier, until many queue pairs get more of one. Those that are
+    /// hashed would get more of thin links too, by taking several.
+    pub(super) fn thin_links(&mut self, proof: &Proof) -> Option<Batch> {
+        if proof.expectations.thin.is_empty() || self.draws || self.has_done(Once::ThinLinks) {
+            return None;
+        }
+        let keeps_together = |it: &Graded| {
+            it.way == Way::Placed
+                || proof.fleet.rails[proof.rail_of(it.flow.from)].link_layer == Some(LinkLayer::InfiniBand)
+        };
+        let of_kind = |kind: &_| {
+            let is_over_it = |it: &Graded| {
+                proof
+                    .elements(it, Aspect::Rate)
+                    .any(|part| Expectations::kind_of_link(proof, part).as_ref() == Some(kind))
+            };
+            let mut flows = proof.flows.iter().filter(|it| !it.is_earlier && it.figure(Aspect::Rate).is_some());
+            let flow = flows.rfind(|it| {
+                keeps_together(it) && is_over_it(it) && it.ends().iter().all(|nic| self.is_healthy(proof, *nic))
+            })?;
+            Some(vec![Flow { width: Width::Many, ..flow.flow }])
+        };
+        Batch::of(
+            Stage::Alone,
+            "a thin link with many queue pairs",
+            proof.expectations.thin.keys().filter_map(of_kind).collect(),
+        )
+    }
+
     /// Queue pairs that are drawn take any links beyond the wanted one, so each of those has a round to itself.
     fn with_many_queue_pairs(
         &mut self,
@@ -204,10 +233,9 @@ impl Planner<'_> {
         }
         // Each suspect has few queue pairs until it has fallen short by itself, and then many.
         let is_due_many = |it: &Crossing| {
-            let suspect = proof
-                .trial(Aspect::Shared)
-                .of(Element::Link(*it))
-                .filter(|it| it.misses.iter().any(|miss| miss.is_valid));
+            let suspect = proof.trial(Aspect::Shared).of(Element::Link(*it)).filter(|it| {
+                it.misses.iter().any(|miss| miss.is_valid && !proof.flows[miss.flows[0]].flow.width.is_many())
+            });
             suspect.is_some_and(|suspect| {
                 suspect.candidates.len() == 1 || self.tries(Purpose::Shared, Element::Link(*it)) > 2
             })

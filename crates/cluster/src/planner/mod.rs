@@ -14,7 +14,7 @@ use std::collections::{HashMap, HashSet};
 use fabric::placement::Placer;
 use fabric::routes::Routes;
 use judge::evidence::Stage;
-use judge::proof::{Element, NICS_FOR_A_QUIET_FLOW, Proof};
+use judge::proof::{Element, Proof};
 use judge::schedule::{self, Flow};
 use judge::verdict::Paths;
 
@@ -54,6 +54,8 @@ enum Purpose {
 enum Once {
     Samples,
     EarlierFailures,
+    SlowestPaths,
+    ThinLinks,
     Loads,
 }
 
@@ -130,11 +132,13 @@ impl<'p> Planner<'p> {
     pub fn between_hosts(&mut self, proof: &Proof) -> Option<Batch> {
         let needs = [
             Self::for_links,
+            Self::thin_links,
             Self::samples,
             Self::earlier_failures,
             Self::suspect_groups,
             Self::other_leaves,
             Self::incasts,
+            Self::slowest_paths,
             Self::shared_links,
             Self::loads,
         ];
@@ -180,16 +184,11 @@ impl<'p> Planner<'p> {
         Flow { label: Some(self.label).filter(|_| has_label(flow.from) && has_label(flow.to) && !self.draws), ..flow }
     }
 
-    /// So many flows on unknown paths do not collide.
-    fn quiet(proof: &Proof) -> usize {
-        (proof.fleet.nics.len() / NICS_FOR_A_QUIET_FLOW).max(1)
-    }
-
     /// Healthy flows collide on unknown paths. So what fell short is repeated in less and less company, until it is
     /// clean or has had the fabric to itself. This gives the company of the next pass.
     fn thin_out(&mut self, proof: &Proof, stage: Stage) -> usize {
         let at_once = self.at_once.entry(stage).or_insert(proof.fleet.nics.len() / 2);
-        *at_once = (*at_once / THINNING).max(Self::quiet(proof));
+        *at_once = (*at_once / THINNING).max(proof.quiet());
         *at_once
     }
 

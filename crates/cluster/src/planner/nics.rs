@@ -1,5 +1,6 @@
 //! NICs that are in doubt meet partners that can vouch for them, and those that fail are searched for the part.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use fabric::routes::Route;
@@ -227,26 +228,47 @@ impl Planner<'_> {
 
     /// The flows that tell apart the causes of a NIC's failure. Each is planned once.
     pub(super) fn searches(&mut self, proof: &Proof) -> Option<Batch> {
-        let failed = proof.suspects().filter(|it| it.standing == Standing::Failed && !it.aspect.is_of_sums());
+        // Beside a bad link that nothing names, it may never fail, and only a partner on its own switch can clear it.
+        let is_lost = |it: &Suspect| {
+            it.standing == Standing::Open
+                && it
+                    .misses
+                    .iter()
+                    .any(|miss| miss.is_valid && miss.is_final && proof.flows[miss.flows[0]].way == Way::Unknown)
+        };
+        let failed =
+            proof.suspects().filter(|it| (it.standing == Standing::Failed || is_lost(it)) && !it.aspect.is_of_sums());
         let failed = failed.filter_map(|it| {
             if let [Element::Cable(nic, side)] = it.candidates[..] { Some((it, nic, side)) } else { None }
         });
         let mut failed = Vec::from_iter(
             failed.filter(|(_, nic, _)| self.is_available[*nic] && self.is_wanted[*nic] && proof.moves_data(*nic)),
         );
-        failed.retain(|(suspect, ..)| self.may_try(Purpose::Search, suspect.candidates[0], 1));
+        // What is found of its sending may clear that alone, so its receiving has its turn afterwards.
+        let is_first = |nic, side| side == Side::From || !proof.has_failed(Element::Cable(nic, Side::From));
+        failed.retain(|&(suspect, nic, side)| is_first(nic, side) || proof.may_be_its_route(suspect));
+        // Once its rail is known to have poor paths, it also looks for a partner on its own switch.
+        let poor_rails = Vec::from_iter((0..proof.fleet.rails.len()).map(|_| OnceCell::new()));
+        let has_poor_paths =
+            |nic| *poor_rails[proof.rail_of(nic)].get_or_init(|| proof.has_poor_paths(proof.rail_of(nic)));
+        failed.retain(|&(suspect, nic, _)| {
+            let end = suspect.candidates[0];
+            self.tries(Purpose::Search, end) <= usize::from(has_poor_paths(nic))
+                && self.may_try(Purpose::Search, end, 2)
+        });
         if failed.is_empty() {
             return None;
         }
         let mut meetings = Meetings::new(proof, &self.is_available);
         for (suspect, nic, side) in failed {
             let flows = || suspect.misses.iter().map(|miss| &proof.flows[miss.flows[0]]);
-            let is_first = side == Side::From || !proof.has_failed(Element::Cable(nic, Side::From));
+
             // The same partner, alone as before, so that the memory is all that changes.
             let needs_a_control = matches!(suspect.aspect, Aspect::Works | Aspect::Rate)
                 && proof.memory() != Kind::Host
-                && is_first
-                && !proof.has_failed_inside(nic);
+                && is_first(nic, side)
+                && !proof.has_failed_inside(nic)
+                && self.tries(Purpose::Search, suspect.candidates[0]) == 1;
             if let Some(last) = flows().rfind(|it| it.is_alone() && needs_a_control) {
                 meetings.add(Flow { memory: Kind::Host, ..last.flow });
             }
@@ -256,11 +278,11 @@ impl Planner<'_> {
                 meetings.add(Flow { width: Width::Many, ..last.flow });
             }
             // Behind a switch with bad uplinks no NIC can vouch, yet each is fine with the one next to it.
-            if flows().all(|it| it.way != Way::OneSwitch && it.way != Way::Placed)
-                && (is_first || proof.may_be_its_route(suspect))
-            {
-                let needs_a_mate =
-                    proof.may_be_its_route(suspect) || proof.may_be_thin(suspect.aspect, suspect.typical());
+            if flows().all(|it| it.way != Way::OneSwitch && it.way != Way::Placed) {
+                let needs_a_mate = is_lost(suspect)
+                    || proof.may_be_its_route(suspect)
+                    || has_poor_paths(nic)
+                    || proof.may_be_thin(suspect.aspect, suspect.typical());
                 let may_be_beside = |other: &usize| {
                     !proof.wiring.are_apart(nic, *other) && (needs_a_mate || !proof.can_vouch_both_ways(*other))
                 };

@@ -219,7 +219,10 @@ fn fill_places(kind: &[usize], groups: &[Group], places: &mut [Vec<usize>]) {
         groups.iter().map(|group| 2 * of_kind(group) >= counts.len().max(1) || is_like_the_rest(group)).collect();
     // Most hosts may lack a NIC, each another one.
     let on_most = groups.iter().filter(|group| 2 * of_kind(group) > counts.len()).count();
-    let usual = kinds::usual_count(&counts).max(on_most);
+    let due_in = |host: &usize| {
+        groups.iter().zip(&is_due).filter(|(it, is_due)| **is_due && it.ports.contains_key(host)).count()
+    };
+    let usual = kinds::usual_count(&counts).max(on_most).max(kind.iter().map(due_in).max().unwrap_or(0));
     for host in kind {
         // A host that has its NICs elsewhere, and as many as the rest, lacks none.
         let mut lacking = usual.saturating_sub(count(host));

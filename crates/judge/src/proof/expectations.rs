@@ -12,7 +12,7 @@ use super::ledger::Ledger;
 use super::pcie::narrowest_gbps;
 use super::{CLEARLY_BETTER, CLEARLY_LATER, SEVERAL_PLANES};
 use crate::drift::{Figure, matching};
-use crate::evidence::{LinkLayer, Side};
+use crate::evidence::{LinkLayer, Side, Stage};
 use crate::fleet::Rail;
 use crate::schedule;
 use crate::verdict::ExpectedFrom;
@@ -78,6 +78,7 @@ pub struct Expectations {
     /// The ends of NICs that are held only to what the thinner links above their switches carry.
     pub behind_thin_links: Vec<Element>,
     lossless: f64,
+    is_narrow: bool,
     /// By rail, for flows between hosts and for loopbacks, the highest rate and inverse of latency that any part needs.
     highest: Vec<[[f64; 2]; 2]>,
     /// What like parts have reached, by the name of their kind. A retest holds its parts against the same.
@@ -137,6 +138,7 @@ impl Expectations {
             of_nics: [(); 2].map(|()| vec![Bar::default(); ledger.numbering.first_link]),
             lossless: f64::from((1.0 - RESENDS_OVER_THE_USUAL * resent).max(f64::EPSILON) as f32),
             of_peers: ledger.evidence.expectations.clone(),
+            is_narrow: ledger.is_narrow,
             ..Self::default()
         };
         let (fleet, mut kinds) = (ledger.fleet, BTreeMap::new());
@@ -189,7 +191,8 @@ impl Expectations {
     fn peers(&mut self, kind: String, now: Option<f64>) -> Option<f64> {
         let earlier = self.of_peers.get(&kind).copied();
         let figure = earlier.filter(|then| now.is_none_or(|now| *then > now * SURELY_MORE)).or(now)?;
-        self.of_peers.insert(kind, figure);
+        // The few figures of a narrow retest have more noise, which must not raise the bar for later runs.
+        self.of_peers.insert(kind, earlier.filter(|_| self.is_narrow).unwrap_or(figure));
         Some(figure)
     }
 
@@ -307,11 +310,18 @@ impl Expectations {
             let is_held = |flow: &&Graded| {
                 let end = |side| ledger.shown(Aspect::Rate, Element::Cable(flow.end(side), side));
                 let is_faster = |side| end(side) > gbps * CLEARLY_BETTER;
+                let one_does_better =
+                    self.rails[ledger.rail_of(flow.flow.from)].one_queue_pair[0] > Some(gbps * CLEARLY_BETTER);
                 flow.leaves_its_leaf()
                     && !flow.is_earlier
                     && flow.disturbed.is_none()
+                    && !flow.stage.is_incast()
+                    && !(flow.stage == Stage::Pairs
+                        && flow.at_once > 1
+                        && (flow.is_unplaced() || flow.may_have_company))
                     && !self.is_late(ledger, flow)
-                    && (flow.flow.width.is_usual() || !flow.flow.width.is_many() && flow.way == Way::Placed)
+                    && (flow.flow.width.is_usual()
+                        || !flow.flow.width.is_many() && flow.way == Way::Placed && one_does_better)
                     && flow.gbps.is_some_and(|own| own * CLEARLY_BETTER >= gbps)
                     && Side::BOTH.into_iter().all(is_faster)
                     && ledger.elements(flow, Aspect::Rate).any(|it| Self::kind_of_link(ledger, it) == Some(kind))
@@ -336,8 +346,12 @@ impl Expectations {
         for (nic, side) in ledger.nics().flat_map(|nic| Side::BOTH.map(|side| (nic, side))) {
             let (end, rail) = (Element::Cable(nic, side), ledger.rail_of(nic));
             let own = self.rails[rail].rate;
+            let is_worse = |partner: usize| {
+                ledger.shown(Aspect::Rate, Element::Cable(partner, side.other())) * CLEARLY_BETTER
+                    < ledger.shown(Aspect::Rate, end)
+            };
             if ledger.shown(Aspect::Rate, end) >= own.limit
-                || ledger.of_end(nic, side).any(|(_, it)| it.way == Way::OneSwitch)
+                || ledger.of_end(nic, side).any(|(_, it)| it.way == Way::OneSwitch && !is_worse(it.partner(nic)))
             {
                 continue;
             }
@@ -436,6 +450,9 @@ impl Expectations {
             (ledger.limits, ledger.shown(Aspect::Rate, element), ledger.heaviest_load(element));
         let rail = element.nic().map(|nic| ledger.rail_of(nic)).or_else(|| ledger.offered(element));
         let alone = rail.and_then(|rail| self.rails[rail].usual_gbps).map_or(alone, |usual| usual.min(alone));
+        let alone = Self::kind_of_link(ledger, element)
+            .and_then(|kind| self.thin.get(&kind))
+            .map_or(alone, |thin| thin.min(alone));
         // No flow gets less for having fewer others beside it.
         let alike = Self::kind_of_link(ledger, element).into_iter().flat_map(|kind| {
             let beside = links_beside(ledger, element);

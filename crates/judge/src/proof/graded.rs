@@ -19,10 +19,10 @@ pub enum Aspect {
     Latency,
     /// The same on any path, with an allowance for the longest.
     FarLatency,
-    /// The share of the packets that need no second try, or 0 for a loss that no healthy path has.
-    Lossless,
     /// It does not all but stop in a short measurement: 1 or 0.
     Unstalled,
+    /// The share of the packets that need no second try, or 0 for a loss that no healthy path has.
+    Lossless,
     /// In Gb/s, with several flows at once.
     Shared,
     /// In Gb/s for each flow, while all of a leaf's NICs use its uplinks.
@@ -30,7 +30,7 @@ pub enum Aspect {
 }
 
 impl Aspect {
-    /// In the order in which they are tried, and in which their findings are preferred.
+    /// In the order of their numbers, in which they are tried, and in which their findings are preferred.
     pub const ALL: [Self; 8] = [
         Self::Works,
         Self::Rate,

@@ -43,6 +43,8 @@ pub struct Ledger<'a> {
     pub(super) loopbacks: Vec<(Flow, Option<Distance>, Option<u64>)>,
     /// By rail.
     pub(super) pcie_gbps: Vec<Option<f64>>,
+    /// It is a retest of only some of the NICs.
+    pub is_narrow: bool,
     /// Whether any flow from one rail to another has moved data.
     pub joins_rails: bool,
     /// The share of its packets that SRD sent again, for each flow on EFA.
@@ -127,6 +129,7 @@ impl<'a> Ledger<'a> {
             flows: Vec::new(),
             sums: Vec::new(),
             heaviest_loads: HashMap::new(),
+            is_narrow: false,
             joins_rails: false,
             resent_shares: Vec::new(),
             has_many_queue_pairs: false,
@@ -212,11 +215,13 @@ impl<'a> Ledger<'a> {
             self.resent_shares.push(resent_share(reading));
         }
         self.joins_rails |= self.crosses_rails(&graded) && graded.outcome == Outcome::Measured;
-        if flow.width == Width::One {
+        let rate = |nic: usize| self.fleet.rails[self.rail_of(nic)].rate_gbps;
+        if flow.width == Width::One && rate(from) <= rate(to) {
             for reach in base::statistics::distinct([0, self.reach(&graded)]) {
                 self.of_one_queue_pair[self.fleet.nics[from].rail][reach].extend(graded.figure(Aspect::Rate));
             }
         }
+        self.is_narrow |= is_earlier;
         self.has_many_queue_pairs |= flow.width.is_many();
         self.is_unfit[from] |= from == to && flow.gpu == 0 && graded.outcome == Outcome::Corrupt;
         self.credit(&graded);

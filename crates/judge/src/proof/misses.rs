@@ -155,6 +155,7 @@ fn of_flow(proof: &Proof, aspect: Aspect, index: usize, figure: f64) -> Option<M
         candidates: open,
         is_valid: disturbed.is_none() && !flow.is_cut_short && !(flow.may_have_company && aspect == Aspect::Rate),
         disturbed,
+        is_beside_traffic: false,
         is_a_repeat,
         is_final: is_a_repeat && (!is_of_a_link || flow.flow.width.is_many()),
     })
@@ -250,6 +251,7 @@ fn of_sum(proof: &Proof, sum: &Sum) -> Option<Miss> {
         candidates: [vec![sum.element], others].concat(),
         is_valid: disturbed.is_none() && !sum.has_company,
         disturbed,
+        is_beside_traffic: false,
         is_a_repeat,
         is_final: is_a_repeat,
     })

@@ -22,8 +22,8 @@ pub use graded::{Aspect, Graded, Outcome, Way, losses};
 pub use ledger::{Ledger, Sum};
 pub use margins::{CLEARLY_BETTER, CLEARLY_LATER, SEVERAL_PLANES};
 pub use queries::Proof;
+pub use suspects::MISSES_BESIDE_A_BAD_LINK;
 pub(crate) use suspects::connected;
-pub use suspects::{MISSES_BESIDE_A_BAD_LINK, NICS_FOR_A_QUIET_FLOW};
 pub use trial::{Miss, Standing, Suspect, Trial};
 
 /// One NIC without loopback is a bad slot. This many, with none that works, are a setting.

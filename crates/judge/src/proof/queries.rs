@@ -2,9 +2,13 @@
 
 use std::ops::Deref;
 
+use super::margins::noise;
 use super::{Aspect, Bar, Element, Expectations, Graded, Ledger, Miss, Outcome, Standing, Suspect, Trial, Way};
 use crate::evidence::{LinkLayer, Side};
-use crate::schedule;
+use crate::schedule::{self, Width};
+
+/// Flows on unknown paths are taken not to collide if there is at most one for so many NICs.
+const NICS_FOR_A_QUIET_FLOW: usize = 256;
 
 pub struct Proof<'l> {
     pub(super) ledger: &'l Ledger<'l>,
@@ -134,9 +138,37 @@ impl<'l> Proof<'l> {
     /// Its way is unknown, and links as thin as were ordered would give its rate.
     pub fn may_be_thin(&self, aspect: Aspect, miss: &Miss) -> bool {
         let is_enough = |ratio: f64| miss.figure * ratio >= miss.bar.limit;
-        aspect == Aspect::Rate
-            && self.flows[miss.flows[0]].way == Way::Unknown
-            && self.limits.oversubscription.is_some_and(is_enough)
+        let is_unknown = |flow: &usize| match aspect {
+            Aspect::Rate => self.flows[*flow].way == Way::Unknown,
+            _ => aspect == Aspect::Shared && self.flows[*flow].is_unplaced(),
+        };
+        miss.flows.iter().any(is_unknown) && self.limits.oversubscription.is_some_and(is_enough)
+    }
+
+    /// So many flows on unknown paths do not collide.
+    pub fn quiet(&self) -> usize {
+        (self.fleet.nics.len() / NICS_FOR_A_QUIET_FLOW).max(1)
+    }
+
+    /// A flow on an unknown path of this rail has been dead, slow or late in no company, between NICs that are fine.
+    pub fn has_poor_paths(&self, rail: usize) -> bool {
+        let is_poor = |flow: &Graded, aspect: Aspect| {
+            let Some(figure) = flow.figure(aspect) else { return false };
+            let does_better = |end| self.passes(aspect, end) && figure * noise(aspect) < self.bar(aspect, end).limit;
+            (aspect != Aspect::Rate || flow.flow.width != Width::One)
+                && self.elements(flow, aspect).take(2).all(does_better)
+        };
+        let sent = self.fleet.rails[rail].nics.iter().flat_map(|nic| self.of_end(*nic, Side::From)).map(|(_, it)| it);
+        sent.filter(|it| it.is_unplaced() && it.at_once as usize <= self.quiet() && it.disturbed.is_none())
+            .filter(|it| !it.is_earlier && !self.crosses_rails(it))
+            .any(|it| [Aspect::Works, Aspect::Rate, Aspect::FarLatency].into_iter().any(|aspect| is_poor(it, aspect)))
+    }
+
+    /// It gets what links as thin as were ordered would give it, and its rail has such links.
+    pub fn may_be_behind_thin_links(&self, suspect: &Suspect) -> bool {
+        let mut valid = suspect.misses.iter().filter(|miss| miss.is_valid);
+        valid.all(|miss| self.may_be_thin(suspect.aspect, miss))
+            && suspect.candidates[0].nic().is_some_and(|nic| self.has_poor_paths(self.rail_of(nic)))
     }
 
     /// One queue pair has been seen to carry what this NIC should.

@@ -17,8 +17,7 @@ use crate::verdict::Grade;
 const MISSES_TO_FAIL: usize = 2;
 /// Fewer flows may well all miss the one bad wire of a group.
 const FLOWS_TO_CLEAR_A_GROUP: usize = 8;
-/// Flows on unknown paths are taken not to collide if there is at most one for so many NICs.
-pub const NICS_FOR_A_QUIET_FLOW: usize = 256;
+
 /// Beside a bad link that nothing names, a NIC fails only after so many misses, and only if few paths are bad.
 pub const MISSES_BESIDE_A_BAD_LINK: usize = 8;
 const FEW_PATHS: f64 = 0.3;
@@ -35,34 +34,47 @@ impl Suspect {
 pub(super) fn trials(proof: &Proof) -> Vec<Trial> {
     let mut misses = misses::all(proof);
     let queued = Queued::of(proof, &misses);
-    let mut trials: Vec<Trial> = Aspect::ALL.iter().map(|_| Trial::default()).collect();
-    for aspect in Aspect::ALL {
-        trials[aspect as usize] = trial(proof, aspect, std::mem::take(&mut misses[aspect as usize]), &queued);
+    let mut trials =
+        Vec::from_iter(Aspect::ALL.into_iter().zip(&mut misses).map(|(aspect, misses)| Trial {
+            uneven_rails: doubt_collisions(proof, aspect, misses),
+            ..Trial::default()
+        }));
+    mark_traffic(proof, &mut misses, &queued);
+    for ((trial, aspect), misses) in trials.iter_mut().zip(Aspect::ALL).zip(misses) {
+        let shared = misses.iter().filter(|miss| miss.is_beside_traffic);
+        trial.beside_traffic = shared.flat_map(|miss| &miss.flows).copied().collect();
+        gather(proof, aspect, misses, trial);
     }
     doubt_unplaced_flows(proof, &mut trials);
     trials
 }
 
-fn trial(proof: &Proof, aspect: Aspect, mut misses: Vec<Miss>, queued: &Queued) -> Trial {
-    let graph = proof.wiring.graph;
-    let mut trial = Trial::default();
+fn is_of_a_wire(proof: &Proof, miss: &Miss) -> bool {
+    matches!(miss.candidates[..], [only] if !only.is_group(proof.wiring.graph))
+}
+
+/// Flows on unknown paths may slow each other. For one NIC's flows that is ruled out if nobody else's did. This gives
+/// the rails on which some did.
+fn doubt_collisions(proof: &Proof, aspect: Aspect, misses: &mut [Miss]) -> HashSet<usize> {
     let rail = |miss: &Miss| proof.rail_of(proof.flows[miss.flows[0]].flow.from);
     let is_unplaced = |miss: &Miss| miss.flows.iter().any(|flow| proof.flows[*flow].is_unplaced());
-    let is_of_a_wire = |miss: &Miss| matches!(miss.candidates[..], [only] if !only.is_group(graph));
-    let uneven = misses.iter().filter(|miss| is_unplaced(miss) && miss.is_valid && !is_of_a_wire(miss));
-    trial.uneven_rails = uneven.filter(|miss| miss.candidates.iter().all(|it| it.nic().is_none())).map(rail).collect();
-    // Flows on unknown paths may slow each other. For one NIC's flows that is ruled out if nobody else's did.
+
+    let uneven = misses.iter().filter(|miss| is_unplaced(miss) && miss.is_valid && !is_of_a_wire(proof, miss));
+    let uneven: HashSet<usize> =
+        uneven.filter(|miss| miss.candidates.iter().all(|it| it.nic().is_none())).map(rail).collect();
     for miss in misses.iter_mut().filter(|miss| is_unplaced(miss) && aspect != Aspect::Works && aspect != Aspect::Load)
     {
         let first = &proof.flows[miss.flows[0]];
-        let quiet = (proof.fleet.nics.len() / NICS_FOR_A_QUIET_FLOW).max(1) * miss.flows.len();
+        let quiet = proof.quiet() * miss.flows.len();
         let is_quiet = aspect.is_of_latency() || first.at_once as usize <= quiet;
-        let is_even = !trial.uneven_rails.contains(&rail(miss)) && !aspect.is_of_sums();
+        let is_even = !uneven.contains(&rail(miss)) && !aspect.is_of_sums();
         miss.is_valid &= is_quiet || is_even;
-        miss.is_final &= is_quiet || is_even && is_of_a_wire(miss);
+        miss.is_final &= is_quiet || is_even && is_of_a_wire(proof, miss);
     }
-    trial.beside_traffic = mark_traffic(proof, aspect, &mut misses, queued);
+    uneven
+}
 
+fn gather(proof: &Proof, aspect: Aspect, misses: Vec<Miss>, trial: &mut Trial) {
     let mut by_candidates: BTreeMap<(usize, Vec<Element>), Vec<Miss>> = BTreeMap::new();
     for miss in misses {
         let mut key = miss.candidates.clone();
@@ -72,7 +84,7 @@ fn trial(proof: &Proof, aspect: Aspect, mut misses: Vec<Miss>, queued: &Queued) 
     // A part that is known to be bad accounts for every miss that it is a candidate of.
     let (mut bad, mut rest): (HashSet<Element>, Vec<Miss>) = Default::default();
     for ((_, candidates), misses) in by_candidates {
-        if !is_of_a_wire(&misses[0]) {
+        if !is_of_a_wire(proof, &misses[0]) {
             rest.extend(misses.into_iter().filter(|_| !candidates.iter().any(|it| bad.contains(it))));
             continue;
         }
@@ -91,7 +103,6 @@ fn trial(proof: &Proof, aspect: Aspect, mut misses: Vec<Miss>, queued: &Queued) 
             }
         }
     }
-    trial
 }
 
 /// Splits misses into the sets that have no part in common.
@@ -144,7 +155,8 @@ fn suspect(proof: &Proof, aspect: Aspect, candidates: Vec<Element>, misses: Vec<
     let Suspect { candidates, misses, .. } = &suspect;
     let passes = matches!(candidates[..], [only] if !is_of_groups && proof.passes(aspect, only));
     let valid = || misses.iter().filter(|miss| miss.is_valid && (passes || miss.fails()));
-    let is_plain = valid().all(|miss| miss.figure * noise(aspect) < miss.bar.limit);
+    let is_far_off = |miss: &Miss| miss.figure * noise(aspect) < miss.bar.limit;
+    let is_plain = valid().all(is_far_off);
     let needed = MISSES_TO_FAIL + usize::from(!is_plain || is_of_groups);
     let is_repeated = valid().any(|miss| miss.is_a_repeat);
     // A result that holds no repeat at all is judged by what it has, unless it was cut short before the repeats.
@@ -156,7 +168,7 @@ fn suspect(proof: &Proof, aspect: Aspect, candidates: Vec<Element>, misses: Vec<
     };
     let needs_no_repeat = proof.evidence.error.is_none()
         && !is_of_groups
-        && !(is_plain
+        && !(valid().any(is_far_off)
             && proof.has_many_queue_pairs
             && matches!(candidates[0], Element::Link(_))
             && aspect == Aspect::Rate)
@@ -169,11 +181,20 @@ fn suspect(proof: &Proof, aspect: Aspect, candidates: Vec<Element>, misses: Vec<
     // A run that was cut short may not have reached the flows that show its paths to be thin, or its uplinks shared.
     let may_be_thin = |miss: &Miss| proof.flows[miss.flows[0]].leaves_its_leaf() || proof.may_be_thin(aspect, miss);
     let is_early = proof.evidence.error.is_some()
-        && (aspect == Aspect::Load || candidates[0].nic().is_some() && valid().all(may_be_thin));
+        && match candidates[0].nic() {
+            Some(_) => valid().all(may_be_thin),
+            None => {
+                aspect == Aspect::Load
+                    || aspect == Aspect::Rate && !valid().any(|it| proof.flows[it.flows[0]].flow.width.is_many())
+            }
+        };
     // A retest may lack the only partners that share a switch with this NIC.
-    let lacks_mates = !proof.evidence.open_findings.is_empty()
-        && candidates[0].nic().is_some()
-        && valid().all(|miss| proof.may_be_thin(aspect, miss));
+    let was_bad =
+        |nic: usize| proof.evidence.open_findings.iter().any(|it| it.nics.contains(&proof.fleet.nics[nic].id));
+    let lacks_mates = candidates[0]
+        .nic()
+        .filter(|_| proof.is_narrow)
+        .is_some_and(|nic| valid().all(|miss| proof.may_be_thin(aspect, miss) || may_be_thin(miss) && !was_bad(nic)));
     let is_premature = is_early
         || lacks_mates
         || aspect == Aspect::FarLatency && candidates.iter().all(|it| may_have_a_queue(proof, *it));
@@ -237,6 +258,11 @@ fn doubt_unplaced_flows(proof: &Proof, trials: &mut [Trial]) {
         let incasts = trials[Aspect::Shared as usize].suspects.iter_mut().filter(|it| !it.misses.iter().any(is_near));
         incasts.for_each(|it| (it.standing, it.is_settled) = (Standing::Open, true));
     }
+    for incast in trials[Aspect::Shared as usize].suspects.iter_mut().filter(|it| it.standing == Standing::Failed) {
+        if proof.may_be_behind_thin_links(incast) {
+            (incast.standing, incast.is_settled) = (Standing::Open, true);
+        }
+    }
     let is_a_bad_wire = |it: &&Suspect| {
         it.standing != Standing::Open
             && !it.aspect.is_of_sums()
@@ -267,7 +293,7 @@ fn doubt_unplaced_flows(proof: &Proof, trials: &mut [Trial]) {
             open.finding.status == Grade::Fail && open.finding.host.is_none() && open.nics.is_empty()
         };
         with_bad_groups.extend(with_late_links.iter().filter(|_| aspect == Aspect::Latency));
-        let had_bad_links = proof.evidence.open_findings.iter().any(was_bad);
+        let had_bad_links = proof.is_narrow && proof.evidence.open_findings.iter().any(was_bad);
         with_bad_groups.extend(had_bad_links.then_some(None));
         let may_meet = |miss: &Miss, planes: &HashSet<Option<usize>>| {
             let flow = &proof.flows[miss.flows[0]];

@@ -43,15 +43,40 @@ impl Queued {
         let flows = |aspect| HashSet::<_>::from_iter(of(aspect).map(|miss| miss.flows[0]));
         let slow = HashSet::<_>::from_iter([Aspect::Rate, Aspect::Shared, Aspect::Load].into_iter().flat_map(parts));
         let is_a_wire = |it: &Element| !it.is_group(proof.wiring.graph);
+        // A thin tier that was ordered lowers a bundle's limit, so a flow that others hold back may still meet it.
+        let (slow_flows, has_been_faster) = (flows(Aspect::Rate), |flow: usize| {
+            let flow = &proof.flows[flow];
+            let is_faster =
+                |it: Element| flow.gbps.is_some_and(|own| own * GAIN_OF_A_LINK < proof.shown(Aspect::Rate, it));
+            flow.way == Way::Placed && flow.disturbed.is_none() && proof.elements(flow, Aspect::Rate).all(is_faster)
+        });
         Self {
             parts: parts(Aspect::FarLatency).filter(|it| slow.contains(it) && is_a_wire(it)).collect(),
-            flows: &flows(Aspect::Rate) & &flows(Aspect::FarLatency),
+            flows: flows(Aspect::FarLatency)
+                .into_iter()
+                .filter(|it| slow_flows.contains(it) || has_been_faster(*it))
+                .collect(),
         }
     }
 }
 
-/// Marks the misses between switches that other traffic accounts for, and gives their flows.
-pub(super) fn mark_traffic(proof: &Proof, aspect: Aspect, misses: &mut [Miss], queued: &Queued) -> Vec<usize> {
+/// Marks the misses between switches that other traffic accounts for. Where it shows in one aspect or direction of a
+/// part, it may be the cause in any. `misses` are by aspect.
+pub(super) fn mark_traffic(proof: &Proof, misses: &mut [Vec<Miss>], queued: &Queued) {
+    let mut misses = Vec::from_iter(Aspect::ALL.into_iter().zip(misses).filter(|(aspect, _)| !aspect.is_yes_or_no()));
+    misses.iter_mut().for_each(|(aspect, misses)| find_traffic(proof, *aspect, misses, queued));
+    let found = misses.iter().flat_map(|(_, misses)| misses.iter()).filter(|miss| miss.is_beside_traffic);
+    let between_switches = found.filter(|miss| miss.candidates.iter().all(|it| it.nic().is_none()));
+    let parts = between_switches.flat_map(|miss| &miss.candidates).map(|it| it.part());
+    let parts = HashSet::<_>::from_iter(parts.filter(|it| matches!(it, Element::Link(_) | Element::Uplinks(..))));
+    for miss in misses.into_iter().flat_map(|(_, misses)| misses) {
+        if miss.is_beside_traffic || miss.candidates.iter().any(|it| parts.contains(&it.part())) {
+            (miss.is_valid, miss.disturbed, miss.is_beside_traffic) = (false, Some(Disturbance::Traffic), true);
+        }
+    }
+}
+
+fn find_traffic(proof: &Proof, aspect: Aspect, misses: &mut [Miss], queued: &Queued) {
     // Once other traffic is known to be there, a flow whose links are not known to be free of it may have met it.
     let is_beside_a_queue = |miss: &Miss| {
         let is_slow_too = |it: &Element| {
@@ -70,22 +95,23 @@ pub(super) fn mark_traffic(proof: &Proof, aspect: Aspect, misses: &mut [Miss], q
     };
     let is_vague =
         |miss: &Miss| aspect == Aspect::Rate && (is_of_groups(miss) || proof.flows[miss.flows[0]].is_unplaced());
+    let groups = misses.iter().filter(|_| aspect == Aspect::Rate).flat_map(|miss| &miss.candidates).copied();
+    let mut outdone = HashSet::<_>::from_iter(groups.filter(|it| proof.heaviest_load(*it) > 0));
+    outdone.retain(|it| outdoes_single_queue_pairs(proof, *it));
     let gaining = misses.iter().filter(|miss| is_vague(miss) && gains_on_its_path(proof, miss));
     let gaining = HashSet::<_>::from_iter(gaining.flat_map(|miss| &miss.candidates).map(|it| it.part()));
-    let mut flows = Vec::new();
-    for miss in misses.iter_mut().filter(|_| !aspect.is_yes_or_no()) {
-        if miss.candidates.iter().any(|it| shared.contains(it) || queued.parts.contains(&it.part()))
-            || is_vague(miss) && miss.candidates.iter().any(|it| gaining.contains(&it.part()))
-            || aspect == Aspect::Rate && is_of_groups(miss) && miss.is_valid && is_belied_by_loads(proof, miss)
-            || aspect == Aspect::Load && is_a_shared_load(proof, miss)
-            || queued.flows.contains(&miss.flows[0])
-            || is_beside_a_queue(miss)
-        {
-            (miss.is_valid, miss.disturbed) = (false, Some(Disturbance::Traffic));
-            flows.extend(&miss.flows);
-        }
+    for miss in misses {
+        miss.is_beside_traffic =
+            miss.candidates.iter().any(|it| shared.contains(it) || queued.parts.contains(&it.part()))
+                || is_vague(miss) && miss.candidates.iter().any(|it| gaining.contains(&it.part()))
+                || aspect == Aspect::Rate
+                    && is_of_groups(miss)
+                    && miss.is_valid
+                    && (is_belied_by_loads(proof, miss) || miss.candidates.iter().any(|it| outdone.contains(it)))
+                || aspect == Aspect::Load && is_a_shared_load(proof, miss)
+                || queued.flows.contains(&miss.flows[0])
+                || is_beside_a_queue(miss);
     }
-    flows
 }
 
 fn shared_links(proof: &Proof, misses: &[Miss]) -> HashSet<Element> {
@@ -107,7 +133,7 @@ fn shared_links(proof: &Proof, misses: &[Miss]) -> HashSet<Element> {
             matches!(it, Element::Link(_))
                 && (!it.is_group(proof.wiring.graph) || proof.shown_to_few(*it) < proof.bar(Aspect::Rate, *it).limit)
         };
-        candidates.iter().all(|it| is_a_wire(it) && wide.get(it).and_then(usual) > least)
+        candidates.iter().all(is_a_wire) && candidates.iter().any(|it| wide.get(it).and_then(usual) > least)
     });
     narrow.into_keys().flatten().copied().collect()
 }
@@ -123,13 +149,14 @@ fn gains_on_its_path(proof: &Proof, miss: &Miss) -> bool {
     let (wide, narrow): (Vec<&Graded>, Vec<_>) = same.partition(|it| it.flow.width.is_many());
     let most = narrow.iter().filter_map(|it| it.gbps).reduce(f64::max).filter(|gbps| *gbps < miss.bar.limit);
     // InfiniBand treats all queue pairs of a flow alike, even where it spreads their packets.
-    let keeps_to_its_path = proof.fleet.rails[proof.rail_of(flow.from)].link_layer == Some(LinkLayer::InfiniBand)
+    let is_infiniband = proof.fleet.rails[proof.rail_of(flow.from)].link_layer == Some(LinkLayer::InfiniBand);
+    let keeps_to_its_path = is_infiniband
         || proof.paths != Paths::Spread && (narrow.len() > 1 || proof.paths == Paths::Fixed && flow.label.is_some());
+    // Further queue pairs that are hashed may get the whole rate by going round a bad link.
+    let whole = if is_infiniband { f64::INFINITY } else { miss.bar.expected / GAIN_OF_A_LOAD };
     keeps_to_its_path
         && most.is_some_and(|most| {
-            wide.iter()
-                .filter_map(|it| it.gbps)
-                .any(|gbps| (most * GAIN_OF_A_LINK..miss.bar.expected / GAIN_OF_A_LOAD).contains(&gbps))
+            wide.iter().filter_map(|it| it.gbps).any(|gbps| (most * GAIN_OF_A_LINK..whole).contains(&gbps))
         })
 }
 
@@ -153,8 +180,25 @@ fn is_belied_by_loads(proof: &Proof, miss: &Miss) -> bool {
 fn is_a_shared_load(proof: &Proof, miss: &Miss) -> bool {
     miss.candidates.iter().filter(|uplinks| gains_under_load(proof, **uplinks)).any(|uplinks| {
         let load = proof.shown(Aspect::Load, *uplinks);
-        load >= miss.bar.expected * LEAST_SHARED_LOAD || proof.narrow_loads[uplinks] < load * LEAST_HASHED_SHARE
+        let is_infiniband = proof
+            .offered(*uplinks)
+            .is_some_and(|rail| proof.fleet.rails[rail].link_layer == Some(LinkLayer::InfiniBand));
+        is_infiniband
+            || load >= miss.bar.expected * LEAST_SHARED_LOAD
+            || proof.narrow_loads[uplinks] < load * LEAST_HASHED_SHARE
+            || outdoes_single_queue_pairs(proof, *uplinks)
     })
+}
+
+/// A leaf's uplinks carry far more together than as many of its best single queue pairs, each of which had a whole one.
+fn outdoes_single_queue_pairs(proof: &Proof, uplinks: Element) -> bool {
+    let Element::Uplinks(leaf, side) = uplinks else { return false };
+    let own = proof.nics().filter(|nic| proof.wiring.leaf(*nic) == Some(leaf)).flat_map(|nic| proof.of_end(nic, side));
+    let single = own.filter(|(_, it)| it.flow.width == Width::One && it.leaves_its_leaf());
+    let best = single.filter_map(|(_, it)| it.figure(Aspect::Rate)).reduce(f64::max);
+    let load = proof.heaviest_load(uplinks) as f64 * proof.shown(Aspect::Load, uplinks);
+    let links = proof.wiring.tiers.exits(leaf).len();
+    links > 0 && best.is_some_and(|gbps| gbps * links as f64 <= load * LEAST_HASHED_SHARE)
 }
 
 pub(super) fn gains_under_load(proof: &Proof, uplinks: Element) -> bool {

@@ -18,6 +18,8 @@ pub struct Miss {
     /// Nothing but its parts can be the cause.
     pub is_valid: bool,
     pub disturbed: Option<Disturbance>,
+    /// The flows over its links show that others share them.
+    pub is_beside_traffic: bool,
     /// It repeated an earlier one with nothing in its way.
     pub is_a_repeat: bool,
     /// It did so in as little company as another repeat could have.

@@ -5,12 +5,12 @@ use std::collections::{HashMap, HashSet};
 use fabric::graph::End;
 
 use crate::case::{Case, absence};
-use crate::claim::{Claim, Clearing, Place};
+use crate::claim::{Basis, Claim, Clearing, Place};
 use crate::drift;
 use crate::evidence::{Disturbance, Measurement, OpenFinding, Side, Stage};
 use crate::proof::{Aspect, CLEARLY_BETTER, Element, Graded, Miss, Outcome, Standing, Suspect};
 use crate::schedule::Flow;
-use crate::verdict::{Cause, Grade, Part, Paths};
+use crate::verdict::{Cause, ExpectedFrom, Grade, Part, Paths};
 
 /// The failures of earlier runs that are neither cleared nor among `claims` again.
 pub fn not_cleared(case: &Case, claims: &[Claim]) -> Vec<Claim> {
@@ -69,6 +69,37 @@ pub fn not_cleared(case: &Case, claims: &[Claim]) -> Vec<Claim> {
         .collect()
 }
 
+/// A few hosts have few paths between them, and few like parts to show what those should carry. So a narrow retest
+/// can find a known failure between switches again, and only suspect a new one.
+pub fn doubt_if_new(case: &Case, claim: &mut Claim) {
+    let is_of_paths =
+        matches!(claim.place, Place::Fabric { .. }) || claim.part == Part::Undetermined && !claim.links.is_empty();
+    let is_stated =
+        matches!(claim.clearing, Clearing::Counters | Clearing::JudgedAnew) || claim.cause == Cause::Degraded;
+    let is_planned = claim.basis != Basis::Outward
+        && matches!(claim.expected_from, Some(ExpectedFrom::Ordered | ExpectedFrom::Baseline));
+    if !case.is_narrow || claim.grade != Grade::Fail || !is_of_paths || is_stated || is_planned {
+        return;
+    }
+    let (nics, switches) = (claim.place.nics(case.fleet), case.wiring.switch_finder());
+    // Other traces may know the far end of a black hole by another address.
+    let is_near = |old: &[End; 2], new: &[End; 2]| {
+        is_same_link(old, new) || switches(&old[0]).is_some_and(|it| Some(it) == switches(&new[0]))
+    };
+    let is_known = |open: &OpenFinding| match &nics[..] {
+        [] if claim.links.is_empty() || open.finding.links.is_empty() => {
+            open.nics.is_empty() && open.finding.host.is_none()
+        }
+        [] => claim.links.iter().any(|new| open.finding.links.iter().any(|old| is_near(old, new))),
+        _ => nics.iter().any(|nic| open.nics.contains(&case.fleet.nics[*nic].id)),
+    };
+    if !case.evidence.open_findings.iter().filter(|open| open.finding.status == Grade::Fail).any(is_known) {
+        claim.grade = Grade::Untested;
+        claim.evidence += "; a retest of some hosts cannot confirm that";
+        claim.action = Some("Run `accept --retest` on this result with no host or NIC left out.".into());
+    }
+}
+
 /// `None` for a NIC that has gone from a host that was surveyed again. Whatever took its place is judged anew.
 fn place_of(case: &Case, open: &OpenFinding, nics: &[usize]) -> Option<Place> {
     let Some(name) = &open.finding.host else {
@@ -89,6 +120,7 @@ fn is_measured_anew(case: &Case, open: &OpenFinding, nic: usize) -> bool {
     case.of_nic(nic).any(|(_, flow)| is_new(flow))
         && (was_read || !open.needs_counters)
         && (open.finding.part != Part::Cable || case.can_vouch_both_ways(nic) || case.is_whole())
+        && !(case.is_narrow && open.has_doubts_of_links())
         && (!open.needs_incast || case.passes(Aspect::Shared, Element::Cable(nic, case.receiving_side())))
         && (open.finding.cause != Some(Cause::Miswired)
             || open.finding.links.is_empty()
@@ -181,12 +213,8 @@ fn is_cleared(case: &Case, open: &OpenFinding, old: &[End; 2], switches: impl Fn
     let is_crossed = |link: &usize| {
         // A link that is no longer in doubt need only be crossed the ways that routes take it.
         let ways = || graph.directions(*link).filter(|it| !unrouted.contains(it));
-        let is_capped = |it: Element| {
-            case.is_whole()
-                && case.suspicions(it).next().is_none()
-                && !case.expectations.thin.is_empty()
-                && case.passes(Aspect::Works, it)
-        };
+        let is_capped =
+            |it: Element| case.is_whole() && case.suspicions(it).next().is_none() && case.passes(Aspect::Works, it);
         ways().map(Element::Link).all(|it| is_proved(it) || is_capped(it))
             && (open.finding.status != Grade::Fail
                 || ways().count() == graph.directions(*link).count()

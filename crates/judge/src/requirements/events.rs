@@ -33,6 +33,7 @@ fn event(flow: usize, figure: f64, bar: Bar, elements: impl Iterator<Item = Elem
         candidates,
         is_valid: true,
         disturbed: None,
+        is_beside_traffic: false,
         is_a_repeat: false,
         is_final: false,
     }

@@ -166,6 +166,14 @@ fn of_a_nic(case: &Case, suspect: &Suspect, nic: usize, side: Side) -> Option<Cl
         return Some(claim.action("Its cable is swapped with another of this host's: plug each into its own rail."));
     }
     let (part, clue) = isolate(case, suspect, nic, side)?;
+    if !matches!(part, Part::GpuPath | Part::Slot) && case.may_be_behind_thin_links(suspect) {
+        let why = format!(
+            "{} with every partner, which is also what its rail's thinner links give",
+            symptom(case, aspect, miss)
+        );
+        let action = "Run it with a host that is on its own switch, or swap its cable with a good NIC's.";
+        return Some(Claim::untested(Place::Nic(nic), why).action(action));
+    }
     let other_way = case.trial(aspect).of(Element::Cable(nic, side.other()));
     let reads = aspect.is_of_latency() || case.receiving_side() == Side::From;
     let direction = match (side, reads) {

@@ -182,8 +182,11 @@ pub fn gaps_between_switches(case: &Case) -> BTreeMap<Gap, Vec<Element>> {
     let of_suspects = case.suspects().flat_map(|suspect| &suspect.candidates).filter(|it| it.nic().is_none());
     elements.extend(of_suspects);
     let thin = case.expectations.thin.values().map(|gbps| case.limits.least_of(*gbps));
-    let thinnest =
-        thin.chain(case.expectations.rails.iter().map(|rail| rail.rate.limit).filter(|it| *it > 0.0)).reduce(f64::min);
+    let behind = case.expectations.behind_thin_links.iter().map(|end| case.bar(Aspect::Rate, *end).limit);
+    let thinnest = thin
+        .chain(behind)
+        .chain(case.expectations.rails.iter().map(|rail| rail.rate.limit).filter(|it| *it > 0.0))
+        .reduce(f64::min);
     let gets_what_one_queue_pair_can = |element| {
         let rates = case.offered(element).into_iter().flat_map(|rail| case.expectations.rails[rail].one_queue_pair);
         let one = rates.skip(1).flatten().reduce(f64::min);

@@ -35,8 +35,8 @@ pub fn oversubscription(case: &Case) -> Vec<Claim> {
         if below.is_none_or(|below| *below > gbps * CLEARLY_BETTER) {
             let how = format!("no flow over their links gets more than {}% of a NIC's rate", (100.0 * share).round());
             ratios.entry(tier.unwrap_or(0)).or_default().push((1.0 / share, how, false));
+            shares.insert(tier.unwrap_or(0), share);
         }
-        shares.insert(tier.unwrap_or(0), share);
     }
     for rail in &case.expectations.rails {
         if let [_, Some(in_a_pod), Some(between_pods)] = rail.one_queue_pair

@@ -211,7 +211,7 @@ impl RunFlags {
                 bidir: what.bidir,
                 notify,
                 verify: what.verify,
-                tuning: Tuning { depth, batch, signal_every, inline, span, receive_depth: None },
+                tuning: Tuning { depth, batch, signal_every, inline, span, ..Tuning::default() },
                 min_dip: limits.min_dip,
                 interval: what.interval,
                 rate_gbps: what.rate,

@@ -64,6 +64,8 @@ fn loopback(posting: Posting) -> Arc<Connection> {
         threads: 1,
         depth: 4,
         receive_depth: 4,
+        shares_receives: false,
+        is_out_of_order: false,
         receives_payload: false,
         inline: Inline::Exactly(0),
     };

@@ -45,6 +45,8 @@ impl ControlQueue {
             threads: 1,
             depth: 1,
             receive_depth: 1,
+            shares_receives: false,
+            is_out_of_order: false,
             receives_payload: true,
             inline: Inline::Exactly(0),
         };

@@ -73,6 +73,21 @@ pub struct Flags {
     /// Receives on each queue pair, and at least 32 [default: 4 times -t, and more on UC and UD]
     #[arg(short, long = "rx-depth", value_parser = clap::value_parser!(u32).range(1..=32768))]
     pub rx_depth: Option<u32>,
+    /// Receives in one post call [default: 16]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    pub recv_post_list: Option<u32>,
+    /// Take the receives of all queue pairs from one shared queue
+    #[arg(long = "use-srq")]
+    pub use_srq: bool,
+    /// Send zeros and drop what is read, so that this end's requests move no payload over PCIe
+    #[arg(long = "use-null-mr")]
+    pub use_null_mr: bool,
+    /// The server posts the requests
+    #[arg(long)]
+    pub reversed: bool,
+    /// Wait this many microseconds before each post, which the samples include
+    #[arg(long, value_name = "TIME", value_parser = clap::value_parser!(u32).range(..=1_000_000))]
+    pub latency_gap: Option<u32>,
     /// Reads or atomics under way on each queue pair [default: the NIC's limit]
     #[arg(short, long, value_parser = clap::value_parser!(u16).range(1..))]
     pub outs: Option<u16>,
@@ -121,6 +136,9 @@ pub struct Flags {
     /// Write with immediate data
     #[arg(long)]
     pub write_with_imm: bool,
+    /// Send with immediate data
+    #[arg(long)]
+    pub send_with_imm: bool,
     /// Warm up before each size
     #[arg(long)]
     pub perform_warm_up: bool,
@@ -154,7 +172,7 @@ pub struct Flags {
     /// Check the payload, which is always done with this product on both ends, and cannot be with perftest
     #[arg(long, alias = "data_validation_debug")]
     pub data_validation: bool,
-    /// Take receives in their order, as is always done here
+    /// Have packets land in their order, where both NICs could take them in any
     #[arg(long)]
     pub no_enhanced_reorder: bool,
     /// Use this CUDA device's memory
@@ -199,6 +217,9 @@ pub struct Flags {
     /// Also print how busy all of this machine's CPUs were
     #[arg(long)]
     pub cpu_util: bool,
+    /// Also print how much these of the port's counters rose, as in counters/port_xmit_data
+    #[arg(short = 'W', long = "report-counters", value_name = "LIST", value_delimiter = ',')]
+    pub report_counters: Vec<String>,
     /// Print this one figure of each row, and nothing else
     #[arg(long, value_enum)]
     pub output: Option<Bare>,

@@ -18,7 +18,7 @@ use verbs::path::{self, Path};
 
 use super::invocation::Invocation;
 use super::opening::Opening;
-use super::parameters;
+use super::parameters::{self, Offer, Parameters};
 use super::wire::{Wire, bytes, malformed};
 
 /// The first version with the block of parameters. It sends one whatever its peer's version.
@@ -37,8 +37,10 @@ pub struct Handshake {
     pub transport: RdmaTransport,
     /// perftest moves small messages around inside the larger of the two ends' pages.
     pub page: u64,
-    /// The payload's seed, when the peer is this product and will check it.
+    /// The payload's seed, when the peer is this product.
     pub seed: Option<u64>,
+    /// The peer is this product, and the flags of neither end keep the payload from being checked.
+    pub checks: bool,
 }
 
 /// What two of this product tell each other, which perftest's own steps leave out.
@@ -46,9 +48,10 @@ pub struct Handshake {
 struct NativeHello {
     parameters: Vec<u8>,
     bidirectional: bool,
+    is_reversed: bool,
+    can_check: bool,
     on_device: bool,
     seed: u64,
-    #[serde(default)]
     cpus: Vec<usize>,
     boot_id: Option<String>,
 }
@@ -64,7 +67,7 @@ pub fn prepare(invocation: &Invocation, pairs: &PairMap) -> Result<(Candidates, 
         port.addresses.retain(|address| address.ip.is_none_or(|ip| ip.is_ipv6()));
     }
     let path = path::choose(&candidates.offer, &candidates.offer, &invocation.options)?;
-    if invocation.role == Role::Server && invocation.placement.kind() != Kind::Host {
+    if invocation.caller == Role::Server && invocation.placement.kind() != Kind::Host {
         preflight::check_registration(&invocation.placement, invocation.options.clone(), pairs)?;
     }
     Ok((candidates, path))
@@ -142,15 +145,25 @@ pub fn handshake(invocation: &mut Invocation, mut candidates: Candidates, openin
     let mut endpoint = Endpoint::new(candidates, Some(&path.side(invocation.role).port), invocation.role, 1, &[])?;
     let mut transport = endpoint.open_rdma(path)?;
     invocation.fit(&transport.guarantees())?;
-    let reads_served = transport.near().port.reads_served;
-    match (invocation.role, version) {
-        (Role::Server, WITH_TEXT..) => compare_text(invocation, wire, reads_served)?,
-        (Role::Server, WITH_PARAMETERS..) | (Role::Client, WITH_PARAMETERS) => {
-            compare_parameters(invocation, wire, version, reads_served)?;
+    let is_out_of_order =
+        !invocation.flags.no_enhanced_reorder && transport.is_out_of_order(&invocation.row(invocation.largest()));
+    let offer = Offer { reads_served: transport.near().port.reads_served, is_out_of_order };
+    let (mut seed, mut checks) = (None, false);
+    let theirs = match (invocation.caller, version) {
+        _ if is_native => {
+            let (parameters, peer) = greet_native_peer(invocation, wire, offer, &mut endpoint, &mut transport)?;
+            (seed, checks) = (Some(peer.seed), peer.can_check);
+            Some(parameters)
         }
-        _ => {}
+        (Role::Server, WITH_TEXT..) => compare_text(invocation, wire, offer)?,
+        (Role::Server, WITH_PARAMETERS..) | (Role::Client, WITH_PARAMETERS) => {
+            Some(compare_parameters(invocation, wire, version, offer)?)
+        }
+        _ => None,
+    };
+    if !(is_out_of_order && theirs.is_some_and(|theirs| theirs.offers_out_of_order())) {
+        transport.path.server.port.out_of_order_receives = None;
     }
-    let seed = is_native.then(|| greet_native_peer(invocation, wire, &mut endpoint, &mut transport)).transpose()?;
     // perftest does not tell its CPU. It has most likely been confined like this end.
     if !is_native
         && opening.is_on_this_machine
@@ -162,18 +175,18 @@ pub fn handshake(invocation: &mut Invocation, mut candidates: Candidates, openin
         );
     }
     endpoint.warnings.iter().for_each(warn);
-    Ok(Handshake { endpoint, transport, page: page.into(), seed })
+    Ok(Handshake { endpoint, transport, page: page.into(), seed, checks })
 }
 
 /// At a server.
-fn compare_text(invocation: &mut Invocation, wire: &Wire, reads_served: u8) -> Result<()> {
+fn compare_text(invocation: &mut Invocation, wire: &Wire, offer: Offer) -> Result<Option<Parameters>> {
     let step = "text of parameters";
     if wire.swap_bytes(step, TEXT_VERSION.to_be_bytes(), &mut || Ok(()))? != TEXT_VERSION.to_be_bytes() {
         warn("the client's parameters are in a newer form, so they were not compared");
-        return Ok(());
+        return Ok(None);
     }
     // The values have fixed widths, so the length holds whichever count is taken.
-    let own_length = parameters::encode_text(invocation, reads_served).len() as u32;
+    let own_length = parameters::encode_text(invocation, offer).len() as u32;
     let length = u32::from_be_bytes(wire.swap_bytes(step, own_length.to_be_bytes(), &mut || Ok(()))?) as usize;
     if length > LONGEST_TEXT {
         fail!(Protocol, "the client speaks of {length} bytes of parameters; it is not perftest");
@@ -182,34 +195,38 @@ fn compare_text(invocation: &mut Invocation, wire: &Wire, reads_served: u8) -> R
     text.chunks_mut(TEXT_PIECE).try_for_each(|piece| wire.read(step, |from| from.read_exact(piece)))?;
     let theirs = parameters::decode_text(&String::from_utf8_lossy(&text));
     invocation.take_count(theirs.count());
-    wire.write(step, parameters::encode_text(invocation, reads_served).as_bytes())?;
-    theirs.compare(invocation)
+    wire.write(step, parameters::encode_text(invocation, offer).as_bytes())?;
+    theirs.compare(invocation).map(|()| Some(theirs))
 }
 
-fn compare_parameters(invocation: &mut Invocation, wire: &Wire, version: u32, reads_served: u8) -> Result<()> {
+fn compare_parameters(invocation: &mut Invocation, wire: &Wire, version: u32, offer: Offer) -> Result<Parameters> {
     let step = "block of parameters";
-    if invocation.role == Role::Client {
-        wire.write(step, &parameters::encode(invocation, reads_served, parameters::LENGTH))?;
+    if invocation.caller == Role::Client {
+        wire.write(step, &parameters::encode(invocation, offer, parameters::LENGTH))?;
     }
     let block = wire.read(step, parameters::read_either)?;
     let theirs = parameters::decode(invocation, &block, Some(version));
     invocation.take_count(theirs.count());
-    if invocation.role == Role::Server {
-        wire.write(step, &parameters::encode(invocation, reads_served, block.len()))?;
+    if invocation.caller == Role::Server {
+        wire.write(step, &parameters::encode(invocation, offer, block.len()))?;
     } else if block.len() != parameters::LENGTH {
         fail!(Unsupported, "this perftest 6.28 was built without mlx5dv; make it the client");
     }
-    theirs.compare(invocation)
+    theirs.compare(invocation).map(|()| theirs)
 }
 
+/// Gives the peer's parameters, and its hello with the seed and the checking that hold for both.
 fn greet_native_peer(
     invocation: &Invocation,
     wire: &Wire,
+    offer: Offer,
     endpoint: &mut Endpoint,
     transport: &mut RdmaTransport,
-) -> Result<u64> {
+) -> Result<(Parameters, NativeHello)> {
     let own = NativeHello {
-        parameters: parameters::encode(invocation, 0, parameters::LENGTH),
+        parameters: parameters::encode(invocation, offer, parameters::LENGTH),
+        is_reversed: invocation.flags.reversed,
+        can_check: invocation.can_check_payload(),
         bidirectional: invocation.flags.bidirectional,
         on_device: invocation.placement.kind() != Kind::Host,
         seed: getrandom::u64()?,
@@ -220,8 +237,15 @@ fn greet_native_peer(
     if peer.parameters.len() != parameters::LENGTH || peer.bidirectional != own.bidirectional {
         fail!(Unsupported, "the two ends differ in -b; give both the same program and flags");
     }
-    parameters::decode(invocation, &peer.parameters, None).compare(invocation)?;
+    if peer.is_reversed != own.is_reversed {
+        fail!(Unsupported, "the two ends differ in --reversed; give both the same program and flags");
+    }
+    if invocation.flags.data_validation && !peer.can_check {
+        fail!(Unsupported, "the peer's --use-null-mr or --use-srq leaves --data_validation nothing to check");
+    }
+    let theirs = parameters::decode(invocation, &peer.parameters, None);
+    theirs.compare(invocation)?;
     transport.peer_on_device = peer.on_device;
     endpoint.note_shared_cpu(&peer.cpus, &peer.boot_id);
-    Ok(own.seed ^ peer.seed)
+    Ok((theirs, NativeHello { seed: own.seed ^ peer.seed, can_check: own.can_check && peer.can_check, ..peer }))
 }

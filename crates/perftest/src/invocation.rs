@@ -8,8 +8,8 @@ use base::failure::fail;
 use base::text::warn;
 use engine::transport::Guarantees;
 use plan::{
-    ATOMIC_BYTES, Abilities, Accelerator, Connect, FlowSpec, Length, Memory, NicChoice, Notify, Op, PathOptions,
-    Placement, QpType, Register, Role, Test, Tuning, Verify,
+    ATOMIC_BYTES, Abilities, Accelerator, Connect, FlowSpec, Length, Memory, NicChoice, Notify, Op, OwnTuning,
+    PathOptions, Placement, QpType, Register, Role, Test, Tuning, Verify,
 };
 
 use super::flags::{Atomic, Flags, RateUnit};
@@ -24,7 +24,10 @@ pub const DEFAULT_SECONDS: u32 = 5;
 pub struct Invocation {
     pub program: Program,
     pub flags: Flags,
+    /// The client posts the requests.
     pub role: Role,
+    /// The client calls the server, and speaks first. Under `--reversed` that is the other role.
+    pub caller: Role,
     pub placement: Placement,
     pub options: PathOptions,
     pub sizes: Vec<u64>,
@@ -47,9 +50,11 @@ impl Invocation {
             false => vec![flags.size.unwrap_or(if bandwidth { 65536 } else { 2 })],
         };
         let usual_iters = if bandwidth && program.conventions().long_run { 5000 } else { 1000 };
+        let caller = if flags.host.is_some() { Role::Client } else { Role::Server };
         let invocation = Self {
             program,
-            role: if flags.host.is_some() { Role::Client } else { Role::Server },
+            role: if flags.reversed { caller.other() } else { caller },
+            caller,
             placement: placement(&flags),
             options: path_options(&flags),
             announced_size: sizes[sizes.len() - 1],
@@ -87,6 +92,15 @@ impl Invocation {
         self.row(1).notify == Some(Notify::Poll) && self.flags.on_device()
     }
 
+    /// A null region moves no pattern, and a shared queue puts each queue pair's messages anywhere.
+    pub fn can_check_payload(&self) -> bool {
+        !self.flags.use_null_mr && !(self.flags.use_srq && self.flags.qp > 1)
+    }
+
+    pub fn gap(&self) -> Duration {
+        Duration::from_micros(self.flags.latency_gap.unwrap_or(0).into())
+    }
+
     /// A server that only lends its memory, and was given no count, takes the client's.
     pub fn take_count(&mut self, clients: u64) {
         let row = self.row(1);
@@ -107,6 +121,9 @@ impl Invocation {
         if row.notify == Some(Notify::Poll) && !guarantees.ordered {
             let name = guarantees.name;
             fail!(Unsupported, "over {name} a write's last byte need not land last; add --write_with_imm on both ends");
+        }
+        if self.flags.send_with_imm && self.abilities.lacks_immediate {
+            fail!(Unsupported, "{} has no immediate data; leave --send_with_imm out", guarantees.name);
         }
         let row = self.row(self.largest());
         row.check().and_then(|()| guarantees.check(&row))
@@ -163,7 +180,13 @@ impl Invocation {
                 signal_every: Some(signal_every),
                 inline,
                 span: None,
-                receive_depth: flags.rx_depth,
+                own: OwnTuning {
+                    receive_depth: flags.rx_depth,
+                    receive_batch: flags.recv_post_list,
+                    shares_receives: flags.use_srq,
+                    sends_immediate: flags.send_with_imm,
+                    has_null_region: flags.use_null_mr,
+                },
             },
             min_dip: None,
             interval: None,

@@ -1,6 +1,7 @@
 //! Perftest mode: perftest's flags, text and handshake, over the product's own plans and loops.
 
 mod control_queue;
+mod counters;
 mod cpu_util;
 pub mod flags;
 mod flow;

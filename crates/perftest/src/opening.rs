@@ -78,8 +78,8 @@ pub fn open(invocation: &Invocation, probe: &Probe, path: &Path, printer: &Print
         (Link::Socket(socket), _) => (Some(socket.local_addr()?.ip()), socket.peer_addr().ok().map(|peer| peer.ip())),
         (_, cm) => (cm.as_ref().and_then(|(port, _)| port.ip), None),
     };
-    let wire = Wire::new(link, invocation.role, invocation.options.timeout)?;
-    if invocation.role == Role::Client {
+    let wire = Wire::new(link, invocation.caller, invocation.options.timeout)?;
+    if invocation.caller == Role::Client {
         announce(&wire, VERSION.as_bytes())?;
     }
     let peer = heard.map_or_else(|| wire.read("version", Version::read), Ok)?;
@@ -91,7 +91,7 @@ pub fn open(invocation: &Invocation, probe: &Probe, path: &Path, printer: &Print
         );
     }
     // A client that is sent its own version back takes every step that it would take with itself.
-    if invocation.role == Role::Server {
+    if invocation.caller == Role::Server {
         announce(&wire, &peer.text)?;
     }
     let buffer_bytes = Layout::new(&invocation.row(invocation.largest()), invocation.role).bytes;

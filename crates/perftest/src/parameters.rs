@@ -16,6 +16,21 @@ const SHORT_LENGTH: usize = 312;
 /// Inside a raw `ibv_device_attr`, in the host's byte order.
 const MAX_QP_RD_ATOM: usize = 224;
 
+const MASK: &str = "mlx5dv_comp_mask";
+
+/// What an end's NIC can do for this test.
+#[derive(Clone, Copy, Default)]
+pub struct Offer {
+    pub reads_served: u8,
+    pub is_out_of_order: bool,
+}
+
+impl Offer {
+    fn mask(self) -> u64 {
+        if self.is_out_of_order { verbs::OUT_OF_ORDER_BIT } else { 0 }
+    }
+}
+
 /// A peer's values, by perftest's names.
 pub struct Parameters(HashMap<String, u64>);
 
@@ -32,7 +47,7 @@ struct Field {
 fn fields(invocation: &Invocation) -> impl Iterator<Item = Field> {
     let flags = &invocation.flags;
     let bandwidth = invocation.program.test == Test::Bw;
-    let verb = invocation.program.conventions().verb + u64::from(flags.write_with_imm);
+    let verb = invocation.program.conventions().verb + u64::from(flags.write_with_imm || flags.send_with_imm);
     let connection = match invocation.abilities.qp_type {
         QpType::Rc => 0,
         QpType::Uc => 1,
@@ -63,13 +78,14 @@ fn fields(invocation: &Invocation) -> impl Iterator<Item = Field> {
     of_block.into_iter().chain([duplex])
 }
 
-pub fn encode(invocation: &Invocation, reads_served: u8, length: usize) -> Vec<u8> {
+pub fn encode(invocation: &Invocation, offer: Offer, length: usize) -> Vec<u8> {
     let mut block = vec![0; length];
     for Field { at, width, value, .. } in fields(invocation) {
         let Some(at) = at else { continue };
         block[at..at + width].copy_from_slice(&value.to_be_bytes()[8 - width..]);
     }
-    block[MAX_QP_RD_ATOM..][..4].copy_from_slice(&i32::from(reads_served).to_ne_bytes());
+    block[MAX_QP_RD_ATOM..][..4].copy_from_slice(&i32::from(offer.reads_served).to_ne_bytes());
+    block[SHORT_LENGTH..].iter_mut().zip(offer.mask().to_be_bytes()).for_each(|(place, byte)| *place = byte);
     block
 }
 
@@ -90,13 +106,13 @@ pub fn decode(invocation: &Invocation, block: &[u8], version: Option<u32>) -> Pa
     let read = |Field { name, at, width, .. }| {
         Some((name.into(), block[at?..][..width].iter().fold(0, |value, byte| value << 8 | u64::from(*byte))))
     };
-    Parameters(fields(invocation).filter(|field| counts(field.name)).filter_map(read).collect())
+    let mask = block[SHORT_LENGTH..].try_into().map(|bytes| (MASK.into(), u64::from_be_bytes(bytes)));
+    Parameters(fields(invocation).filter(|field| counts(field.name)).filter_map(read).chain(mask).collect())
 }
 
-/// An empty `mlx5dv_comp_mask` tells the peer that this end takes its receives in order.
-pub fn encode_text(invocation: &Invocation, reads_served: u8) -> String {
+pub fn encode_text(invocation: &Invocation, offer: Offer) -> String {
     let compared = fields(invocation).map(|field| (field.name, field.width, field.value));
-    let all = compared.chain([("max_qp_rd_atom", 4, reads_served.into()), ("mlx5dv_comp_mask", 8, 0)]);
+    let all = compared.chain([("max_qp_rd_atom", 4, offer.reads_served.into()), (MASK, 8, offer.mask())]);
     all.map(|(name, width, value)| format!("{name}={value:0digits$x};", digits = 2 * width)).collect()
 }
 
@@ -109,6 +125,10 @@ impl Parameters {
     /// 0 for a timed run.
     pub fn count(&self) -> u64 {
         self.0.get("iters").copied().unwrap_or(0)
+    }
+
+    pub fn offers_out_of_order(&self) -> bool {
+        self.0.get(MASK).is_some_and(|mask| mask & verbs::OUT_OF_ORDER_BIT != 0)
     }
 
     /// A field that the peer did not send is not compared.

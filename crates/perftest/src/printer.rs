@@ -7,6 +7,9 @@ use base::failure::{Status, failure};
 use base::text::print;
 use base::text::say;
 
+use verbs::PortAttributes;
+
+use super::counters::Counters;
 use super::cpu_util::CpuTimes;
 use super::flags::Bare;
 use super::invocation::Invocation;
@@ -25,6 +28,7 @@ pub struct Printer {
     rows: Vec<Row>,
     /// When the last row or the header was printed.
     cpu_times: Option<CpuTimes>,
+    counters: Option<Counters>,
     missed_limit: bool,
 }
 
@@ -36,7 +40,15 @@ impl Printer {
             // An earlier run's figures must not pass for this one's.
             std::fs::write(file, "").map_err(|error| failure!(Usage, "cannot write {}: {error}", file.display()))?;
         }
-        Ok(Self { invocation, file, settings: Vec::new(), rows: Vec::new(), cpu_times: None, missed_limit: false })
+        Ok(Self {
+            invocation,
+            file,
+            settings: Vec::new(),
+            rows: Vec::new(),
+            cpu_times: None,
+            counters: None,
+            missed_limit: false,
+        })
     }
 
     fn unless_bare(&self, text: &str) -> Result<()> {
@@ -45,6 +57,12 @@ impl Printer {
 
     pub fn banner(&self) -> Result<()> {
         self.unless_bare(&format!("\n{0}\n* Waiting for client to connect... *\n{0}\n", "*".repeat(36)))
+    }
+
+    pub fn watch_counters(&mut self, port: &PortAttributes) -> Result<()> {
+        let names = &self.invocation.flags.report_counters;
+        self.counters = (!names.is_empty()).then(|| Counters::open(&port.nic, port.number, names)).transpose()?;
+        Ok(())
     }
 
     /// `keys` are this end's and the peer's.
@@ -84,6 +102,7 @@ impl Printer {
             (Some(_), Measured::Bandwidth { own, peer }) => format!("{:.6}\n", own.plus(*peer).average),
             (Some(_), Measured::Latency { microseconds, .. }) => format!("{:.6}\n", microseconds.mean),
         })?;
+        self.counters.iter_mut().try_for_each(|counters| print(&counters.lines()?))?;
         if let Measured::Bandwidth { own, peer } = row {
             let rates = own.plus(*peer);
             for (flag, limit, figure) in

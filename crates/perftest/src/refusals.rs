@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use base::failure::fail;
-use plan::{ATOMIC_BYTES, QpType, Test};
+use plan::{ATOMIC_BYTES, Op, QpType, Test};
 
 use super::flags::{Bare, CUDA_DEVICE, CUDA_MALLOC, Flags};
 use super::program::Program;
@@ -14,6 +14,8 @@ pub fn refuse_what_does_not_apply(Program { op, test }: Program, flags: &Flags) 
     let latency = test == Test::Lat;
     let inlines = flags.inline_size.is_some_and(|bytes| bytes > 0);
     let one_way = "concerns bandwidth tests only";
+    let has_receives = op.needs().consumes_receive || flags.write_with_imm;
+    let with_receives = "concerns send tests and --write_with_imm only";
     let refusals = [
         (
             flags.connection.is_some_and(|qp_type| !qp_type.offers(op)),
@@ -68,6 +70,31 @@ pub fn refuse_what_does_not_apply(Program { op, test }: Program, flags: &Flags) 
             "names a figure that this test does not have",
         ),
         (flags.write_with_imm && !op.needs().takes_notify, "--write_with_imm", "concerns write tests only"),
+        (flags.send_with_imm && op != Op::Send, "--send_with_imm", "concerns send tests only"),
+        (flags.use_srq && !has_receives, "--use-srq", with_receives),
+        (flags.recv_post_list.is_some() && !has_receives, "--recv_post_list", with_receives),
+        (flags.latency_gap > Some(0) && !latency, "--latency_gap", "concerns latency tests only"),
+        (flags.reversed && flags.rdma_cm, "--reversed", "is not supported with -R"),
+        (
+            flags.reversed
+                && !latency
+                && has_receives
+                && flags.connection.is_some_and(|qp_type| !qp_type.is_reliable()),
+            "--reversed",
+            "cannot time the arrivals of UC or UD; swap the two hosts",
+        ),
+        (flags.use_null_mr && inlines, "-I", "would send the buffer's bytes in spite of --use-null-mr"),
+        (
+            flags.use_null_mr && latency && op == Op::Write && !flags.write_with_imm,
+            "--use-null-mr",
+            "leaves ib_write_lat no byte to watch for; add --write_with_imm on both ends",
+        ),
+        (flags.use_null_mr && flags.data_validation, "--use-null-mr", "leaves --data_validation nothing to check"),
+        (
+            flags.use_srq && flags.qp > 1 && flags.data_validation,
+            "--use-srq",
+            "mixes the messages of -q, which --data_validation cannot check",
+        ),
         (inlines && !op.needs().may_inline, "-I", "cannot be met: only a write or a send is ever inline"),
         (inlines && flags.on_device(), "-I", "would have the CPU read device memory"),
         (flags.all && flags.size.is_some(), "-s", "cannot be used with -a"),

@@ -32,7 +32,7 @@ struct Script<'a> {
 pub fn run(
     invocation: &Invocation,
     opening: &Opening,
-    Handshake { endpoint, transport, page, seed }: Handshake,
+    Handshake { endpoint, transport, page, seed, checks }: Handshake,
     printer: &mut Printer,
 ) -> Result<()> {
     let wire = &opening.wire;
@@ -40,7 +40,9 @@ pub fn run(
     let largest = FlowSpec { seed: seed.unwrap_or(0), ..invocation.row(invocation.largest()) };
     let room = Layout::new(&FlowSpec { size: largest.size.max(page), ..largest }, invocation.role);
     // Receives are posted ahead of a change of size, so their slots cannot change with it.
-    let walks = largest.test == Test::Bw && (invocation.sizes.len() == 1 || largest.op.needs().addresses_peer);
+    // Nor can a message be checked in the slot of its number if it may take any receive.
+    let keeps_slots = invocation.sizes.len() == 1 && !(checks && transport.is_out_of_order(&largest));
+    let walks = largest.test == Test::Bw && (keeps_slots || largest.op.needs().addresses_peer);
     let layout = if walks { room.walking(largest.size) } else { room };
     let mut payload = Payload::laid_out(&endpoint.allocator, &largest, invocation.role, layout)?;
     payload.arm_for(&invocation.sizes);
@@ -54,15 +56,15 @@ pub fn run(
     if let Some(asked) = invocation.flags.mtu.filter(|asked| invocation.flags.rdma_cm && *asked != attrs.mtu) {
         warn(format_args!("under -R the MTU is the path's {}, and not the {asked} of -m", attrs.mtu));
     }
-    let settings = text::settings(invocation, &endpoint, &transport, &attrs, &connection, wire, seed.is_some());
+    let settings = text::settings(invocation, &endpoint, &transport, &attrs, &connection, wire, checks);
+    printer.watch_counters(&transport.near().port)?;
     printer.header(invocation, settings, &text::allocation(&endpoint, &payload), [&script.keys, &theirs])?;
 
     let areas = theirs.iter().map(|key| RemoteArea { keys: MrKeys::whole(key.place), start: 0 }).collect();
     let target = seed.map(|_| script.swap_targets(&connection, &payload)).transpose()?.flatten();
     let queues = RdmaQueues::new(connection, &largest, layout, &RemoteBuffers { areas, target })?;
     script.after_connecting()?;
-    let mut traffic =
-        Traffic::new(invocation, wire, &endpoint, transport.guarantees(), queues, payload, seed.is_some());
+    let mut traffic = Traffic::new(invocation, wire, &endpoint, transport.guarantees(), queues, payload, checks);
     traffic.walks_in = walks.then_some(room);
     script.measure(&mut traffic, printer)?;
     wire.linger();
@@ -256,13 +258,18 @@ impl Script<'_> {
         }
     }
 
-    /// Runs one size, after a barrier if the ends go `in_step`. The server's half of it starts the client.
+    /// Runs one size, after a barrier if the ends go `in_step`. The half of the end that was called starts the other.
     fn start(&self, traffic: &mut Traffic, in_step: bool) -> Result<Option<Measured>> {
-        if in_step && self.invocation.role == Role::Server {
+        if in_step && self.invocation.caller == Role::Server {
             let wire = self.wire;
             let key = self.encode(&self.keys[0]);
             wire.read("key message", |from| self.read_key(from))?;
             return traffic.run(&|| wire.write("key message", &key));
+        }
+        // Under --reversed the caller times arrivals, so it must be looking before it speaks. A timed run ends at the peer's
+        // next message, and so has to take the answer first.
+        if in_step && self.invocation.role == Role::Server && self.invocation.iters.is_some() {
+            return traffic.run(&|| self.barrier(&mut || Ok(())));
         }
         in_step.then(|| self.barrier(&mut || Ok(()))).transpose()?;
         traffic.run(&|| Ok(()))

@@ -18,7 +18,7 @@ use super::wire::Wire;
 
 const RULE: &str = "---------------------------------------------------------------------------------------\n";
 /// The settings that share a line with the one before.
-const SECOND_ON_LINE: [&str; 3] = ["Device", "Transport type", "Using SRQ"];
+const SECOND_ON_LINE: [&str; 4] = ["Device", "Transport type", "Using SRQ", "Using Enhanced Reorder"];
 const IN_BYTES: [&str; 2] = ["Mtu", "Max inline data"];
 
 /// Its label in the text, its key in JSON, and its value.
@@ -49,16 +49,26 @@ pub fn settings(
         ("Number of qps", "Number_of_qps", Some(row.qps.into())),
         ("Transport type", "Transport_type", Some(if path.client.port.iwarp { "IW" } else { "IB" }.into())),
         ("Connection type", "Connection_type", Some(row.qp_type.name().into())),
-        ("Using SRQ", "Using_SRQ", switch(false)),
+        ("Using SRQ", "Using_SRQ", switch(connection.config.shares_receives)),
         (
             "PCIe relax order",
             "PCIe_relax_order",
             switch(connection.payload.relaxed_ordering && path.client.port.efa.is_none()),
         ),
         ("ibv_wr* API", "ibv_wr_API", switch(connection.config.posting == Posting::Built)),
+        (
+            "Using Enhanced Reorder",
+            "Using_Enhanced_Reorder",
+            switch(true).filter(|_| connection.config.is_out_of_order),
+        ),
         ("TX depth", "TX_depth", when(row.initiates(invocation.role), row.depth())),
         ("RX depth", "RX_depth", when(row.receives(invocation.role), connection.receive_depth)),
         ("Post List", "Post_List", when(batching.batch > 1, batching.batch)),
+        (
+            "Recv Post List",
+            "Recv_Post_List",
+            invocation.flags.recv_post_list.filter(|count| *count > 1).map(Value::from),
+        ),
         (
             "CQ Moderation",
             "CQ_Moderation",
@@ -97,7 +107,7 @@ pub fn allocation(endpoint: &Endpoint, payload: &Payload) -> String {
 
 pub fn title(invocation: &Invocation) -> String {
     let op = invocation.program.conventions().title;
-    let immediate = if invocation.flags.write_with_imm { "_imm" } else { "" };
+    let immediate = if invocation.flags.write_with_imm || invocation.flags.send_with_imm { "_imm" } else { "" };
     let both = if invocation.flags.bidirectional { " Bidirectional" } else { "" };
     let list = if invocation.flags.post_list.is_some_and(|count| count > 1) { " Post List" } else { "" };
     format!("{op}{immediate}{both}{list} {} Test", if invocation.program.test == Test::Bw { "BW" } else { "Latency" })

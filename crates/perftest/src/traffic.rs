@@ -41,7 +41,8 @@ pub struct Traffic<'a> {
     guarantees: Guarantees,
     flow: Flow<'a>,
     payload: Payload,
-    /// The peer is this product, so the payload is checked.
+    /// The peer is this product, so the ends tell each other what they have sent.
+    is_native: bool,
     checks: bool,
     counts: Counts,
     /// The areas in which the small messages of each size walk through cache lines, if they do.
@@ -79,6 +80,7 @@ impl<'a> Traffic<'a> {
             guarantees,
             flow,
             payload,
+            is_native: wire.is_channel(),
             checks,
             counts,
             walks_in: None,
@@ -105,7 +107,7 @@ impl<'a> Traffic<'a> {
             }
         }
         self.payload.restart(size, if row.is_ping_pong() { self.flow.posted()[0] } else { 0 });
-        if self.checks {
+        if self.is_native {
             self.counts = self.swap_counts()?;
             self.payload.fill(self.counts.landed(&row))?;
             self.wire.exchange_ext("readiness", &(), &mut || Ok(()))?;
@@ -131,7 +133,7 @@ impl<'a> Traffic<'a> {
             }
             _ => None,
         };
-        if self.checks && !self.invocation.flags.run_infinitely {
+        if self.is_native && !self.invocation.flags.run_infinitely {
             self.check()?;
         }
         Ok(measured)
@@ -199,7 +201,7 @@ impl<'a> Traffic<'a> {
                     self.wire.during(timer, || self.flow.receive(Arrivals::UntilMessage, None, Some(release)))?;
                 let sent = u64::from(self.invocation.iters.unwrap_or(0)) * totals.len() as u64;
                 let rest = self.flow.receive(Arrivals::Sent(totals), None, None)?;
-                (!self.checks).then(|| warn_of_loss(Loss::between(sent, self.flow.received() - before)));
+                (!self.is_native).then(|| warn_of_loss(Loss::between(sent, self.flow.received() - before)));
                 if first.messages >= rest.messages { first } else { rest }
             }
             totals => {
@@ -223,8 +225,8 @@ impl<'a> Traffic<'a> {
             true => LatencyRole::Follow,
         };
         let (until, timer) = match row.length {
-            Length::Time(_) if role == LatencyRole::Follow && self.checks => (Until::default(), Timer::None),
-            Length::Time(time) if role != LatencyRole::Alone && !self.checks => {
+            Length::Time(_) if role == LatencyRole::Follow && self.is_native => (Until::default(), Timer::None),
+            Length::Time(time) if role != LatencyRole::Alone && !self.is_native => {
                 (row.length.into(), Timer::Alarm(time + RAGGED_END))
             }
             length => (length.into(), Timer::None),
@@ -240,7 +242,8 @@ impl<'a> Traffic<'a> {
         let measured = self.invocation.duration().saturating_sub(2 * margin);
         let from = clock.now() + clock.ticks(margin);
         let counted = (!margin.is_zero()).then(|| (from, from + clock.ticks(measured)));
-        let until = Until { first_is_handshake: role == LatencyRole::Lead, counted, ..until };
+        let until =
+            Until { first_is_handshake: role == LatencyRole::Lead, counted, gap: self.invocation.gap(), ..until };
         if let Some(iters) = self.invocation.iters.filter(|_| self.invocation.flags.lists_samples()) {
             samples.keep_each(iters as usize);
         }
@@ -304,8 +307,8 @@ impl<'a> Traffic<'a> {
     /// The longest that the peer's traffic may take with no sign of progress.
     fn timeout(&self) -> Duration {
         let bytes_per_second = self.endpoint.end.rate_gbps.unwrap_or(1.0) * 1e9 / 8.0 * SLOWEST_SHARE_OF_RATE;
-        let one_of_each: f64 =
-            self.invocation.sizes.iter().map(|size| SLOWEST_MESSAGE_SECONDS + *size as f64 / bytes_per_second).sum();
+        let message = SLOWEST_MESSAGE_SECONDS + self.invocation.gap().as_secs_f64();
+        let one_of_each: f64 = self.invocation.sizes.iter().map(|size| message + *size as f64 / bytes_per_second).sum();
         let counted =
             |iters| Duration::from_secs_f64(one_of_each * f64::from(iters) * f64::from(self.invocation.flags.qp));
         self.invocation.options.timeout + self.invocation.iters.map_or(self.invocation.duration(), counted)
@@ -344,6 +347,9 @@ impl<'a> Traffic<'a> {
         } else if !self.flow.spec.qp_type.is_reliable() {
             // Nothing tells when the last write has landed.
             std::thread::sleep(QUIET);
+        }
+        if !self.checks {
+            return Ok(());
         }
         if self.guarantees.needs_flush {
             self.flow.flush()?;

@@ -23,7 +23,9 @@ pub use layout::Layout;
 pub use limits::Limits;
 pub use operation::{ATOMIC_BYTES, Needs, Op, Timing};
 pub use options::{PathOptions, Placement};
-pub use row::{Class, FlowSpec, Length, MAX_BATCH, MAX_DEPTH, MAX_QPS, MAX_THREADS, SHORTEST_INTERVAL, Tuning};
+pub use row::{
+    Class, FlowSpec, Length, MAX_BATCH, MAX_DEPTH, MAX_QPS, MAX_THREADS, OwnTuning, SHORTEST_INTERVAL, Tuning,
+};
 pub use run::{MAX_ROWS, Plan, PlannedRow};
 pub use scatter::Scatter;
 pub use sweep::Sweep;

@@ -88,10 +88,20 @@ pub struct Tuning {
     pub signal_every: Option<u32>,
     pub inline: Option<u32>,
     pub span: Option<u64>,
-    /// Only perftest's flags give it, each for its own end.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(skip)]
+    #[serde(skip)]
+    pub own: OwnTuning,
+}
+
+/// What only perftest's flags give, each for its own end.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct OwnTuning {
     pub receive_depth: Option<u32>,
+    /// Receives in one post call.
+    pub receive_batch: Option<u32>,
+    pub shares_receives: bool,
+    pub sends_immediate: bool,
+    /// Its requests send zeros and drop what they read.
+    pub has_null_region: bool,
 }
 
 impl FlowSpec {
@@ -196,7 +206,10 @@ impl FlowSpec {
     /// The receives that a queue pair should hold, at an end that posts any.
     pub fn receive_depth(&self) -> u32 {
         let against_drops = if self.qp_type.is_reliable() { 0 } else { UNRELIABLE_RECEIVES * self.threads / self.qps };
-        self.tuning.receive_depth.unwrap_or((self.depth() * RECEIVE_FACTOR).max(against_drops.min(UNRELIABLE_RECEIVES)))
+        self.tuning
+            .own
+            .receive_depth
+            .unwrap_or((self.depth() * RECEIVE_FACTOR).max(against_drops.min(UNRELIABLE_RECEIVES)))
     }
 
     /// For a queue that holds `in_flight` requests.

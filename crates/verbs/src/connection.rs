@@ -11,6 +11,7 @@ use rdma_sys::ibv_qp_cap;
 use super::address_handle::Destination;
 use super::completion_queue::CompletionQueue;
 use super::queue_pair::{QpKind, QueuePair};
+use super::shared_receive_queue::SharedReceiveQueue;
 use super::{Device, MemoryRegion, Opcode, ProtectionDomain, QpAttrs, QueueId, cm, memlock_advice};
 
 /// No call tells a NIC's inline limit, so a queue pair is asked for less until one is granted.
@@ -35,6 +36,10 @@ pub struct QpConfig {
     pub receive_depth: u32,
     /// The receives take payload, and not only immediate data.
     pub receives_payload: bool,
+    /// All its queue pairs take their receives from one queue.
+    pub shares_receives: bool,
+    /// Its packets may land in any order. Both ends must have that.
+    pub is_out_of_order: bool,
     pub inline: Inline,
 }
 
@@ -92,7 +97,12 @@ impl Connection {
                 "{name} may have the CPU copy what it receives, which crashes on device memory; use --op write or read"
             );
         }
-        let receive_depth = config.receive_depth.min(max_depth);
+        let shares_receives = config.shares_receives && config.receive_depth > 0;
+        if shares_receives && limits.max_srq == 0 {
+            fail!(Unsupported, "{name} has no shared receive queues");
+        }
+        let receive_depth =
+            config.receive_depth.min(if shares_receives { limits.max_srq_wr as u32 / config.qps } else { max_depth });
         // An error flushes every request and receive, signalled or not.
         let entries = config.qps.div_ceil(config.threads) * (config.depth + receive_depth);
         if entries > max_entries {
@@ -113,13 +123,16 @@ impl Connection {
             qp_type: config.qp_type,
             send_ops: (config.posting != Posting::Chained).then_some(send_ops),
             serves_atomics: config.opcode.is_atomic(),
+            is_out_of_order: config.is_out_of_order,
             service_level: config.service_level,
         };
         let max_recv_sge = if config.qp_type == QpType::Ud { 2 } else { 1 };
+        let shared = shares_receives.then(|| SharedReceiveQueue::new(domain, receive_depth * config.qps, max_recv_sge));
+        let shared = shared.transpose().map_err(|error| refusal("shared receive queue", name, &error))?;
         let create = |queue: usize, depth: u32, max_inline_data| {
             let max_recv_wr = (u64::from(receive_depth) * u64::from(depth) / u64::from(config.depth)).max(1) as u32;
             let cap = ibv_qp_cap { max_send_wr: depth, max_recv_wr, max_send_sge: 1, max_recv_sge, max_inline_data };
-            QueuePair::new(domain, &completions[queue % completions.len()], kind, cap)
+            QueuePair::new(domain, &completions[queue % completions.len()], shared.as_ref(), kind, cap)
         };
         let first = create_first(&config, name, |depth, inline| create(0, depth, inline))?;
         let inline = first.inline;
@@ -155,6 +168,11 @@ impl Connection {
     /// That of its first queue pair, once it is connected with `attrs`.
     pub fn chosen_udp_port(&self, attrs: &QpAttrs) -> Option<u16> {
         self.queues.first().filter(|_| !self.config.qp_type.is_datagram())?.chosen_udp_port(attrs)
+    }
+
+    /// The place among its queue pairs of the one with this number.
+    pub fn place_of(&self, number: u32) -> Option<usize> {
+        self.queues.iter().position(|queue| queue.id.number == number)
     }
 
     pub fn ids(&self) -> Vec<QueueId> {
@@ -225,9 +243,9 @@ impl Device {
         let cq =
             CompletionQueue::new(self, 2, false).map_err(|error| refusal("completion queue", &self.name, &error))?;
         let send_ops = self.driver.needs_wr_api.then(|| Opcode::Send.send_op());
-        let kind = QpKind { qp_type, send_ops, serves_atomics: false, service_level: 0 };
+        let kind = QpKind { qp_type, send_ops, serves_atomics: false, is_out_of_order: false, service_level: 0 };
         let cap = ibv_qp_cap { max_send_wr: 1, max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
-        QueuePair::new(&domain, &cq, kind, cap).map(drop).map_err(|error| match error.kind() {
+        QueuePair::new(&domain, &cq, None, kind, cap).map(drop).map_err(|error| match error.kind() {
             io::ErrorKind::Unsupported => lacks_type(&self.name, qp_type),
             _ => refusal("queue pair", &self.name, &error),
         })

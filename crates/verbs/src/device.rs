@@ -12,7 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rdma_sys::*;
 
 use super::drivers::{Driver, Extension, GENERIC};
-use super::{EfaCaps, created, efa, library, status, succeeded};
+use super::{EfaCaps, created, efa, library, mlx5, status, succeeded};
 
 const MAX_EVENTS: usize = 64;
 
@@ -21,6 +21,7 @@ pub struct Device {
     pub name: String,
     pub driver: &'static Driver,
     pub efa: Option<EfaCaps>,
+    pub(super) out_of_order_receives: Option<u32>,
     pub(super) attributes: ibv_device_attr,
 }
 
@@ -117,7 +118,14 @@ impl Device {
         // SAFETY: `device` lives as long as `list`, and the attributes are plain numbers.
         let mut opened = unsafe {
             let context = created(library::ibv_open_device(device)).map_err(refused)?;
-            Self { context, name: name.into(), driver: &GENERIC, efa: None, attributes: mem::zeroed() }
+            Self {
+                context,
+                name: name.into(),
+                driver: &GENERIC,
+                efa: None,
+                out_of_order_receives: None,
+                attributes: mem::zeroed(),
+            }
         };
         // SAFETY: the context is open.
         succeeded(unsafe { library::ibv_query_device(opened.raw(), &mut opened.attributes) }).map_err(refused)?;
@@ -135,6 +143,10 @@ impl Device {
         };
         if is_its_device {
             opened.driver = driver;
+        }
+        if opened.driver.extension == Some(Extension::Mlx5dv) {
+            // SAFETY: the context is open, and mlx5's.
+            opened.out_of_order_receives = unsafe { mlx5::out_of_order::most_receives(opened.raw()) };
         }
         Ok(Arc::new(opened))
     }

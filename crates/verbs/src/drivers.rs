@@ -48,8 +48,7 @@ pub struct InlineDefaults {
     pub bandwidth: u32,
     pub send_latency: u32,
     pub datagram_latency: u32,
-    /// `None` where a write cannot be inline at all.
-    pub write_latency: Option<u32>,
+    pub write_latency: u32,
 }
 
 /// Where its ECN and DCQCN settings are.
@@ -95,7 +94,7 @@ pub const GENERIC: Driver = Driver {
     ignores_flow_labels: false,
     // Broadcom's provider pushes each inline request to the NIC alone, which undoes batching. The sizes for latency are
     // perftest's: with more, a request no longer fits the 256 bytes that mlx5 writes straight to the NIC.
-    inline: InlineDefaults { bandwidth: 0, send_latency: 236, datagram_latency: 188, write_latency: Some(220) },
+    inline: InlineDefaults { bandwidth: 0, send_latency: 236, datagram_latency: 188, write_latency: 220 },
     counters: CounterNames {
         data: &[
             (&["counters/port_xmit_data", "counters/port_rcv_data"], 4),
@@ -116,7 +115,7 @@ pub const EFA: Driver = Driver {
     extension: Some(Extension::Efadv),
     needs_wr_api: true,
     // With more, EFA takes longer requests, and so a shallower queue.
-    inline: InlineDefaults { bandwidth: 0, send_latency: 32, datagram_latency: 32, write_latency: None },
+    inline: InlineDefaults { bandwidth: 0, send_latency: 32, datagram_latency: 32, write_latency: 32 },
     counters: CounterNames {
         packets_received: &["hw_counters/rx_pkts"],
         packets_sent: Some("hw_counters/tx_pkts"),

@@ -3,7 +3,7 @@
 use std::io;
 use std::ptr::NonNull;
 
-use rdma_sys::{ibv_context, ibv_qp, ibv_qp_init_attr_ex};
+use rdma_sys::{ibv_context, ibv_qp, ibv_qp_create_send_ops_flags, ibv_qp_init_attr_ex};
 use serde::{Deserialize, Serialize};
 
 use super::{created, library, succeeded};
@@ -12,6 +12,7 @@ use crate::efa_attributes::{DeviceAttr, QpInitAttr};
 const CAPS_READ: u32 = 1;
 const CAPS_RNR_RETRY: u32 = 2;
 const CAPS_WRITE: u32 = 8;
+const QP_INLINE_WRITE: u16 = 2;
 
 /// What the card, its driver and the library all have. rdma-core before version 46 knows of no writes.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -48,7 +49,15 @@ pub(super) unsafe fn create_srd(
     attributes: &mut ibv_qp_init_attr_ex,
     service_level: u8,
 ) -> io::Result<NonNull<ibv_qp>> {
-    let mut own = QpInitAttr { sl: service_level, ..QpInitAttr::default() };
+    let writes = ibv_qp_create_send_ops_flags::IBV_QP_EX_WITH_RDMA_WRITE
+        | ibv_qp_create_send_ops_flags::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
+    // A card or a library that has no inline writes refuses the flag, and is then asked for no inline data.
+    let inlines_writes = attributes.cap.max_inline_data > 0 && attributes.send_ops_flags & u64::from(writes.0) != 0;
+    let mut own = QpInitAttr {
+        flags: if inlines_writes { QP_INLINE_WRITE } else { 0 },
+        sl: service_level,
+        ..QpInitAttr::default()
+    };
     // SAFETY: the caller's promise, and the size is that of the attributes.
     created(unsafe { library::efadv_create_qp_ex(context, attributes, &mut own, size_of::<QpInitAttr>() as u32) })
 }

@@ -13,8 +13,9 @@ use nix::libc::sockaddr;
 use rdma_sys::{
     _compat_ibv_port_attr, ibv_ah, ibv_ah_attr, ibv_async_event, ibv_comp_channel, ibv_context, ibv_cq, ibv_device,
     ibv_device_attr, ibv_gid, ibv_gid_entry, ibv_gid_type_sysfs, ibv_mr, ibv_pd, ibv_port_attr, ibv_qp, ibv_qp_attr,
-    ibv_qp_ex, ibv_qp_init_attr, ibv_qp_init_attr_ex, mlx5dv_obj, rdma_cm_event, rdma_cm_id, rdma_conn_param,
-    rdma_event_channel, rdma_port_space, verbs_context,
+    ibv_qp_ex, ibv_qp_init_attr, ibv_qp_init_attr_ex, ibv_srq, ibv_srq_init_attr, mlx5dv_context, mlx5dv_obj,
+    mlx5dv_qp_init_attr, rdma_cm_event, rdma_cm_id, rdma_conn_param, rdma_event_channel, rdma_port_space,
+    verbs_context,
 };
 
 use super::efa_attributes::{DeviceAttr, QpInitAttr};
@@ -80,6 +81,8 @@ macro_rules! entry_points {
 }
 
 entry_points! { undeclared MLX5:
+    fn mlx5dv_query_device(context: *mut ibv_context, attributes: *mut mlx5dv_context) -> c_int;
+    fn mlx5dv_create_qp(context: *mut ibv_context, attributes: *mut ibv_qp_init_attr_ex, own: *mut mlx5dv_qp_init_attr) -> *mut ibv_qp;
     fn mlx5dv_is_supported(device: *mut ibv_device) -> bool;
     fn mlx5dv_init_obj(objects: *mut mlx5dv_obj, kinds: u64) -> c_int;
 }
@@ -96,7 +99,7 @@ entry_points! { undeclared EFA:
 entry_points! { IBVERBS:
     fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device;
     fn ibv_query_qp(qp: *mut ibv_qp, attributes: *mut ibv_qp_attr, mask: c_int, initial: *mut ibv_qp_init_attr) -> c_int;
-fn ibv_free_device_list(list: *mut *mut ibv_device) -> ();
+    fn ibv_free_device_list(list: *mut *mut ibv_device) -> ();
     fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context;
     fn ibv_close_device(context: *mut ibv_context) -> c_int;
     fn ibv_query_device(context: *mut ibv_context, attributes: *mut ibv_device_attr) -> c_int;
@@ -125,6 +128,8 @@ fn ibv_free_device_list(list: *mut *mut ibv_device) -> ();
     fn ibv_create_qp(pd: *mut ibv_pd, attributes: *mut ibv_qp_init_attr) -> *mut ibv_qp;
     fn ibv_modify_qp(qp: *mut ibv_qp, attributes: *mut ibv_qp_attr, mask: c_int) -> c_int;
     fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int;
+    fn ibv_create_srq(pd: *mut ibv_pd, attributes: *mut ibv_srq_init_attr) -> *mut ibv_srq;
+    fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int;
 }
 
 entry_points! { RDMACM:
@@ -169,6 +174,22 @@ pub unsafe fn ibv_query_port(context: *mut ibv_context, port: u8, attributes: &m
         match extended(context, mem::offset_of!(verbs_context, query_port)).and_then(|it| (*it).query_port) {
             Some(query) => query(context, port, attributes, size_of::<ibv_port_attr>()),
             None => ibv_query_port_compat(context, port, ptr::from_mut(attributes).cast()),
+        }
+    }
+}
+
+/// # Safety
+/// As ibv_alloc_null_mr(3) has it.
+pub unsafe fn ibv_alloc_null_mr(pd: *mut ibv_pd) -> *mut ibv_mr {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match extended((*pd).context, mem::offset_of!(verbs_context, alloc_null_mr)).and_then(|it| (*it).alloc_null_mr)
+        {
+            Some(allocate) => allocate(pd),
+            None => {
+                Errno::EOPNOTSUPP.set();
+                ptr::null_mut()
+            }
         }
     }
 }

@@ -78,13 +78,14 @@ impl Access {
 /// A whole buffer. Where the NIC cannot register that much at once, it is several regions that overlap.
 pub struct MemoryRegion {
     regions: Vec<NonNull<ibv_mr>>,
-    local: MrKeys,
+    /// For requests, and for receives. They differ once requests go by a null region.
+    local: [MrKeys; 2],
     pub remote: MrKeys,
     /// It was asked for, and the library took it.
     pub relaxed_ordering: bool,
     bytes: u64,
     buffer: ManuallyDrop<Arc<dyn Buffer>>,
-    _domain: Arc<ProtectionDomain>,
+    domain: Arc<ProtectionDomain>,
 }
 
 // SAFETY: the regions are only ever deregistered, which any thread may do.
@@ -129,12 +130,12 @@ impl MemoryRegion {
         let keys = MrKeys { address, step, keys: Vec::new() };
         let mut whole = Self {
             regions: Vec::new(),
-            local: keys.clone(),
+            local: [keys.clone(), keys.clone()],
             remote: keys,
             relaxed_ordering,
             bytes,
             buffer: ManuallyDrop::new(buffer.clone()),
-            _domain: domain.clone(),
+            domain: domain.clone(),
         };
         for offset in (0..bytes).step_by(step.get() as usize) {
             let start = address + offset;
@@ -158,20 +159,41 @@ impl MemoryRegion {
             whole.regions.push(region);
             // SAFETY: the region was just made.
             let region = unsafe { region.as_ref() };
-            whole.local.keys.push(region.lkey);
+            whole.local.iter_mut().for_each(|local| local.keys.push(region.lkey));
             whole.remote.keys.push(region.rkey);
         }
         Ok(whole)
     }
 
-    /// The scatter entry for `length` bytes at `offset`.
+    /// From now on its requests send zeros and drop what they read, so that no payload crosses PCIe.
+    pub fn go_by_null_region(&mut self) -> io::Result<()> {
+        // SAFETY: the domain is alive, and the region is deregistered with the others.
+        let region = created(unsafe { library::ibv_alloc_null_mr(self.domain.raw()) })?;
+        self.regions.push(region);
+        // SAFETY: the region was just made.
+        self.local[0].keys.fill(unsafe { region.as_ref() }.lkey);
+        Ok(())
+    }
+
+    /// A request's scatter entry for `length` bytes at `offset`.
     ///
     /// # Panics
     /// If they leave the buffer. No NIC checks an inline request: the CPU reads its address.
     #[inline]
     pub(super) fn entry(&self, offset: u64, length: u32) -> ibv_sge {
+        self.entry_by(&self.local[0], offset, length)
+    }
+
+    /// The same for a receive.
+    #[inline]
+    pub(super) fn receive_entry(&self, offset: u64, length: u32) -> ibv_sge {
+        self.entry_by(&self.local[1], offset, length)
+    }
+
+    #[inline]
+    fn entry_by(&self, keys: &MrKeys, offset: u64, length: u32) -> ibv_sge {
         check_range(offset, length, self.bytes);
-        let RemoteAddr { address, key } = self.local.locate(offset);
+        let RemoteAddr { address, key } = keys.locate(offset);
         ibv_sge { addr: address, length, lkey: key }
     }
 

@@ -197,6 +197,7 @@ mod tests {
             reads_served: 16,
             atomics: true,
             efa: None,
+            out_of_order_receives: None,
             addresses: gids.iter().map(address).collect(),
             rank: 0,
         }

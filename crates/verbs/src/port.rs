@@ -39,6 +39,8 @@ pub struct PortAttributes {
     pub reads_served: u8,
     pub atomics: bool,
     pub efa: Option<EfaCaps>,
+    /// Its RC queue pairs can take packets out of order, and then hold at most so many receives.
+    pub out_of_order_receives: Option<u32>,
     pub addresses: Vec<Address>,
     /// How far it is from the accelerator that will be used. The least is preferred.
     pub rank: u8,
@@ -232,6 +234,7 @@ impl Device {
             reads_served: self.attributes.max_qp_rd_atom.clamp(0, 255) as u8,
             atomics: self.attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
             efa: self.efa,
+            out_of_order_receives: self.out_of_order_receives,
             addresses: indexes.filter_map(|index| self.address(number, index, roce)).collect(),
             rank: 0,
         })

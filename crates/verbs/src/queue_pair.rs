@@ -16,7 +16,8 @@ use serde::{Deserialize, Serialize};
 use super::claim::Claim;
 use super::completion_queue::CompletionQueue;
 use super::path::Path;
-use super::{ProtectionDomain, created, efa, library, succeeded};
+use super::shared_receive_queue::SharedReceiveQueue;
+use super::{ProtectionDomain, created, efa, library, mlx5, succeeded};
 
 /// 10 µs. The code 0 would mean 655 ms.
 const MIN_RNR_TIMER: u8 = 1;
@@ -36,6 +37,7 @@ pub(super) struct QueuePair {
     pub inline: u32,
     pub send_queue: Claim,
     pub receive_queue: Claim,
+    pub shared_receives: Option<Arc<SharedReceiveQueue>>,
     kind: QpKind,
     domain: Arc<ProtectionDomain>,
     _cq: Arc<CompletionQueue>,
@@ -48,6 +50,7 @@ pub(super) struct QpKind {
     /// The operations that are posted by the `ibv_wr_*` calls, if any are.
     pub send_ops: Option<ibv_qp_create_send_ops_flags>,
     pub serves_atomics: bool,
+    pub is_out_of_order: bool,
     /// SRD takes it as the queue pair is made.
     pub service_level: u8,
 }
@@ -172,14 +175,19 @@ impl QueuePair {
     pub fn new(
         domain: &Arc<ProtectionDomain>,
         cq: &Arc<CompletionQueue>,
+        shared_receives: Option<&Arc<SharedReceiveQueue>>,
         kind: QpKind,
         cap: ibv_qp_cap,
     ) -> io::Result<Self> {
-        let parts = ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD | ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        let mut parts = ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD;
+        if kind.send_ops.is_some() {
+            parts |= ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        }
         let mut attributes = ibv_qp_init_attr_ex {
             send_cq: cq.raw(),
             recv_cq: cq.raw(),
-            cap,
+            srq: shared_receives.map_or(ptr::null_mut(), |queue| queue.raw()),
+            cap: if shared_receives.is_some() { ibv_qp_cap { max_recv_wr: 0, max_recv_sge: 0, ..cap } } else { cap },
             qp_type: match kind.qp_type {
                 QpType::Rc => ibv_qp_type::IBV_QPT_RC,
                 QpType::Uc => ibv_qp_type::IBV_QPT_UC,
@@ -201,6 +209,7 @@ impl QueuePair {
         let raw = unsafe {
             match (kind.qp_type, kind.send_ops) {
                 (QpType::Srd, _) => efa::create_srd(context, &mut attributes, kind.service_level),
+                _ if kind.is_out_of_order => mlx5::out_of_order::create(context, &mut attributes),
                 (_, Some(_)) => created(library::ibv_create_qp_ex(context, &mut attributes)),
                 (_, None) => created(library::ibv_create_qp(domain.raw(), ptr::from_mut(&mut attributes).cast())),
             }
@@ -214,6 +223,7 @@ impl QueuePair {
             inline,
             send_queue: Claim::default(),
             receive_queue: Claim::default(),
+            shared_receives: shared_receives.cloned(),
             kind,
             domain: domain.clone(),
             _cq: cq.clone(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::{io, ptr};
 
 use plan::QpType;
-use rdma_sys::{ibv_post_recv, ibv_qp, ibv_recv_wr};
+use rdma_sys::{ibv_post_recv, ibv_post_srq_recv, ibv_qp, ibv_recv_wr, ibv_srq};
 
 use super::work_request::{Chains, posted};
 use super::{Connection, Posting, WorkId, mlx5};
@@ -14,6 +14,8 @@ pub const GRH_BYTES: u32 = 40;
 
 pub struct ReceiveQueue {
     qp: *mut ibv_qp,
+    /// Any queue pair of the connection may take what is posted there.
+    shared: Option<*mut ibv_srq>,
     /// A receive's second entry is for the payload. Only UD uses the first, which takes the header.
     chain: Chains<ibv_recv_wr, 2>,
     direct: Option<mlx5::Receives>,
@@ -46,7 +48,7 @@ impl ReceiveQueue {
         batch: usize,
     ) -> io::Result<Self> {
         connection.queues[queue].receive_queue.take("receive queue")?;
-        let payload = connection.payload.entry(0, length);
+        let payload = connection.payload.receive_entry(0, length);
         let header = connection.scratch.as_ref().filter(|_| connection.config.qp_type == QpType::Ud);
         let skipped = usize::from(header.is_none());
         let entries = [header.map_or(payload, |scratch| scratch.entry(0, GRH_BYTES)), payload];
@@ -58,7 +60,8 @@ impl ReceiveQueue {
         });
         let pair = &connection.queues[queue];
         let direct = (connection.config.posting == Posting::Direct).then(|| mlx5::Receives::new(pair)).transpose()?;
-        Ok(Self { qp: pair.raw(), chain, direct, length, connection: connection.clone() })
+        let shared = pair.shared_receives.as_ref().map(|queue| queue.raw());
+        Ok(Self { qp: pair.raw(), shared, chain, direct, length, connection: connection.clone() })
     }
 
     /// Posts a batch, each receive at the next offset of the payload.
@@ -67,7 +70,7 @@ impl ReceiveQueue {
     /// If a receive would leave the payload.
     #[inline]
     pub fn post(&mut self, mut next_offset: impl FnMut() -> u64) -> io::Result<()> {
-        let mut next_entry = || self.connection.payload.entry(next_offset(), self.length);
+        let mut next_entry = || self.connection.payload.receive_entry(next_offset(), self.length);
         if let Some(direct) = &mut self.direct {
             direct.post(self.chain.entries.iter().map(|_| next_entry()));
             return Ok(());
@@ -76,7 +79,13 @@ impl ReceiveQueue {
             // SAFETY: a provider reads the chain only during a post, and `self` is borrowed mutably.
             unsafe { (*entries.get())[1] = next_entry() };
         }
+        let first = self.chain.requests[0].get();
         // SAFETY: the chain is well formed, and every address lies in a buffer that the connection keeps alive.
-        posted(unsafe { ibv_post_recv(self.qp, self.chain.requests[0].get(), &mut ptr::null_mut()) })
+        posted(unsafe {
+            match self.shared {
+                Some(shared) => ibv_post_srq_recv(shared, first, &mut ptr::null_mut()),
+                None => ibv_post_recv(self.qp, first, &mut ptr::null_mut()),
+            }
+        })
     }
 }

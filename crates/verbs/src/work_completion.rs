@@ -14,6 +14,12 @@ impl WorkCompletion {
         WorkId(self.0.wr_id)
     }
 
+    /// The number of the queue pair that it is of.
+    #[inline]
+    pub fn queue_pair(&self) -> u32 {
+        self.0.qp_num
+    }
+
     /// The bytes that a receive took.
     #[inline]
     pub fn bytes(&self) -> u32 {

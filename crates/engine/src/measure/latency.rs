@@ -33,6 +33,8 @@ pub struct Until {
     pub first_is_handshake: bool,
     /// The ticks in which samples count, if not all do.
     pub counted: Option<(u64, u64)>,
+    /// This end waits so long before each post, and the samples include that.
+    pub gap: Duration,
 }
 
 impl Until {
@@ -42,8 +44,13 @@ impl Until {
 }
 
 /// A time and not a count, so that the CPU's clock has risen however quick an exchange is.
-pub const WARM_UP: Until =
-    Until { count: None, time: Some(Duration::from_millis(10)), first_is_handshake: false, counted: None };
+pub const WARM_UP: Until = Until {
+    count: None,
+    time: Some(Duration::from_millis(10)),
+    first_is_handshake: false,
+    counted: None,
+    gap: Duration::ZERO,
+};
 
 impl From<Length> for Until {
     fn from(length: Length) -> Self {
@@ -59,6 +66,7 @@ pub struct LatencyLoop<'a, Q> {
     markers: Option<Markers<'a>>,
     context: LoopContext<'a>,
     timeout: u64,
+    gap: u64,
     spins: u32,
     batch: CompletionBatch,
     depth: u32,
@@ -78,12 +86,13 @@ impl<'a, Q: Queues> LatencyLoop<'a, Q> {
         let timeout = context.clock.ticks(context.timeout);
         let batch = CompletionBatch::default();
         let spins = if context.sleeps { 1 } else { SPINS };
-        Self { queues, markers, context, timeout, spins, batch, depth, in_flight: 0, exchanges, queue, message }
+        Self { queues, markers, context, timeout, gap: 0, spins, batch, depth, in_flight: 0, exchanges, queue, message }
     }
 
     /// Records whole round trips, and returns with nothing in flight.
     #[inline(never)]
     pub fn run(mut self, role: LatencyRole, until: Until, samples: &mut Samples) -> Result<()> {
+        self.gap = self.context.clock.ticks(until.gap);
         let tally = &mut Tally::new(samples);
         match role {
             LatencyRole::Alone => self.lead::<true>(until, tally)?,
@@ -164,6 +173,9 @@ impl<'a, Q: Queues> LatencyLoop<'a, Q> {
         if self.in_flight == self.depth {
             self.make_room(since)?;
         }
+        if self.gap > 0 {
+            self.pause()?;
+        }
         if let Some(markers) = &self.markers {
             markers.set(self.queue, self.message);
         }
@@ -185,6 +197,15 @@ impl<'a, Q: Queues> LatencyLoop<'a, Q> {
         let filled = self.queues.poll(&mut self.batch)?;
         for done in &self.batch[..filled] {
             self.in_flight -= done.count;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn pause(&mut self) -> Result<()> {
+        let end = self.context.clock.now() + self.gap;
+        while self.context.clock.now() < end {
+            self.context.stop.check()?;
         }
         Ok(())
     }

@@ -87,6 +87,9 @@ pub struct RowSettings {
     pub bidir: bool,
     /// Whether the buffers at both ends were registered with it. A driver may ignore that.
     pub relaxed_ordering: Option<bool>,
+    /// Its packets could land in any order, which mlx5 NICs offer for adaptive routing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub out_of_order: bool,
     /// How long a queue pair waits for an acknowledgement before it sends again.
     pub ack_timeout_us: Option<f64>,
     /// How often it sends again before it gives up.

@@ -115,6 +115,7 @@ fn settings(state: &FlowState, window: &SendWindow) -> RowSettings {
         span: Some(u64::from(spec.qps) * layout.slots * layout.stride),
         bidir: spec.bidir,
         relaxed_ordering: granted.relaxed_ordering,
+        out_of_order: granted.is_out_of_order,
         ack_timeout_us: granted.ack_timeout.map(|time| time.as_nanos() as f64 / 1e3),
         retry_count: granted.retry_count,
         traffic_class: granted.traffic_class,

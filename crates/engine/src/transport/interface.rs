@@ -55,6 +55,7 @@ pub struct Granted {
     pub events: Option<bool>,
     pub inline: Option<u32>,
     pub relaxed_ordering: Option<bool>,
+    pub is_out_of_order: bool,
     pub reads_in_flight: Option<u32>,
     pub ack_timeout: Option<Duration>,
     pub retry_count: Option<u8>,

@@ -120,6 +120,7 @@ fn advance(
 
 fn parameters(queue: &QueuePair, attrs: &QpAttrs, chosen: Negotiated) -> rdma_conn_param {
     rdma_conn_param {
+        srq: queue.shared_receives.is_some().into(),
         responder_resources: chosen.reads_served.unwrap_or(attrs.reads_served),
         initiator_depth: chosen.reads_initiated.unwrap_or(attrs.reads_initiated),
         retry_count: RETRY_COUNT,

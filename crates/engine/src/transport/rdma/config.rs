@@ -2,11 +2,27 @@
 
 use anyhow::Result;
 use base::failure::fail;
-use plan::{FlowSpec, Notify, Op, PathOptions, QpType, Role, Test};
+use plan::{FlowSpec, Notify, Op, PathOptions, QpType, Role, Test, Verify};
 use verbs::drivers::{Extension, InlineDefaults};
 use verbs::{DIRECT_INLINE, Device, Inline, Opcode, Posting, QpConfig};
 
-use super::queues::RECEIVE_BATCH;
+use super::queues::receive_batch;
+
+/// Whether a row's packets may land in any order, between ports that hold so many receives of that kind. Adaptive
+/// routing then need not put them back in order. A watched byte, a slot that is reused for another pattern, and a send
+/// that is checked in the slot of its number all rely on the order.
+pub fn is_out_of_order(row: &FlowSpec, options: &PathOptions, most_receives: [Option<u32>; 2]) -> bool {
+    let needs = row.op.needs();
+    let relies_on_order = row.test != Test::Bw
+        || row.verify == Verify::Every
+        || needs.is_atomic
+        || needs.consumes_receive && row.slots() > 1;
+    let receives = if row.receives(Role::Server) { receive_depth(row) } else { 1 };
+    row.qp_type == QpType::Rc
+        && !relies_on_order
+        && !options.posts_directly()
+        && most_receives.iter().all(|most| *most >= Some(receives))
+}
 
 pub fn config(row: &FlowSpec, role: Role, options: &PathOptions, device: &Device, is_host: bool) -> Result<QpConfig> {
     let is_idle = !row.initiates(role) && !row.receives(role);
@@ -16,11 +32,9 @@ pub fn config(row: &FlowSpec, role: Role, options: &PathOptions, device: &Device
         // On mlx5 the `ibv_wr_*` calls take fewer instructions, and more time.
         false => Posting::Chained,
     };
-    let has_inline = row.op.needs().may_inline && row.initiates(role) && is_host;
-    let lacks_inline = device.driver.inline.write_latency.is_none() && row.op.needs().addresses_peer;
+    let has_inline = row.op.needs().may_inline && row.initiates(role) && is_host && !row.tuning.own.has_null_region;
     let inline = match row.tuning.inline {
-        Some(1..) if has_inline && lacks_inline => fail!(Unsupported, "{} sends no write inline", device.name),
-        _ if !has_inline || lacks_inline => Inline::Exactly(0),
+        _ if !has_inline => Inline::Exactly(0),
         Some(bytes) => Inline::Exactly(bytes),
         None => Inline::UpTo(default_inline(row, &device.driver.inline, posting)),
     };
@@ -36,6 +50,8 @@ pub fn config(row: &FlowSpec, role: Role, options: &PathOptions, device: &Device
         depth: row.depth(),
         receive_depth: if row.receives(role) { receive_depth(row) } else { 0 },
         receives_payload: row.receives(role) && row.op.needs().consumes_receive,
+        shares_receives: row.tuning.own.shares_receives,
+        is_out_of_order: false,
         inline,
     })
 }
@@ -56,7 +72,7 @@ fn default_inline(row: &FlowSpec, defaults: &InlineDefaults, posting: Posting) -
         Test::Bw | Test::Transfer if row.qp_type == QpType::Ud => 0,
         Test::Bw | Test::Transfer => defaults.bandwidth,
         _ if row.qp_type == QpType::Ud => defaults.datagram_latency,
-        _ if row.op.needs().addresses_peer => defaults.write_latency.unwrap_or(0),
+        _ if row.op.needs().addresses_peer => defaults.write_latency,
         _ => defaults.send_latency,
     }
 }
@@ -68,6 +84,7 @@ fn opcode(row: &FlowSpec) -> Opcode {
         (Op::Write, Some(Notify::Poll) | None) => Opcode::Write,
         (Op::Read, _) => Opcode::Read,
         (Op::Send, Some(_)) => Opcode::SendWithImmediate,
+        (Op::Send, None) if row.tuning.own.sends_immediate => Opcode::SendWithImmediate,
         (Op::Send, None) => Opcode::Send,
         (Op::FetchAdd, _) => Opcode::FetchAdd,
         (Op::CompareSwap, _) => Opcode::CompareSwap,
@@ -76,7 +93,7 @@ fn opcode(row: &FlowSpec) -> Opcode {
 
 /// Receives are replaced only once a batch is missing, so what is left then must still cover the sender's depth.
 fn receive_depth(row: &FlowSpec) -> u32 {
-    row.receive_depth().max(2 * RECEIVE_BATCH)
+    row.receive_depth().max(2 * receive_batch(row))
 }
 
 #[cfg(test)]
@@ -88,9 +105,28 @@ mod tests {
         for depth in 1..=256 {
             let mut row = FlowSpec::example(Op::Send, Test::Bw, 8);
             row.tuning.depth = Some(depth);
-            let posted = receive_depth(&row) / RECEIVE_BATCH * RECEIVE_BATCH;
-            assert!(receive_depth(&row) - RECEIVE_BATCH >= depth && posted > RECEIVE_BATCH, "depth {depth}");
+            let batch = receive_batch(&row);
+            assert!(receive_depth(&row) - batch >= depth && receive_depth(&row) / batch > 1, "depth {depth}");
         }
+    }
+
+    #[test]
+    fn packets_land_out_of_order_only_where_both_ports_can_and_nothing_relies_on_the_order() {
+        let (options, both) = (PathOptions::default(), [Some(512); 2]);
+        let [write, send] = [Op::Write, Op::Send].map(|op| FlowSpec::example(op, Test::Bw, 1 << 16));
+        assert!(is_out_of_order(&write, &options, both) && is_out_of_order(&send, &options, both));
+        assert!(
+            !is_out_of_order(&write, &options, [Some(512), None]) && !is_out_of_order(&send, &options, [Some(511); 2])
+        );
+        assert!(!is_out_of_order(&write, &PathOptions { post: Some(plan::Post::Direct), ..options.clone() }, both));
+        let in_order = [
+            FlowSpec { test: Test::Lat, ..write },
+            FlowSpec { verify: Verify::Every, ..write },
+            FlowSpec { qp_type: QpType::Uc, ..write },
+            FlowSpec { op: Op::FetchAdd, ..write },
+            FlowSpec { tuning: plan::Tuning { span: Some(1 << 20), ..send.tuning }, ..send },
+        ];
+        assert!(in_order.iter().all(|row| !is_out_of_order(row, &options, both)));
     }
 
     #[test]
@@ -101,6 +137,6 @@ mod tests {
                 default_inline(&FlowSpec::example(op, test, 8), defaults, Posting::Chained)
             })
         };
-        assert_eq!([0x02c9, 0x1d0f, 0x14e4].map(sizes), [[28, 220, 236], [0, 0, 32], [0, 220, 236]]);
+        assert_eq!([0x02c9, 0x1d0f, 0x14e4].map(sizes), [[28, 220, 236], [0, 32, 32], [0, 220, 236]]);
     }
 }

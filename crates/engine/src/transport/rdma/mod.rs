@@ -17,7 +17,7 @@ use plan::{Connect, FlowSpec, Layout, Notify, PathOptions, Post, QpType, Role};
 use verbs::path::{Path, PathEnd};
 use verbs::{
     Access, CmAttempt, CmListener, CmPort, CmServer, Connection, Device, GRH_BYTES, GidType, LinkLayer, Negotiated,
-    Patience, QpAttrs, QueueId, RETRY_COUNT, Rendezvous, needs_ip,
+    Patience, QpAttrs, QpConfig, QueueId, RETRY_COUNT, Rendezvous, needs_ip,
 };
 
 use super::{Address, Connected, Granted, Guarantees, RdmaAddress, Transport};
@@ -204,6 +204,12 @@ impl RdmaTransport {
         }
     }
 
+    /// Both ends come to the same answer.
+    pub fn is_out_of_order(&self, row: &FlowSpec) -> bool {
+        let most_receives = [&self.path.client, &self.path.server].map(|side| side.port.out_of_order_receives);
+        config::is_out_of_order(row, &self.options, most_receives)
+    }
+
     /// This end's queue pairs for `row`, with `buffer` registered. They are not yet connected.
     pub fn create_queue_pairs(&self, row: &FlowSpec, buffer: &Arc<dyn Buffer>) -> Result<Connection> {
         if row.class.unwrap_or_default().traffic_class.is_some()
@@ -222,7 +228,12 @@ impl RdmaTransport {
             );
         }
         let config = config::config(row, self.role, &self.options, self.device(), buffer.host_pointer().is_some())?;
-        let payload = self.registrar.register(buffer, row.size, self.access(row))?;
+        let config = QpConfig { is_out_of_order: self.is_out_of_order(row), ..config };
+        let mut payload = self.registrar.register(buffer, row.size, self.access(row))?;
+        if row.tuning.own.has_null_region {
+            let lacking = |error| failure!(Unsupported, "{} has no null memory region: {error}", self.device().name);
+            payload.go_by_null_region().map_err(lacking)?;
+        }
         let scratch = || {
             let host = self.registrar.for_host_memory()?;
             host.register(&host.allocator.allocate(GRH_BYTES.into())?, 1, Access::relaxed(false))
@@ -291,6 +302,7 @@ impl RdmaTransport {
             post: Some(self.options.post.unwrap_or(Post::Verbs)),
             events: Some(self.options.events),
             inline: Some(connection.inline),
+            is_out_of_order: connection.config.is_out_of_order,
             // EFA's driver drops the flag without a word.
             relaxed_ordering: self
                 .near()

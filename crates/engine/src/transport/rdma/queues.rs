@@ -12,10 +12,14 @@ use verbs::{Connection, GRH_BYTES, Opcode, Poller, ReceiveQueue, RemoteAddr, Wor
 use super::requests::{RemoteArea, Requests, Stream};
 use crate::measure::queues::{Completion, CompletionBatch, Queues, Tagged, WorkRequests};
 
-/// Receives are posted this many at a time.
-pub const RECEIVE_BATCH: u32 = 16;
+const RECEIVE_BATCH: u32 = 16;
 /// A thread's rings of requests that are built beforehand hold this many at most. More would not stay in its cache.
 const MOST_PREBUILT: u64 = 4096;
+
+/// Receives are posted this many at a time.
+pub fn receive_batch(row: &FlowSpec) -> u32 {
+    row.tuning.own.receive_batch.unwrap_or(RECEIVE_BATCH)
+}
 
 /// The peer's memory.
 pub struct RemoteBuffers {
@@ -44,6 +48,7 @@ pub struct RdmaQueues {
     stream: Stream,
     /// The slots that receives go round. They are posted ahead, so these never change.
     receive_layout: Layout,
+    receive_batch: u32,
     received: u64,
     /// Queues that miss a batch of receives.
     needs_refill: Vec<u32>,
@@ -55,7 +60,14 @@ pub struct RdmaQueues {
 impl RdmaQueues {
     /// One for each thread, with its receives posted. `connection` was made for `row`, and is connected.
     pub fn new(connection: Connection, row: &FlowSpec, layout: Layout, remote: &RemoteBuffers) -> Result<Vec<Self>> {
-        let connection = Arc::new(connection);
+        let (connection, batch) = (Arc::new(connection), receive_batch(row));
+        if (1..batch).contains(&connection.receive_depth) {
+            return Err(failure!(
+                Unsupported,
+                "{} holds fewer receives than the {batch} of one post",
+                connection.device().name
+            ));
+        }
         let of_thread = |thread: usize| {
             let numbers = || (thread..row.qps as usize).step_by(row.threads as usize).enumerate();
             let requests = numbers().map(|(own, number)| {
@@ -70,7 +82,7 @@ impl RdmaQueues {
                     // SAFETY: only `missing` receives are posted, which start at the depth and grow as receives
                     // complete.
                     queue: unsafe {
-                        ReceiveQueue::new_unchecked(&connection, number, id, room, RECEIVE_BATCH as usize)
+                        ReceiveQueue::new_unchecked(&connection, number, id, room, receive_batch(row) as usize)
                     }?,
                     start: layout.target.unwrap_or(0) + layout.area(number),
                     slot: 0,
@@ -95,6 +107,7 @@ impl RdmaQueues {
                     steady: None,
                 },
                 receive_layout: layout,
+                receive_batch: receive_batch(row),
                 received: 0,
                 tags: None,
                 remote_target: remote.target,
@@ -135,13 +148,20 @@ impl RdmaQueues {
             if self.stream.opcode.is_send() && bytes != size {
                 return Err(failure!(Mismatch, "a message of {bytes} bytes arrived in place of one of {size}"));
             }
-            let receives = &mut self.receives[queue as usize];
             self.received += 1;
-            receives.taken += 1;
+            let receives = &mut self.receives[queue as usize];
             receives.missing += 1;
-            if receives.missing == RECEIVE_BATCH {
+            if receives.missing == self.receive_batch {
                 self.needs_refill.push(queue);
             }
+            // A receive of a shared queue goes to whichever queue pair has the next message.
+            let taker = self
+                .connection
+                .config
+                .shares_receives
+                .then(|| self.connection.place_of(completion.queue_pair()))
+                .flatten();
+            self.receives[taker.unwrap_or(queue as usize)].taken += 1;
             if let Some(tags) = &mut self.tags {
                 tags.push_back(Tagged { queue: queue as usize, tag: completion.immediate() });
             }
@@ -158,9 +178,9 @@ impl RdmaQueues {
                 let next = if *slot + 1 == slots { 0 } else { *slot + 1 };
                 *start + std::mem::replace(slot, next) * stride
             };
-            while *missing >= RECEIVE_BATCH {
+            while *missing >= self.receive_batch {
                 queue.post(&mut next_offset).map_err(|error| refused("receive", &error))?;
-                *missing -= RECEIVE_BATCH;
+                *missing -= self.receive_batch;
             }
         }
         Ok(())

@@ -152,7 +152,8 @@ fn slow_uplinks_whose_paths_are_unknown_fail_only_if_no_absent_host_may_be_using
         let shape = Shape { spines, ..TWO_TIERS };
         let mut cluster = cluster(Ethernet, shape, 0, &[(6, LinkDefect::Slow(0.4))]);
         cluster.tree.as_mut().unwrap().hashing = Hashing::QueuePairs;
-        assert_eq!(cluster.accept().verdict, verdict, "{spines}");
+        let result = cluster.accept();
+        assert_eq!(result.verdict, verdict, "{spines}: {:?}", result.findings);
     }
 }
 

@@ -65,7 +65,12 @@ impl Queued {
 pub(super) fn mark_traffic(proof: &Proof, misses: &mut [Vec<Miss>], queued: &Queued) {
     let mut misses = Vec::from_iter(Aspect::ALL.into_iter().zip(misses).filter(|(aspect, _)| !aspect.is_yes_or_no()));
     misses.iter_mut().for_each(|(aspect, misses)| find_traffic(proof, *aspect, misses, queued));
-    let found = misses.iter().flat_map(|(_, misses)| misses.iter()).filter(|miss| miss.is_beside_traffic);
+    // Hashing alone makes a load gain by more queue pairs, so that only spoils the load itself.
+    let is_telling = |aspect: Aspect, miss: &Miss| {
+        aspect != Aspect::Load || miss.candidates.iter().any(|it| gains_beyond_hashing(proof, *it))
+    };
+    let found = misses.iter().flat_map(|(aspect, misses)| misses.iter().filter(|miss| is_telling(*aspect, miss)));
+    let found = found.filter(|miss| miss.is_beside_traffic);
     let between_switches = found.filter(|miss| miss.candidates.iter().all(|it| it.nic().is_none()));
     let parts = between_switches.flat_map(|miss| &miss.candidates).map(|it| it.part());
     let parts = HashSet::<_>::from_iter(parts.filter(|it| matches!(it, Element::Link(_) | Element::Uplinks(..))));
@@ -176,18 +181,19 @@ fn is_belied_by_loads(proof: &Proof, miss: &Miss) -> bool {
     flow.flow.width == Width::One && miss.candidates.iter().filter_map(belies).min() == Some(true)
 }
 
-/// Fewer queue pairs also get less of slow uplinks, since hashing leaves some of them idle.
 fn is_a_shared_load(proof: &Proof, miss: &Miss) -> bool {
-    miss.candidates.iter().filter(|uplinks| gains_under_load(proof, **uplinks)).any(|uplinks| {
-        let load = proof.shown(Aspect::Load, *uplinks);
-        let is_infiniband = proof
-            .offered(*uplinks)
-            .is_some_and(|rail| proof.fleet.rails[rail].link_layer == Some(LinkLayer::InfiniBand));
-        is_infiniband
-            || load >= miss.bar.expected * LEAST_SHARED_LOAD
-            || proof.narrow_loads[uplinks] < load * LEAST_HASHED_SHARE
-            || outdoes_single_queue_pairs(proof, *uplinks)
-    })
+    let is_nearly_full = |uplinks| proof.shown(Aspect::Load, uplinks) >= miss.bar.expected * LEAST_SHARED_LOAD;
+    let is_shared = |it| gains_beyond_hashing(proof, it) || gains_under_load(proof, it) && is_nearly_full(it);
+    miss.candidates.iter().copied().any(is_shared)
+}
+
+/// Fewer queue pairs also get less of slow uplinks, since hashing leaves some of them idle.
+fn gains_beyond_hashing(proof: &Proof, uplinks: Element) -> bool {
+    let link_layer = proof.offered(uplinks).and_then(|rail| proof.fleet.rails[rail].link_layer);
+    gains_under_load(proof, uplinks)
+        && (link_layer == Some(LinkLayer::InfiniBand)
+            || proof.narrow_loads[&uplinks] < proof.shown(Aspect::Load, uplinks) * LEAST_HASHED_SHARE
+            || outdoes_single_queue_pairs(proof, uplinks))
 }
 
 /// A leaf's uplinks carry far more together than as many of its best single queue pairs, each of which had a whole one.

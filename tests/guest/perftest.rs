@@ -9,12 +9,14 @@ fn rows(output: &str) -> Vec<Vec<f64>> {
 }
 
 #[test]
-fn the_stand_in_works_with_debians_perftest_at_either_end() {
+fn perftest_mode_works_with_debians_perftest_at_either_end() {
     let programs = ["write_bw", "read_bw", "send_bw", "write_lat", "read_lat", "send_lat"]
         .map(|name| format!("ib_{name} -s 3000 -n 20"));
     let variants = ["-a -n 5", "-b -s 3000 -n 20", "-q 4 -s 3000 -n 20", "-D 1 -s 3000"]
         .map(|flags| format!("ib_write_bw {flags}"));
-    let cases: Vec<&String> = programs.iter().chain(&variants).collect();
+    let receiving =
+        ["--use-srq -q 2 --recv_post_list 4", "--reversed"].map(|flags| format!("ib_send_bw {flags} -s 3000 -n 20"));
+    let cases: Vec<&String> = programs.iter().chain(&variants).chain(&receiving).collect();
     let ours = "rdma-gpu-bench perftest";
     let pair = |name: String, port: usize, server: String, client: String| {
         format!(
@@ -27,6 +29,8 @@ fn the_stand_in_works_with_debians_perftest_at_either_end() {
         script += &pair(format!("{at}-serves"), 19100 + at, format!("{ours} {case}"), format!("{case} -x 1"));
     }
     let through_cm = format!("{ours} ib_read_bw -R -T 96 -q 2 -s 3000 -n 20");
+    let counting = format!("{ours} ib_send_bw --use-srq -s 1000 -n 20 -W hw_counters/sent_pkts");
+    script += &pair("counting".into(), 19201, counting.clone(), counting);
     let records = guest::run(&(script + &pair("cm".into(), 19200, through_cm.clone(), through_cm)));
     for (at, case) in cases.iter().enumerate() {
         for way in ["calls", "serves"] {
@@ -38,6 +42,9 @@ fn the_stand_in_works_with_debians_perftest_at_either_end() {
             }
         }
     }
+    let counted = records.output("counting-client", 0);
+    let packets = counted.lines().find_map(|line| line.strip_prefix("\thw_counters/sent_pkts=")?.parse::<u32>().ok());
+    assert!(counted.contains("Payload check   : ON") && packets >= Some(20), "{counted}");
     records.output("cm-server", 0);
     assert!(records.output("cm-client", 0).contains("rdma_cm QPs     : ON"));
 }

@@ -68,7 +68,9 @@ fn what_is_not_supported_is_refused_by_name() {
     let cases = [
         ("ib_write_bw --odp", 2, "--odp is not supported"),
         ("ib_write_bw -z", 2, "-z is not supported"),
-        ("ib_write_bw --recv_post_list=4", 2, "--recv_post_list is not supported"),
+        ("ib_write_bw --recv_post_list=4", 2, "--recv_post_list concerns send tests"),
+        ("ib_write_bw --use-null-mr --data_validation", 2, "nothing to check"),
+        ("ib_write_bw --reversed -R", 2, "not supported with -R"),
         ("ib_send_bw -c DC", 2, "DC is not supported"),
         ("ib_read_bw -c UC", 2, "-c names a type that does not have"),
         ("ib_write_bw --use_cuda=0 --cuda_mem_type=1", 2, "on-demand paging, which is not supported"),
@@ -215,6 +217,31 @@ fn each_type_of_queue_pair_and_atomic_is_checked_through_the_real_providers() {
     let server = server.says("RX depth        : 256");
     assert_eq!(rows(&server)[0][1], 180.0);
     [server, client].into_iter().for_each(|end| drop(end.says("20 of 200 messages were lost")));
+}
+
+#[test]
+fn the_null_region_moves_every_message_and_claims_no_check() {
+    let lab = Lab::new();
+    for program in ["ib_write_bw", "ib_read_bw", "ib_send_lat"] {
+        let client = both(&lab, "provider=mlx5", &format!("{program} --use-null-mr -s 4096 -n 50")).1;
+        assert!(rows(&client)[0][..2] == [4096.0, 50.0] && !client.stdout.contains("Payload check   : ON"));
+    }
+}
+
+#[test]
+fn a_reversed_server_posts_and_both_ends_print_its_row() {
+    let lab = Lab::new();
+    for program in ["ib_write_bw", "ib_read_bw", "ib_send_bw --send_with_imm --recv_post_list 4"] {
+        let (server, client) = both(&lab, "", &format!("{program} --reversed -s 4096 -n 50"));
+        let ends = [server, client.says("Payload check   : ON")];
+        assert_eq!(ends.map(|end| rows(&end)[0][..2].to_vec()), [[4096.0, 50.0]; 2], "{program}");
+    }
+}
+
+#[test]
+fn a_gap_is_part_of_each_sample() {
+    let row = &rows(&both(&Lab::new(), "", "ib_read_lat -n 20 --latency_gap 2000").1)[0];
+    assert!(row[2] >= 2000.0, "{row:?}");
 }
 
 #[test]

@@ -27,6 +27,20 @@ fn atomics_are_checked_at_both_ends_in_every_shape() {
 }
 
 #[test]
+#[ignore = "needs rdma-core 65, which scripts/test fetches"]
+fn a_newer_rdma_core_takes_packets_out_of_order_where_the_nic_offers_it_and_never_for_latency() {
+    for (offers, expected) in [(1, [true, false]), (0, [false; 2])] {
+        let lab = Lab::new().on_newer_rdma_core();
+        let result = lab
+            .run(&format!("provider=mlx5 ooo={offers}"), "loopback --format json --size 64K --iters 50")
+            .exits(0)
+            .json();
+        let rows = verified_rows(&result).iter().map(|row| row["settings"]["out_of_order"] == json!(true));
+        assert_eq!(Vec::from_iter(rows), expected, "{result}");
+    }
+}
+
+#[test]
 fn a_path_that_loses_nothing_counts_no_loss() {
     for flags in
         ["--qp-type uc --op write,send --size 8,64K", "--qp-type ud --size 8,4K", "--qp-type ud --size 64 --bidir"]

@@ -94,7 +94,7 @@ impl Invocation {
 
     /// A null region moves no pattern, and a shared queue puts each queue pair's messages anywhere.
     pub fn can_check_payload(&self) -> bool {
-        !self.flags.use_null_mr && !(self.flags.use_srq && self.flags.qp > 1)
+        !(self.flags.use_null_mr || self.flags.use_srq && self.flags.qp > 1)
     }
 
     pub fn gap(&self) -> Duration {

@@ -67,6 +67,25 @@ fn both_of_slurms_formats_give_the_hosts_of_each_leaf() {
 }
 
 #[test]
+fn the_files_that_slurm_includes_are_parts_of_one_and_may_be_empty() {
+    let mut topology = read("Include leaves.conf\ninclude spare.conf\nSwitchName=top Switches=leaf1").unwrap();
+    assert_eq!(topology.includes, ["leaves.conf", "spare.conf"]);
+    topology.add("leaves.conf", "SwitchName=leaf1 Nodes=n[1-2]", hosts::expand).unwrap();
+    topology.add("spare.conf", "# None yet.\n", hosts::expand).unwrap();
+    assert_eq!(topology.groups.unwrap().1[0].hosts, ["n1", "n2"]);
+    assert!(read("# None yet.\n").is_err());
+}
+
+#[test]
+fn a_list_of_cables_without_speeds_gives_the_cables() {
+    let text = sample("opensm-subnet.lst");
+    let without = Vec::from_iter(text.lines().map(|line| line.split(" SPD=").next().unwrap())).join("\n");
+    let mut graph = Graph::default();
+    read(&without).unwrap().subnet.unwrap().1.draw(&mut graph);
+    assert_eq!(Vec::from_iter(graph.links.iter().map(|link| link.gbps)), [None; 4]);
+}
+
+#[test]
 fn a_file_that_is_cut_short_is_refused_with_a_line() {
     for name in SUBNETS.into_iter().chain(["dump_fts.txt", "opensm-lfts.dump"]) {
         let text = sample(name);

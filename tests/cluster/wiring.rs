@@ -172,4 +172,8 @@ fn on_ethernet_the_plan_gives_a_link_between_switches_its_ports_and_its_label() 
         "{found:?}"
     );
     assert_eq!(found[0].labels["label"], "C-0901");
+    let twin = row.replace("swp49", "swp50").replace("swp3", "swp4");
+    cluster.cabling = fabric::cabling::read(format!("host,nic,switch,port,address,label\n{row}\n{twin}")).unwrap();
+    let found = cluster.accept().findings;
+    assert!(found[0].evidence.contains("in the plan it is one of"), "an address of two ports names neither: {found:?}");
 }

@@ -7,6 +7,9 @@ use anyhow::{Context, Result};
 
 use crate::time::Timestamp;
 
+/// What a spreadsheet saves for a formula that failed.
+pub const FORMULA_ERRORS: [&str; 5] = ["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"];
+
 /// A file's bytes as text.
 pub struct Decoded {
     /// Bytes that could not be decoded have become U+FFFD.

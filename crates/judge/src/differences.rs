@@ -56,3 +56,18 @@ fn exceptions(values: &Values, of: Option<&str>) -> Vec<Remark> {
     };
     others.into_iter().map(remark).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_a_list_of_settings_only_those_that_differ_are_named() {
+        let (usual, other) = ("cnp_dscp=48 enable=1", "cnp_dscp=48 enable=0");
+        let values =
+            Values::from_iter([("n1", usual), ("n2", other), ("n3", usual)].map(|(host, it)| (host, it.into())));
+        let [remark] = &exceptions(&values, Some("DCQCN"))[..] else { panic!() };
+        assert_eq!(remark.text, "DCQCN is enable=0 on 1 of 3 hosts, and enable=1 on most");
+        assert_eq!(remark.hosts, ["n2"]);
+    }
+}

@@ -35,7 +35,7 @@ fn cells<'a>(line: &'a str, delimiters: &[char], sender: usize) -> Vec<(usize, &
 
 /// What a spreadsheet writes for a formula that failed is no comment.
 fn without_comment(line: &str) -> &str {
-    let is_error = |rest: &str| ["#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?"].iter().any(|it| rest.starts_with(it));
+    let is_error = |rest: &str| base::text::FORMULA_ERRORS.iter().any(|it| rest.starts_with(it));
     line.match_indices('#').find(|(at, _)| !is_error(&line[*at..])).map_or(line, |(at, _)| &line[..at])
 }
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
+use base::text::FORMULA_ERRORS;
 use regex_lite::Regex;
 
 use super::cable::PlannedCable;
@@ -31,7 +32,6 @@ const OF_AN_END: [&[&str]; 3] =
     [&["device", "host", "hostname", "node", "switch"], &["port", "interface"], &["ip", "address"]];
 /// What people write for a value that they do not know.
 const BLANKS: [&str; 7] = ["-", "--", "\u{2013}", "\u{2014}", "?", "n/a", "tbd"];
-const FORMULA_ERRORS: [&str; 5] = ["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"];
 
 pub struct Header {
     /// A name that is repeated has a number, as in `Height (2)`.
@@ -71,10 +71,13 @@ impl Header {
             (found[1], found[3]) = (vec![first], vec![second]);
         }
         // Beside `switch port`, a plain `port` is the host's.
-        if let Some(own) = plain.iter().position(|name| COLUMNS[3][1..].contains(&name.as_str())) {
-            let others = std::mem::replace(&mut found[3], vec![own]);
-            if found[1].is_empty() && !others.contains(&own) {
-                found[1] = others;
+        let is_plain = |at: &usize| plain[*at].starts_with("port");
+        let ports = (0..plain.len()).filter(|at| COLUMNS[3].contains(&plain[*at].as_str()));
+        let (plain_ports, own): (Vec<usize>, Vec<usize>) = ports.partition(is_plain);
+        if !own.is_empty() {
+            found[3] = own;
+            if found[1].is_empty() {
+                found[1] = plain_ports;
             }
         }
         if let Some(places) = found[..4].iter().find(|places| places.len() > 1) {
@@ -170,8 +173,8 @@ pub fn cables(mut rows: impl Iterator<Item = Row>) -> Result<Option<Vec<PlannedC
     let cable = |row: Row| {
         let line = row.0;
         // A long sheet may repeat its header, as for each rack.
-        let is_a_header = header.places[0]
-            .is_some_and(|at| row.1.iter().any(|cell| plain(cell) == plain(&header.names[at])))
+        let host = header.places[0].map(|at| plain(&header.names[at]));
+        let is_a_header = host.is_some_and(|host| row.1.iter().any(|cell| plain(cell) == host))
             && known_columns(&row.1) >= header.places.iter().flatten().count().min(2);
         let cable = match is_a_header {
             true => Header::new(row.1).map(|next| header = next).map(|()| None),

@@ -12,14 +12,15 @@ fn all(file: impl AsRef<[u8]>) -> Vec<String> {
     read(file).unwrap().iter().map(cells).collect()
 }
 
-/// Each sheet is the XML of its rows.
+/// Each sheet is the XML of its rows. One with the word `Hidden` is hidden.
 fn workbook(sheets: &[&str]) -> Vec<u8> {
     let numbered = |entry: &dyn Fn(usize) -> String| String::from_iter((0..sheets.len()).map(entry));
     let relations = "http://schemas.openxmlformats.org/officeDocument/2006/relationships";
     let relation = |id: String, kind: &str, target: String| {
         format!(r#"<Relationship Id="{id}" Type="{relations}/{kind}" Target="{target}"/>"#)
     };
-    let listed = numbered(&|at| format!(r#"<sheet name="S{at}" sheetId="{at}" r:id="r{at}"/>"#));
+    let state = |at: usize| if sheets[at].contains("Hidden") { "hidden" } else { "visible" };
+    let listed = numbered(&|at| format!(r#"<sheet name="S{at}" sheetId="{at}" state="{}" r:id="r{at}"/>"#, state(at)));
     let targets = numbered(&|at| relation(format!("r{at}"), "worksheet", format!("worksheets/{at}.xml")));
     let root = relation("r".into(), "officeDocument", "xl/workbook.xml".into());
     let parts = [
@@ -61,6 +62,7 @@ fn a_plan_reads_alike_however_it_was_saved() {
         "Hosts, hall 2, by node;;;;\nHost;;;;\nHost Name;HCA;Leaf Switch;Switch Port;Rack\nn1;mlx5_0;leaf1;7;A,1\n;;;;1 cable",
         "Server;Port;ToR;Port;Rack\nn1;mlx5_0;leaf1;7;A,1\nServer;Port;ToR;Port;Rack",
         "host;port;switch;switch port;Rack\nn1;mlx5_0;leaf1;7;A,1",
+        "host;Port No;switch;switch port;Rack\nn1;mlx5_0;leaf1;7;A,1",
         "# host;nic;switch;port;Rack\nhost;nic;port;switch;Rack\nn1;mlx5_0;7;leaf1;A,1",
         "#Fields:StartDevice;StartPort;EndDevice;EndPort;Rack\nn1;mlx5_0;leaf1;7;A,1",
     ] {
@@ -87,6 +89,7 @@ fn every_sheet_of_a_workbook_that_has_a_header_is_read() {
         header.clone() + &row(4, "n1 a leaf1 =7"),
         row(1, "Remarks"),
         header.clone() + &row(9, "leaf1 =33 spine1 =1 A"),
+        header.clone() + &row(4, "n1 a leaf2 =7 Hidden"),
     ];
     let plan = read(workbook(&sheets.each_ref().map(String::as_str))).unwrap();
     assert_eq!(Vec::from_iter(plan.iter().map(cells)), ["4: n1 a leaf1 7", "9: leaf1 33 spine1 1"]);
@@ -125,6 +128,8 @@ fn a_bad_plan_is_refused_with_its_line() {
     }
     assert!(read(b"host,switch\nn1,B\xfcro").unwrap_err().starts_with("line 2: it is not UTF-8"));
     assert!(read("host,address\nn1,198.19.0.l2").unwrap_err().ends_with("is no IP address"));
+    let twice = read("host,nic,Switch Port,Switch Port\nn1,a,1,2").unwrap_err();
+    assert!(twice.starts_with("line 1: two columns are called \"Switch Port\""), "{twice}");
     assert!(read("rack,port\nn1,1").unwrap_err().starts_with("line 1: no column is called host"));
     assert!(read("host,nic,port,port\nn1,a,1,2").unwrap_err().starts_with("line 1: two columns are called \"port\""));
 }

@@ -2,6 +2,7 @@
 
 use std::io::Cursor;
 
+use base::text::warn;
 use calamine::{DataRef, DataType, Reader, SheetVisible, Xlsx, XlsxError};
 
 use super::cable::{PlannedCable, check_line};
@@ -29,7 +30,12 @@ pub fn read(bytes: &[u8]) -> Result<Vec<PlannedCable>, String> {
             rows => rows.map_err(unreadable)?,
         };
         check_line(lines)?;
-        let cables = columns::cables(rows.into_iter()).map_err(|why| format!("sheet {name:?}, {why}"))?;
+        let is_empty = rows.is_empty();
+        let cables = columns::cables(rows.into_iter())
+            .map_err(|why| format!("sheet {name:?}, {why}; a sheet that is hidden is not read"))?;
+        if cables.is_none() && !is_empty {
+            warn(format!("the plan's sheet {name:?} has no column called host, and is not read"));
+        }
         sheets.extend(cables.map(|cables| (name, cables)));
     }
     // A line's number does not find a row among several sheets.

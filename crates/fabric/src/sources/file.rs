@@ -45,6 +45,11 @@ impl Topology {
         fn part<'t, T: Default>(part: &'t mut Option<(String, T)>, name: &str) -> &'t mut T {
             &mut part.get_or_insert_with(|| (name.into(), T::default())).1
         }
+        // A file that Slurm's includes may hold nothing but comments.
+        let is_blank = || numbered(text).all(|(_, line)| line.is_empty() || line.starts_with('#'));
+        if !self.includes.is_empty() && is_blank() {
+            return Ok(());
+        }
         let Some(format) = numbered(text).find_map(|(_, line)| format_of(line)) else {
             return Err("no line of it is of a known kind; give what ibnetdiscover or dump_fts printed, a .lst, \
                         .fdbs, .db_csv or opensm-lfts.dump file, or Slurm's topology.conf or topology.yaml"

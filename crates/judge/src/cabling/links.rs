@@ -15,10 +15,16 @@ use crate::wiring::Wiring;
 pub fn name_links(graph: &mut Graph, plan: &[PlannedCable]) {
     let with_addresses = plan.iter().filter(|row| row.addresses != [None; 2]);
     let ways = with_addresses.flat_map(|row| [Some(row.clone()), row.turned()]).flatten();
-    let by_address = HashMap::<_, _>::from_iter(ways.filter_map(|row| Some((row.addresses[0]?, row))));
+    let mut by_address = HashMap::<_, Option<PlannedCable>>::new();
+    for (address, row) in ways.filter_map(|row| Some((row.addresses[0]?, row))) {
+        // An address that the plan gives to two ports names neither.
+        let port = |row: &PlannedCable| (short_switch_name(&row.host), row.nic.as_deref().map(str::to_lowercase));
+        let first = by_address.entry(address).or_insert_with(|| Some(row.clone()));
+        first.take_if(|first| port(first) != port(&row));
+    }
     let mut names = HashMap::<usize, Vec<&String>>::new();
     for link in graph.links.iter_mut().filter(|link| link.kind != LinkKind::Bundle) {
-        let row = |end: usize| Some((end, by_address.get(&link.ends[end].address?)?));
+        let row = |end: usize| Some((end, by_address.get(&link.ends[end].address?)?.as_ref()?));
         let Some((near, row)) = row(0).or(row(1)) else { continue };
         for (end, switch, port) in [(near, Some(&row.host), &row.nic), (1 - near, row.switch.as_ref(), &row.port)] {
             link.ends[end].label.clone_from(port);

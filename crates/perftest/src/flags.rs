@@ -175,6 +175,9 @@ pub struct Flags {
     /// Have packets land in their order, where both NICs could take them in any
     #[arg(long)]
     pub no_enhanced_reorder: bool,
+    /// Beside perftest, have packets land in their order, as it then does
+    #[arg(long)]
+    pub use_old_post_send: bool,
     /// Use this CUDA device's memory
     #[arg(long, group = "memory", value_name = "INDEX")]
     pub use_cuda: Option<usize>,
@@ -261,8 +264,7 @@ pub struct WithoutEffect {
     dont_xchg_versions: bool,
     #[arg(long)]
     no_lock: bool,
-    #[arg(long)]
-    use_old_post_send: bool,
+
     #[arg(long)]
     vector: Option<u32>,
     #[arg(long)]
@@ -277,7 +279,6 @@ impl WithoutEffect {
             ("--disable_numa", self.disable_numa),
             ("--dont_xchg_versions", self.dont_xchg_versions),
             ("--no_lock", self.no_lock),
-            ("--use_old_post_send", self.use_old_post_send),
             ("--vector", self.vector.is_some()),
             ("--wait_destroy", self.wait_destroy.is_some()),
         ];

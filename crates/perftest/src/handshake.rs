@@ -145,8 +145,10 @@ pub fn handshake(invocation: &mut Invocation, mut candidates: Candidates, openin
     let mut endpoint = Endpoint::new(candidates, Some(&path.side(invocation.role).port), invocation.role, 1, &[])?;
     let mut transport = endpoint.open_rdma(path)?;
     invocation.fit(&transport.guarantees())?;
-    let is_out_of_order =
-        !invocation.flags.no_enhanced_reorder && transport.is_out_of_order(&invocation.row(invocation.largest()));
+    // perftest offers it also under -R, where it then keeps the order. Both ends must agree.
+    let keeps_order = invocation.flags.no_enhanced_reorder
+        || !is_native && (invocation.flags.rdma_cm || invocation.flags.use_old_post_send);
+    let is_out_of_order = !keeps_order && transport.is_out_of_order(&invocation.row(invocation.largest()));
     let offer = Offer { reads_served: transport.near().port.reads_served, is_out_of_order };
     let (mut seed, mut checks) = (None, false);
     let theirs = match (invocation.caller, version) {

@@ -170,11 +170,6 @@ impl Connection {
         self.queues.first().filter(|_| !self.config.qp_type.is_datagram())?.chosen_udp_port(attrs)
     }
 
-    /// The place among its queue pairs of the one with this number.
-    pub fn place_of(&self, number: u32) -> Option<usize> {
-        self.queues.iter().position(|queue| queue.id.number == number)
-    }
-
     pub fn ids(&self) -> Vec<QueueId> {
         self.queues.iter().map(|queue| queue.id).collect()
     }

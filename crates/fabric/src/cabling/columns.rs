@@ -81,10 +81,9 @@ impl Header {
             }
         }
         if let Some(places) = found[..4].iter().find(|places| places.len() > 1) {
-            return Err(format!(
-                "two columns are called {:?}; rename the one that is not to be compared",
-                names[places[0]]
-            ));
+            let (first, second) = (&names[places[0]], &names[places[1]]);
+            let both = if first == second { format!("{first:?}") } else { format!("{first:?} and {second:?}") };
+            return Err(format!("two columns are called {both}; rename the one that is not to be compared"));
         }
         let places = found.map(|places| places.first().copied());
         // A column that is meant as the switch or the port must not become a label, which nothing is held against.

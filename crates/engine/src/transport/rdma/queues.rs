@@ -43,6 +43,8 @@ pub struct RdmaQueues {
     requests: Vec<Requests>,
     /// Empty at an end that posts none.
     receives: Vec<Receives>,
+    /// The number and the place of each queue pair that shares its receives, in the order of their numbers.
+    sharers: Vec<(u32, usize)>,
     poller: Poller,
     connection: Arc<Connection>,
     stream: Stream,
@@ -91,10 +93,15 @@ impl RdmaQueues {
                 })
             });
             let receives = receives.collect::<io::Result<Vec<_>>>()?;
+            let ids = if connection.config.shares_receives { connection.ids() } else { Vec::new() };
+            let mut sharers =
+                Vec::from_iter(numbers().filter_map(|(own, number)| Some((ids.get(number)?.number, own))));
+            sharers.sort_unstable();
             Ok(Self {
                 requests: requests.collect::<io::Result<_>>()?,
                 needs_refill: (0..receives.len() as u32).collect(),
                 receives,
+                sharers,
                 poller: Poller::new(&connection, thread)?,
                 connection: connection.clone(),
                 stream: Stream {
@@ -155,13 +162,8 @@ impl RdmaQueues {
                 self.needs_refill.push(queue);
             }
             // A receive of a shared queue goes to whichever queue pair has the next message.
-            let taker = self
-                .connection
-                .config
-                .shares_receives
-                .then(|| self.connection.place_of(completion.queue_pair()))
-                .flatten();
-            self.receives[taker.unwrap_or(queue as usize)].taken += 1;
+            let taker = self.sharers.binary_search_by_key(&completion.queue_pair(), |(number, _)| *number);
+            self.receives[taker.map_or(queue as usize, |at| self.sharers[at].1)].taken += 1;
             if let Some(tags) = &mut self.tags {
                 tags.push_back(Tagged { queue: queue as usize, tag: completion.immediate() });
             }

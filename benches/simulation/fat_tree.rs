@@ -267,10 +267,10 @@ impl FatTree {
     }
 
     /// The hops that some flow between these two can take.
-    pub fn hops_between(&self, from: Place, to: Place) -> Vec<Hop> {
+    pub fn paths_between(&self, from: Place, to: Place) -> Vec<Vec<Hop>> {
         match self.is_infiniband && !self.is_adaptive {
-            true => self.path(from, to, 0),
-            false => self.all_paths(self.socket(from).0, self.socket(to).0).concat(),
+            true => vec![self.path(from, to, 0)],
+            false => self.all_paths(self.socket(from).0, self.socket(to).0),
         }
     }
 

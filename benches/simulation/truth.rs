@@ -39,7 +39,7 @@ impl<'t> Truth<'t> {
         let pairs = tree.nics().flat_map(|from| (0..design.hosts).map(move |host| (from, (host, from.1))));
         let pairs =
             pairs.filter(|(from, to)| [from, to].iter().all(|it| !cluster.defects(**it).contains(&Defect::Missing)));
-        let used = pairs.flat_map(|(from, to)| tree.hops_between(from, to)).map(|hop| hop / 2).collect();
+        let used = pairs.flat_map(|(from, to)| tree.paths_between(from, to).concat()).map(|hop| hop / 2).collect();
         Self { design, cluster, tree, used }
     }
 
@@ -139,13 +139,26 @@ impl<'t> Truth<'t> {
             link.defect.is_some() || link.foreign > 0 || self.design.link_rates[self.tree.tier_of(hop / 2)] < 1.0
         };
         let meets_one = |other: &Place| {
-            [(nic, *other), (*other, nic)].iter().any(|(a, b)| self.tree.hops_between(*a, *b).iter().any(is_poor))
+            let ways = [(nic, *other), (*other, nic)].map(|(from, to)| self.tree.paths_between(from, to));
+            ways.iter().any(|paths| paths.iter().all(|path| path.iter().any(is_poor)))
         };
-        self.design.sources == Sources::None && partners.iter().all(meets_one)
+        self.design.sources == Sources::None && !partners.is_empty() && partners.iter().all(meets_one)
     }
 
-    fn has_a_lone_nic(&self) -> bool {
-        self.tree.nics().any(|nic| self.cluster.defects(nic).is_empty() && self.is_alone_behind_poor_links(nic))
+    /// The healthy NICs that are alone behind poor links, and do not pass.
+    fn lone_nics<'r>(&'r self, result: &'r Acceptance) -> impl Iterator<Item = &'r NicVerdict> {
+        result.nics.iter().filter(|nic| nic.status != Grade::Pass && nic.pci.is_some()).filter(|nic| {
+            let place = place_at(&nic.host, nic.pci.as_ref());
+            self.cluster.defects(place).is_empty() && self.is_alone_behind_poor_links(place)
+        })
+    }
+
+    /// Nothing else keeps it from passing.
+    fn is_held_up_by_lone_nics(&self, result: &Acceptance) -> bool {
+        let theirs = Vec::from_iter(self.lone_nics(result).filter_map(|nic| nic.finding));
+        let mut open =
+            result.findings.iter().enumerate().filter(|(_, it)| matches!(it.status, Grade::Fail | Grade::Untested));
+        !theirs.is_empty() && open.all(|(index, _)| theirs.contains(&index))
     }
 
     fn no_healthy_part_fails(&self, result: &Acceptance, when: &'static str) -> Result<(), Breach> {
@@ -239,7 +252,10 @@ pub fn check(design: &Design) -> Result<&'static str, Breach> {
     truth.no_bad_cluster_passes(&result)?;
     let is_healthy = design.nics.is_empty() && design.links.is_empty();
     require(
-        !is_healthy || !design.is_undisturbed() || result.verdict == Verdict::Pass || truth.has_a_lone_nic(),
+        !is_healthy
+            || !design.is_undisturbed()
+            || result.verdict == Verdict::Pass
+            || truth.is_held_up_by_lone_nics(&result),
         "a healthy cluster does not pass",
         &result,
     )?;
@@ -293,10 +309,14 @@ pub fn check(design: &Design) -> Result<&'static str, Breach> {
         }
         let (repairs, mut cluster) = (design.repaired(), design.repaired().build(0));
         let repaired = cluster.retest(&last, &everything);
-        if repaired.verdict != Verdict::Pass && Truth::of(&repairs, &cluster).has_a_lone_nic() {
+        if repaired.verdict != Verdict::Pass && Truth::of(&repairs, &cluster).is_held_up_by_lone_nics(&repaired) {
             return Ok("a NIC that is alone behind thin links cannot pass without a source");
         }
         require(repaired.verdict == Verdict::Pass, "a retest after the repairs does not pass", &repaired)?;
+    }
+    let is_named = |nic: &NicVerdict| nic.finding.is_some_and(|it| result.findings[it].host.is_some());
+    if truth.lone_nics(&result).any(|nic| nic.status == Grade::Fail && is_named(nic)) {
+        return Ok("a healthy NIC that is alone behind poor links fails without a source");
     }
     Ok(match (is_bad, is_healthy, result.verdict) {
         (true, _, Verdict::Fail) => "bad, and fails",

@@ -34,6 +34,8 @@ pub struct Claim {
     /// The NIC whose cable is where this one's belongs, and the other way round.
     pub swapped_with: Option<usize>,
     pub clearing: Clearing,
+    /// It would be a failure in a whole run, so a retest must clear it like one.
+    pub is_unconfirmed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -125,6 +127,7 @@ impl Claim {
             labels: None,
             swapped_with: None,
             clearing: Clearing::Proof,
+            is_unconfirmed: false,
         }
     }
 

@@ -195,7 +195,9 @@ fn open(case: &Case, claims: &[Claim], findings: &[Finding], gaps: &BTreeMap<Gap
             needs_uplinks: if let Clearing::Uplinks(uplinks) = clearing { Some(*uplinks) } else { None },
         }),
     };
-    let is_open = |claim: &Claim| claim.grade == Grade::Fail || matches!(claim.clearing, Clearing::Carried(_));
+    let is_open = |claim: &Claim| {
+        claim.grade == Grade::Fail || claim.is_unconfirmed || matches!(claim.clearing, Clearing::Carried(_))
+    };
     let failures = claims.iter().zip(findings).filter(|(claim, _)| is_open(claim));
     let mut open = Vec::from_iter(failures.filter_map(|(claim, finding)| of_claim(claim, finding)));
     // A NIC that is down has no routes, so the links that lead only to it seem to have none either.

@@ -142,7 +142,7 @@ impl<'l> Proof<'l> {
             Aspect::Rate => self.flows[*flow].way == Way::Unknown,
             _ => aspect == Aspect::Shared && self.flows[*flow].is_unplaced(),
         };
-        miss.flows.iter().any(is_unknown) && self.limits.oversubscription.is_some_and(is_enough)
+        miss.flows.iter().all(is_unknown) && self.limits.oversubscription.is_some_and(is_enough)
     }
 
     /// So many flows on unknown paths do not collide.

@@ -94,7 +94,7 @@ pub fn doubt_if_new(case: &Case, claim: &mut Claim) {
         _ => nics.iter().any(|nic| open.nics.contains(&case.fleet.nics[*nic].id)),
     };
     if !case.evidence.open_findings.iter().filter(|open| open.finding.status == Grade::Fail).any(is_known) {
-        claim.grade = Grade::Untested;
+        (claim.grade, claim.is_unconfirmed) = (Grade::Untested, true);
         claim.evidence += "; a retest of some hosts cannot confirm that";
         claim.action = Some("Run `accept --retest` on this result with no host or NIC left out.".into());
     }
@@ -197,10 +197,15 @@ fn is_cleared(case: &Case, open: &OpenFinding, old: &[End; 2], switches: impl Fn
             || case.is_whole() && element.both_ways().iter().all(|it| case.best(aspect, *it) == 0.0)
     };
     let soaked = || case.flows.iter().filter(|flow| flow.stage == Stage::LinkSoak && flow.outcome == Outcome::Measured);
+    // Behind a thin tier no flow can show a link's whole rate.
+    let is_thin = !case.expectations.thin.is_empty() || !case.expectations.behind_thin_links.is_empty();
+    let is_capped = |it: Element| {
+        is_thin && case.is_whole() && case.suspicions(it).next().is_none() && case.passes(Aspect::Works, it)
+    };
     let is_proved = |element: Element| {
         let is_soaked =
             || soaked().any(|flow| case.elements(flow, Aspect::Works).any(|it| it.part() == element.part()));
-        case.is_proved(element)
+        (case.is_proved(element) || is_capped(element))
             && !case.suspicions(element).any(|it| {
                 it.standing == Standing::Shared
                     || it.misses.iter().any(|it| it.is_valid && it.is_a_repeat && it.fails())
@@ -213,9 +218,7 @@ fn is_cleared(case: &Case, open: &OpenFinding, old: &[End; 2], switches: impl Fn
     let is_crossed = |link: &usize| {
         // A link that is no longer in doubt need only be crossed the ways that routes take it.
         let ways = || graph.directions(*link).filter(|it| !unrouted.contains(it));
-        let is_capped =
-            |it: Element| case.is_whole() && case.suspicions(it).next().is_none() && case.passes(Aspect::Works, it);
-        ways().map(Element::Link).all(|it| is_proved(it) || is_capped(it))
+        ways().map(Element::Link).all(is_proved)
             && (open.finding.status != Grade::Fail
                 || ways().count() == graph.directions(*link).count()
                 || case.is_whole())

@@ -66,6 +66,7 @@ fn loopback(posting: Posting) -> Arc<Connection> {
         receive_depth: 4,
         shares_receives: false,
         is_out_of_order: false,
+        uses_credits: false,
         receives_payload: false,
         inline: Inline::Exactly(0),
     };

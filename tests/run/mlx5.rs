@@ -42,9 +42,9 @@ fn a_newer_rdma_core_takes_packets_out_of_order_where_the_nic_offers_it_and_neve
 
 #[test]
 fn a_path_that_loses_nothing_counts_no_loss() {
-    for flags in
-        ["--qp-type uc --op write,send --size 8,64K", "--qp-type ud --size 8,4K", "--qp-type ud --size 64 --bidir"]
-    {
+    // The direction that ends first goes on sending, and at full speed would use up a descheduled peer's receives.
+    let both_ways = "--qp-type ud --size 64 --bidir --rate 0.002 --test bw";
+    for flags in ["--qp-type uc --op write,send --size 8,64K", "--qp-type ud --size 8,4K", both_ways] {
         for row in rows("roce=1", &format!("{flags} --iters 300")) {
             assert!(row["loss"]["lost"] == 0 && number(&row, "/loss/sent") >= 300.0, "{row}");
         }

@@ -47,6 +47,7 @@ impl ControlQueue {
             receive_depth: 1,
             shares_receives: false,
             is_out_of_order: false,
+            uses_credits: false,
             receives_payload: true,
             inline: Inline::Exactly(0),
         };

@@ -61,8 +61,8 @@ pub fn run(
     printer.header(invocation, settings, &text::allocation(&endpoint, &payload), [&script.keys, &theirs])?;
 
     let areas = theirs.iter().map(|key| RemoteArea { keys: MrKeys::whole(key.place), start: 0 }).collect();
-    let target = seed.map(|_| script.swap_targets(&connection, &payload)).transpose()?.flatten();
-    let queues = RdmaQueues::new(connection, &largest, layout, &RemoteBuffers { areas, target })?;
+    let (target, credits) = seed.map(|_| script.swap_targets(&connection, &payload)).transpose()?.unwrap_or_default();
+    let queues = RdmaQueues::new(connection, &largest, layout, &RemoteBuffers { areas, target, credits })?;
     script.after_connecting()?;
     let mut traffic = Traffic::new(invocation, wire, &endpoint, transport.guarantees(), queues, payload, checks);
     traffic.walks_in = walks.then_some(room);
@@ -185,10 +185,14 @@ impl Script<'_> {
         Ok((theirs, as_negotiated(attrs, negotiated)))
     }
 
-    /// Between two of this product: a byte of the peer's target to flush it by.
-    fn swap_targets(&self, connection: &Connection, payload: &Payload) -> Result<Option<RemoteAddr>> {
+    /// Between two of this product: a byte of the peer's target to flush it by, and its counts of receives.
+    fn swap_targets(
+        &self,
+        connection: &Connection,
+        payload: &Payload,
+    ) -> Result<(Option<RemoteAddr>, Option<RemoteAddr>)> {
         let own = payload.layout.target.map(|target| connection.payload.remote.locate(target));
-        self.wire.exchange_ext("target", &own, &mut || Ok(()))
+        self.wire.exchange_ext("target", &(own, connection.credits()), &mut || Ok(()))
     }
 
     /// Every program has one barrier and one more round of keys here, in one order or the other.

@@ -40,6 +40,8 @@ pub struct QpConfig {
     pub shares_receives: bool,
     /// Its packets may land in any order. Both ends must have that.
     pub is_out_of_order: bool,
+    /// A sender reads how many receives its peer has posted, which takes one more place in its queue.
+    pub uses_credits: bool,
     pub inline: Inline,
 }
 
@@ -68,7 +70,7 @@ pub struct Connection {
     /// For each queue pair that sends datagrams.
     pub(super) destinations: Vec<Destination>,
     pub payload: MemoryRegion,
-    /// Host memory for the read that flushes the peer's device memory, or for the headers of UD's messages.
+    /// Host memory for the read that flushes the peer's device memory, for the headers of UD's messages, and for credits.
     pub(super) scratch: Option<MemoryRegion>,
     /// The most bytes that a request can carry inline.
     pub inline: u32,
@@ -86,7 +88,8 @@ impl Connection {
     ) -> Result<Self> {
         let name = &domain.device.name;
         let limits = &domain.device.attributes;
-        let max_depth = limits.max_qp_wr as u32;
+        let for_credits = u32::from(config.uses_credits);
+        let max_depth = (limits.max_qp_wr as u32).saturating_sub(for_credits);
         let max_entries = limits.max_cqe as u32;
         if config.depth > max_depth {
             fail!(Unsupported, "--depth {} is more than the {max_depth} requests that {name} can queue", config.depth);
@@ -104,7 +107,7 @@ impl Connection {
         let receive_depth =
             config.receive_depth.min(if shares_receives { limits.max_srq_wr as u32 / config.qps } else { max_depth });
         // An error flushes every request and receive, signalled or not.
-        let entries = config.qps.div_ceil(config.threads) * (config.depth + receive_depth);
+        let entries = config.qps.div_ceil(config.threads) * (config.depth + for_credits + receive_depth);
         if entries > max_entries {
             fail!(
                 Unsupported,
@@ -131,7 +134,13 @@ impl Connection {
         let shared = shared.transpose().map_err(|error| refusal("shared receive queue", name, &error))?;
         let create = |queue: usize, depth: u32, max_inline_data| {
             let max_recv_wr = (u64::from(receive_depth) * u64::from(depth) / u64::from(config.depth)).max(1) as u32;
-            let cap = ibv_qp_cap { max_send_wr: depth, max_recv_wr, max_send_sge: 1, max_recv_sge, max_inline_data };
+            let cap = ibv_qp_cap {
+                max_send_wr: depth + for_credits,
+                max_recv_wr,
+                max_send_sge: 1,
+                max_recv_sge,
+                max_inline_data,
+            };
             QueuePair::new(domain, &completions[queue % completions.len()], shared.as_ref(), kind, cap)
         };
         let first = create_first(&config, name, |depth, inline| create(0, depth, inline))?;

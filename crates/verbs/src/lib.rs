@@ -6,6 +6,7 @@ mod cm;
 mod completion_queue;
 mod connection;
 pub mod counter_names;
+mod credits;
 mod data_direct;
 mod device;
 pub mod drivers;

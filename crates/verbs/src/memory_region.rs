@@ -197,6 +197,10 @@ impl MemoryRegion {
         ibv_sge { addr: address, length, lkey: key }
     }
 
+    pub(super) fn buffer(&self) -> &dyn Buffer {
+        self.buffer.as_ref()
+    }
+
     pub(super) fn is_host_memory(&self) -> bool {
         self.buffer.host_pointer().is_some()
     }

@@ -8,7 +8,7 @@ use rdma_sys::ibv_wr_opcode::*;
 use rdma_sys::*;
 
 use super::work_request::{Chains, posted};
-use super::{Connection, MemoryRegion, Opcode, Posting, RemoteAddr, WorkId, created, library, mlx5};
+use super::{Connection, MemoryRegion, Opcode, Posting, RemoteAddr, WorkId, created, credits, library, mlx5};
 use crate::work_request::{INLINE, SIGNALLED};
 
 /// What a ring holds: `batches` times `batch` requests, alike but for their addresses and signals.
@@ -29,6 +29,7 @@ pub struct SendQueue {
     /// Rings of one request each. They are built beforehand, so that posting them allocates nothing.
     notice: Box<Ring>,
     flush: Option<Box<Ring>>,
+    credit_read: Option<(Box<Ring>, u64)>,
     connection: Arc<Connection>,
 }
 
@@ -243,7 +244,15 @@ impl SendQueue {
         };
         let notice = single(Opcode::WriteWithImmediate, 0, &connection.payload);
         let flush = connection.scratch.as_ref().map(|scratch| single(Opcode::Read, 1, scratch));
-        let mut queue = Self { poster, ring, next: 0, destination, notice, flush, connection: connection.clone() };
+        let credit_read = connection.scratch.as_ref().filter(|_| connection.config.uses_credits).map(|scratch| {
+            let ring = single(Opcode::Read, credits::COUNT_BYTES, scratch);
+            let entry = scratch.entry(credits::peers_offset(queue), credits::COUNT_BYTES);
+            // SAFETY: the ring has not been posted, and nothing else refers to it.
+            unsafe { *ring.chains.entries[0].get() = [entry] };
+            (ring, credits::own_offset(queue))
+        });
+        let connection = connection.clone();
+        let mut queue = Self { poster, ring, next: 0, destination, notice, flush, credit_read, connection };
         queue.translate(0, 1);
         Ok(queue)
     }
@@ -350,6 +359,16 @@ impl SendQueue {
     pub fn read_to_scratch(&mut self, remote: RemoteAddr, id: WorkId) -> io::Result<()> {
         let flush = self.flush.as_mut().expect("a transport that needs a flush has scratch memory");
         self.poster.post_single(flush, remote, id, self.destination.as_ref())
+    }
+
+    /// Posts one signalled read of this queue pair's count among the peer's [`Connection::credits`].
+    ///
+    /// # Panics
+    /// If the connection uses none.
+    pub fn read_credits(&mut self, counts: RemoteAddr, id: WorkId) -> io::Result<()> {
+        let (read, offset) = self.credit_read.as_mut().expect("the connection uses credits");
+        let remote = RemoteAddr { address: counts.address.wrapping_add(*offset), ..counts };
+        self.poster.post_single(read, remote, id, None)
     }
 
     /// Posts one signalled write of no bytes, whose immediate data wakes the peer.

@@ -212,7 +212,12 @@ fn summary(Mapped { graph, leaves, obstacle, .. }: &Mapped) -> Result<String, St
     let links = graph.links.iter().filter(|link| link.kind != LinkKind::Silent).count();
     match obstacle {
         _ if leaves.is_empty() => Err("no router answered, as in a bridged fabric".into()),
-        Some(Obstacle::Silence) => Ok(format!("{placed}, and no links, because too few switches answered")),
+        Some(Obstacle::Silence) => Ok(format!(
+            "{placed}, and no links, because too few switches answered, or a strict rp_filter dropped their answers"
+        )),
+        Some(Obstacle::Overlay) => {
+            Ok(format!("{placed}, and no links, because tunnels hide the switches between them"))
+        }
         Some(Obstacle::AnswersByTheWayBack) => {
             Ok(format!("{placed}, and no links, because switches do not answer from the port that a probe came in by"))
         }

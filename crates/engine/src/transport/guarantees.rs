@@ -3,7 +3,7 @@
 use anyhow::Result;
 use base::failure::fail;
 use plan::units::show_size;
-use plan::{Abilities, FlowSpec, Notify, Role, Test};
+use plan::{Abilities, FlowSpec, Notify};
 
 #[derive(Clone, Debug)]
 pub struct Guarantees {
@@ -20,8 +20,6 @@ pub struct Guarantees {
     pub one_sided: bool,
     /// It posts work requests, which can be batched, left unsignalled, and given immediate data.
     pub work_requests: bool,
-    /// A send that finds no receive waits for one or is dropped, and does not end the connection.
-    pub survives_overrun: bool,
 }
 
 impl Guarantees {
@@ -64,19 +62,14 @@ impl Guarantees {
                  or device memory; use --op read or send"
             );
         }
-        if row.test == Test::Bw && row.receives(Role::Server) && !self.survives_overrun {
-            fail!(
-                Unsupported,
-                "{name} ends a connection whose receiver falls behind, so it has no send bandwidth; use --op write"
-            );
-        }
+
         Ok(())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use plan::Op;
+    use plan::{Op, Test};
 
     use super::*;
 
@@ -90,7 +83,6 @@ mod tests {
             max_message: None,
             one_sided: true,
             work_requests: true,
-            survives_overrun: true,
         };
         let rows = [
             FlowSpec::example(Op::Write, Test::Bw, 1 << 20),
@@ -109,7 +101,6 @@ mod tests {
         assert_eq!(with(Abilities { max_send: Some(4), ..Abilities::default() }), [2, 3]);
         assert_eq!(with(Abilities { signals_all: true, ..Abilities::default() }), [1, 2]);
         assert_eq!(with(Abilities { lacks_immediate: true, ..Abilities::default() }), [5]);
-        assert_eq!(refused(Guarantees { survives_overrun: false, ..all() }), [2]);
         assert_eq!(refused(Guarantees { ordered: false, ..all() }), [4]);
     }
 }

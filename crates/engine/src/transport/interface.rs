@@ -7,7 +7,7 @@ use anyhow::Result;
 use backends::Buffer;
 use plan::{FlowSpec, Post};
 use serde::{Deserialize, Serialize};
-use verbs::{MrKeys, QueueId, Rendezvous};
+use verbs::{MrKeys, QueueId, RemoteAddr, Rendezvous};
 
 use super::guarantees::Guarantees;
 use crate::measure::poster::Poster;
@@ -39,6 +39,8 @@ pub struct Address {
 pub struct RdmaAddress {
     pub queues: Vec<QueueId>,
     pub keys: MrKeys,
+    /// Where it counts the receives that it has posted, for a sender that must know.
+    pub credits: Option<RemoteAddr>,
     /// Whether its memory was registered with it.
     pub relaxed_ordering: bool,
 }

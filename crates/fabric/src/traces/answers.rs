@@ -66,6 +66,8 @@ impl Answers {
         let mut answers = Self { mates: Vec::new(), addresses, traces, is_switch_wide, obstacle, mate_bits: None };
         if obstacle.is_none() {
             answers.find_mates(&indices);
+            let longest = answers.traces.iter().map(|trace| trace.hops.len()).max();
+            answers.obstacle = (longest == Some(2) && answers.mate_bits.is_none()).then_some(Obstacle::Overlay);
         }
         answers
     }

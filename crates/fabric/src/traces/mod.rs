@@ -120,6 +120,7 @@ impl Mapper<'_> {
             for (place, step) in hops.windows(2).enumerate() {
                 let Some(next) = step[1].filter(|next| !answers.is_switch_wide[*next as usize]) else { continue };
                 match step[0] {
+                    _ if answers.obstacle == Some(Obstacle::Overlay) => {}
                     // A spine's answer leaves by a link to the sender's leaf, whichever link the probe took.
                     _ if place == 0 => switches.join(Member::Leaf(*from), Member::Before(next)),
                     Some(hop) if follows_links => switches.join(Member::Owner(hop), Member::Before(next)),
@@ -227,5 +228,34 @@ impl Mapper<'_> {
             let ends = ends.map(|(switch, address)| LinkEnd { address, ..LinkEnd::at(switch) });
             graph.add_link(Link { ends, kind, gbps: None, traces: None })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Three leaves of one NIC each, where a probe from one leaf to another is answered by `gateway` and then `far`.
+    fn two_hops(far: impl Fn(u8, u8) -> [u8; 4]) -> Mapped {
+        let pairs = (0..3).flat_map(|from| (0..3).map(move |to| (from, to))).filter(|(from, to)| from != to);
+        let traced = |(from, to): (u8, u8)| {
+            let hops = vec![Some(IpAddr::from(gateway(from))), Some(IpAddr::from(far(from, to)))];
+            ((from.into(), to.into()), Traced { arrived: true, labels: vec![(1, hops)] })
+        };
+        map(&pairs.map(traced).collect(), &[])
+    }
+
+    fn gateway(leaf: u8) -> [u8; 4] {
+        [10, 0, leaf, 1]
+    }
+
+    #[test]
+    fn a_tunnel_between_leaves_is_no_link_and_a_cable_between_them_is_one() {
+        for tunnelled in [two_hops(|_, to| gateway(to)), two_hops(|_, to| [10, 255, 0, to])] {
+            assert_eq!(tunnelled.obstacle, Some(Obstacle::Overlay));
+            assert_eq!((tunnelled.graph.switches.len(), tunnelled.graph.links.len()), (3, 0));
+        }
+        let cabled = two_hops(|from, to| [10, 1, from + to, u8::from(from < to)]);
+        assert_eq!((cabled.obstacle, cabled.graph.switches.len(), cabled.graph.links.len()), (None, 3, 3));
     }
 }

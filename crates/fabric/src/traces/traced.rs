@@ -22,4 +22,6 @@ pub enum Obstacle {
     Silence,
     /// Switches answer from the port that their answer leaves by, which says nothing of the probe's way.
     AnswersByTheWayBack,
+    /// Leaves reach each other in one hop and by no cable, as through the tunnels of EVPN.
+    Overlay,
 }

@@ -52,6 +52,7 @@ pub fn config(row: &FlowSpec, role: Role, options: &PathOptions, device: &Device
         receives_payload: row.receives(role) && row.op.needs().consumes_receive,
         shares_receives: row.tuning.own.shares_receives,
         is_out_of_order: false,
+        uses_credits: false,
         inline,
     })
 }

@@ -37,7 +37,6 @@ pub fn of(path: &Path, qp_type: QpType, peer_on_device: bool) -> Guarantees {
         max_message: narrowest(|port| port.efa.map_or(port.max_message, |efa| efa.max_rdma)),
         one_sided: true,
         work_requests: true,
-        survives_overrun: !iwarp,
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod ack_timeout;
 mod config;
+mod credits;
 mod guarantees;
 mod partition;
 mod queues;
@@ -13,11 +14,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use backends::Buffer;
 use base::failure::{fail, failure};
-use plan::{Connect, FlowSpec, Layout, Notify, PathOptions, Post, QpType, Role};
+use plan::{Connect, FlowSpec, Layout, Notify, PathOptions, Post, QpType, Role, Test};
 use verbs::path::{Path, PathEnd};
 use verbs::{
-    Access, CmAttempt, CmListener, CmPort, CmServer, Connection, Device, GRH_BYTES, GidType, LinkLayer, Negotiated,
-    Patience, QpAttrs, QpConfig, QueueId, RETRY_COUNT, Rendezvous, needs_ip,
+    Access, CmAttempt, CmListener, CmPort, CmServer, Connection, Device, GidType, LinkLayer, Negotiated, Patience,
+    QpAttrs, QpConfig, QueueId, RETRY_COUNT, Rendezvous, needs_ip,
 };
 
 use super::{Address, Connected, Granted, Guarantees, RdmaAddress, Transport};
@@ -228,7 +229,11 @@ impl RdmaTransport {
             );
         }
         let config = config::config(row, self.role, &self.options, self.device(), buffer.host_pointer().is_some())?;
-        let config = QpConfig { is_out_of_order: self.is_out_of_order(row), ..config };
+        let uses_credits = self.near().port.iwarp && row.test == Test::Bw && row.receives(Role::Server);
+        if uses_credits && config.shares_receives {
+            fail!(Unsupported, "on iWARP each queue pair must know its own receives, so they cannot be shared");
+        }
+        let config = QpConfig { is_out_of_order: self.is_out_of_order(row), uses_credits, ..config };
         let mut payload = self.registrar.register(buffer, row.size, self.access(row))?;
         if row.tuning.own.has_null_region {
             let lacking = |error| failure!(Unsupported, "{} has no null memory region: {error}", self.device().name);
@@ -236,10 +241,10 @@ impl RdmaTransport {
         }
         let scratch = || {
             let host = self.registrar.for_host_memory()?;
-            host.register(&host.allocator.allocate(GRH_BYTES.into())?, 1, Access::relaxed(false))
+            host.register(&host.allocator.allocate(config.scratch_bytes())?, 1, Access::relaxed(false))
         };
-        let scratch = (self.guarantees().needs_flush || self.qp_type == QpType::Ud).then(scratch).transpose()?;
-        Connection::new(&self.registrar.domain, config, payload, scratch)
+        let needs_scratch = self.guarantees().needs_flush || self.qp_type == QpType::Ud || uses_credits;
+        Connection::new(&self.registrar.domain, config, payload, needs_scratch.then(scratch).transpose()?)
     }
 
     fn cm_attempt<'a>(&self, attrs: &'a QpAttrs, check: &'a dyn Fn() -> Result<()>) -> CmAttempt<'a> {
@@ -295,6 +300,7 @@ impl RdmaTransport {
         let remote = RemoteBuffers {
             areas: (0..row.qps as usize).map(area).collect(),
             target: theirs.target.map(|target| keys.locate(target)),
+            credits: peer.credits,
         };
         let is_direct_roce = self.path.connect == Connect::Direct && self.near().address.kind == GidType::RoceV2;
         let granted = Granted {
@@ -337,6 +343,7 @@ impl Transport for RdmaTransport {
         let own = RdmaAddress {
             queues: connection.ids(),
             keys: connection.payload.remote.clone(),
+            credits: connection.credits(),
             relaxed_ordering: connection.payload.relaxed_ordering,
         };
         let address = Address { rdma: Some(own), rendezvous: listening.as_ref().map(|it| it.rendezvous) };

@@ -27,6 +27,8 @@ pub struct RemoteBuffers {
     pub areas: Vec<RemoteArea>,
     /// A byte of its target half, which a flush reads.
     pub target: Option<RemoteAddr>,
+    /// Its counts of posted receives, where sends must wait for those.
+    pub credits: Option<RemoteAddr>,
 }
 
 struct Receives {
@@ -36,6 +38,7 @@ struct Receives {
     slot: u64,
     /// Receives that have been taken and not yet replaced.
     missing: u32,
+    posted: u64,
     taken: u64,
 }
 
@@ -57,6 +60,9 @@ pub struct RdmaQueues {
     /// Kept once they have been asked for.
     tags: Option<VecDeque<Tagged>>,
     remote_target: Option<RemoteAddr>,
+    remote_credits: Option<RemoteAddr>,
+    /// Queues whose read of the peer's credits has completed.
+    credited: Vec<u32>,
 }
 
 impl RdmaQueues {
@@ -69,6 +75,9 @@ impl RdmaQueues {
                 "{} holds fewer receives than the {batch} of one post",
                 connection.device().name
             ));
+        }
+        if connection.config.uses_credits != remote.credits.is_some() {
+            return Err(failure!(Protocol, "only one end counts its receives"));
         }
         let of_thread = |thread: usize| {
             let numbers = || (thread..row.qps as usize).step_by(row.threads as usize).enumerate();
@@ -89,6 +98,7 @@ impl RdmaQueues {
                     start: layout.target.unwrap_or(0) + layout.area(number),
                     slot: 0,
                     missing: connection.receive_depth,
+                    posted: 0,
                     taken: 0,
                 })
             });
@@ -118,6 +128,8 @@ impl RdmaQueues {
                 received: 0,
                 tags: None,
                 remote_target: remote.target,
+                remote_credits: remote.credits,
+                credited: Vec::with_capacity(Poller::AT_ONCE),
             })
         };
         let all = (0..row.threads as usize).map(of_thread).collect::<io::Result<Vec<_>>>();
@@ -145,6 +157,7 @@ impl RdmaQueues {
             }
             if !id.is_receive() {
                 match batch.get_mut(filled.wrapping_sub(1)) {
+                    _ if id.count() == 0 => self.credited.push(queue),
                     Some(previous) if previous.queue == queue => previous.count += id.count(),
                     _ => (batch[*filled], *filled) = (Completion { queue, count: id.count() }, *filled + 1),
                 }
@@ -175,7 +188,7 @@ impl RdmaQueues {
     fn refill_receives(&mut self) -> Result<()> {
         let Layout { stride, slots, .. } = self.receive_layout;
         for own in self.needs_refill.drain(..) {
-            let Receives { queue, start, slot, missing, .. } = &mut self.receives[own as usize];
+            let Receives { queue, start, slot, missing, posted, .. } = &mut self.receives[own as usize];
             let mut next_offset = || {
                 let next = if *slot + 1 == slots { 0 } else { *slot + 1 };
                 *start + std::mem::replace(slot, next) * stride
@@ -183,7 +196,29 @@ impl RdmaQueues {
             while *missing >= self.receive_batch {
                 queue.post(&mut next_offset).map_err(|error| refused("receive", &error))?;
                 *missing -= self.receive_batch;
+                *posted += u64::from(self.receive_batch);
             }
+            if self.connection.config.uses_credits {
+                self.connection.grant(self.requests[own as usize].number, *posted)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn post_irregular(&mut self, queue: usize, count: u32, last: bool) -> io::Result<()> {
+        let requests = &mut self.requests[queue];
+        let Some(counts) = self.remote_credits else { return requests.post_one_by_one(count, last, &self.stream) };
+        requests.credits.hold(count, last);
+        requests.release(counts, self.connection.config.depth, &self.stream)
+    }
+
+    #[cold]
+    fn spend_credits(&mut self) -> Result<()> {
+        while let Some(own) = self.credited.pop() {
+            let requests = &mut self.requests[own as usize];
+            requests.credits.learn(self.connection.granted(requests.number)?);
+            self.post_irregular(own as usize, 0, false).map_err(|error| refused("request", &error))?;
         }
         Ok(())
     }
@@ -220,7 +255,7 @@ impl Queues for RdmaQueues {
         let fits = batches == 1 || batches * u64::from(batch) * self.requests.len() as u64 <= MOST_PREBUILT;
         // What a compare-and-swap expects changes with each lap, and a message's number with each post.
         let changes = self.stream.opcode == Opcode::CompareSwap || (self.tags.is_some() && batches > 1);
-        let steady = (is_even && fits && !changes).then_some(batches as usize);
+        let steady = (is_even && fits && !changes && self.remote_credits.is_none()).then_some(batches as usize);
         self.stream = Stream { size: size as u32, batching, steady, ..self.stream };
         self.requests.iter_mut().for_each(|requests| requests.reshape(&self.stream));
     }
@@ -233,7 +268,7 @@ impl Queues for RdmaQueues {
         let count = if last { room } else { batches * batch };
         match self.stream.steady.is_some() && !last {
             true => self.requests[queue].post_steady(batches, self.stream.batching),
-            false => self.requests[queue].post_one_by_one(count, last, &self.stream),
+            false => self.post_irregular(queue, count, last),
         }
         .map_err(|error| refused("request", &error))?;
         Ok(count)
@@ -241,10 +276,9 @@ impl Queues for RdmaQueues {
 
     #[inline(always)]
     fn post_one(&mut self, queue: usize) -> Result<()> {
-        let requests = &mut self.requests[queue];
         match self.stream.steady {
-            Some(_) => requests.post_steady(1, Batching::SINGLE),
-            None => requests.post_one_by_one(1, false, &self.stream),
+            Some(_) => self.requests[queue].post_steady(1, Batching::SINGLE),
+            None => self.post_irregular(queue, 1, false),
         }
         .map_err(|error| refused("request", &error))
     }
@@ -297,6 +331,9 @@ impl Queues for RdmaQueues {
             before = self.received;
             self.poll_once(batch, &mut filled)?;
         }
+        if !self.credited.is_empty() {
+            self.spend_credits()?;
+        }
         Ok(filled)
     }
 
@@ -309,11 +346,13 @@ impl Queues for RdmaQueues {
     }
 
     fn has_unsignalled(&self, queue: usize) -> bool {
-        self.requests[queue].unsignalled > 0
+        let Requests { unsignalled, credits, .. } = &self.requests[queue];
+        !credits.holds_last && !(unsignalled + credits.held).is_multiple_of(self.stream.batching.signal_every)
     }
 
     fn posted(&self, queue: usize) -> u64 {
-        self.requests[queue].posted
+        let Requests { posted, credits, .. } = &self.requests[queue];
+        posted + u64::from(credits.held)
     }
 
     #[inline]

@@ -4,7 +4,9 @@ use std::io;
 use std::sync::Arc;
 
 use plan::{Batching, Layout, Scatter};
-use verbs::{Connection, MrKeys, Opcode, SendQueue, Shape, WorkId};
+use verbs::{Connection, MrKeys, Opcode, RemoteAddr, SendQueue, Shape, WorkId};
+
+use super::credits::{Credits, Release};
 
 /// A queue pair's slots in the peer's buffer.
 #[derive(Clone)]
@@ -32,6 +34,9 @@ pub struct Requests {
     pub queue: SendQueue,
     pub posted: u64,
     pub unsignalled: u32,
+    pub credits: Credits,
+    /// Its number in the connection.
+    pub number: usize,
     /// Its place among its thread's.
     own: usize,
     /// Where its area starts in this end's buffer.
@@ -57,7 +62,7 @@ impl Requests {
     ) -> io::Result<Self> {
         // SAFETY: every measuring loop counts its requests in flight, and keeps them within the connection's depth.
         let queue = unsafe { SendQueue::new_unchecked(connection, number) }?;
-        Ok(Self { queue, posted: 0, unsignalled: 0, own, local, remote })
+        Ok(Self { queue, posted: 0, unsignalled: 0, credits: Credits::default(), number, own, local, remote })
     }
 
     pub fn reshape(&mut self, stream: &Stream) {
@@ -125,6 +130,13 @@ impl Requests {
             self.settle(stream);
         }
         Ok(())
+    }
+
+    /// Posts the sends that the peer has receives for. The completion of a read of its `counts` covers no request.
+    pub fn release(&mut self, counts: RemoteAddr, depth: u32, stream: &Stream) -> io::Result<()> {
+        let Release { sends, is_last, reads } = self.credits.release(depth);
+        self.post_one_by_one(sends, is_last, stream)?;
+        if reads { self.queue.read_credits(counts, WorkId::of_requests(self.own, 0)) } else { Ok(()) }
     }
 
     pub fn notify(&mut self) -> io::Result<()> {

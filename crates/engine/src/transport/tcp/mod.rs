@@ -40,7 +40,6 @@ impl Transport for TcpTransport {
             max_message: None,
             one_sided: false,
             work_requests: false,
-            survives_overrun: true,
         }
     }
 

@@ -77,7 +77,8 @@ pub fn run(flags: Flags) -> Result<Status> {
     });
     let finds_memory = flags.flows.mem.is_none() && usual.memory == Kind::Host;
     let name = std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| host_name());
-    let evidence = Evidence { baseline, ..Evidence::new(flags.flows.over(usual)?, &[name]) };
+    let title = flags.repair_list.title.clone();
+    let evidence = Evidence { title, baseline, ..Evidence::new(flags.flows.over(usual)?, &[name]) };
     let limits = flags.limits.apply(ClusterLimits::default())?;
     limits.check_cover(&evidence.settings)?;
     baseline_flags::check(&evidence, &limits)?;

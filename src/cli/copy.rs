@@ -7,11 +7,12 @@ use backends::Kind;
 use base::failure::{Failure, Status, fail};
 use base::interrupt;
 use base::text::say;
-use engine::measure::copy::{CopyPlan, CopyResult, measure};
+use engine::measure::copy::{CopyPlan, CopyResult, measure, merged};
 use plan::units::{Sizes, parse_duration, parse_size, parse_sizes};
 use plan::{Length, Memory};
 
 use super::output_flags::OutputFlags;
+use super::repeat_flags::RepeatFlags;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -48,15 +49,23 @@ pub struct Flags {
     #[arg(long, default_value = "10s", value_parser = parse_duration)]
     timeout: Duration,
     #[command(flatten)]
+    repeats: RepeatFlags,
+    #[command(flatten)]
     output: OutputFlags,
 }
 
 pub fn run(flags: Flags) -> Result<Status> {
     let kind = flags.kind()?;
-    let output = flags.output.open::<CopyResult>()?;
+    let output = flags.repeats.open::<CopyResult>(&flags.output)?;
     interrupt::catch()?;
     let result = match flags.plan(kind) {
-        Ok(plan) => measure(plan),
+        Ok(plan) => {
+            let mut walks = vec![measure(plan.clone())];
+            while walks.len() < flags.repeats.repeat as usize && walks.iter().all(|walk| walk.error.is_none()) {
+                walks.push(measure(plan.clone()));
+            }
+            merged(&walks)
+        }
         Err(error) => CopyResult { error: Some(Failure::of(&error)), ..CopyResult::default() },
     };
     let error = result.error.clone();

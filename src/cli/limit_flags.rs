@@ -38,7 +38,7 @@ pub struct LimitFlags {
     #[arg(long, value_name = "N")]
     expect_gpus: Option<usize>,
     /// Fail a figure that has fallen further than this from the baseline's [default: 5]
-    #[arg(long, value_name = "PERCENT", value_parser = |text: &str| text.trim_end_matches('%').parse::<f64>())]
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     pub max_drop: Option<f64>,
     /// What was ordered above the leaves, as in 2 or 2:1; a thinner tier fails [default: a thin tier warns]
     #[arg(long, value_name = "RATIO", value_parser = parse_ratio)]
@@ -52,6 +52,10 @@ pub struct LimitFlags {
 
 fn time<'de, D: Deserializer<'de>>(text: D) -> Result<Option<Duration>, D::Error> {
     parse_duration(&String::deserialize(text)?).map(Some).map_err(serde::de::Error::custom)
+}
+
+pub fn parse_percent(text: &str) -> Result<f64, std::num::ParseFloatError> {
+    text.trim_end_matches('%').parse()
 }
 
 fn parse_ratio(text: &str) -> Result<f64, String> {

@@ -23,8 +23,8 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags) -> Result<Status> {
+    let output = flags.run.repeats.open::<RunResult>(&flags.output)?;
     let plans = flags.run.plans()?;
-    let output = flags.output.open::<RunResult>()?;
     let pairs = flags.machine.pairs();
     watch(&plans[0], &output, |observer| loopback::run(&plans, &pairs, observer))
 }

@@ -5,16 +5,20 @@ mod agent;
 mod baseline_flags;
 mod check;
 mod client;
+mod compare;
 mod copy;
 mod devices;
 mod doctor;
 mod generate;
+mod help;
+mod launcher_flags;
 mod limit_flags;
 mod loopback;
 mod machine_flags;
 mod output_flags;
 mod path_flags;
 mod perftest;
+mod repeat_flags;
 mod report;
 mod run_flags;
 mod saved;
@@ -62,6 +66,8 @@ enum Command {
     Traffic(Box<traffic::Flags>),
     /// Show a saved result in another format, or judge it anew
     Report(report::Flags),
+    /// Say whether a change helped: two results, with the confidence of each difference
+    Compare(compare::Flags),
     /// Stand in for one of perftest's programs, with its flags, its text and its handshake
     Perftest(perftest::Flags),
     /// Print the man page, a shell's completions, or the JSON Schema of results
@@ -80,7 +86,11 @@ fn run() -> anyhow::Result<Status> {
         Ok(command) => command,
         Err(usage) if usage.use_stderr() => usage.exit(),
         // clap's own exit would give status 0 for help that could not be written.
-        Err(help) => return base::text::stdout_outcome(help.print()).map(|()| Status::Passed),
+        Err(whole) => {
+            let short = help::short(Command::command(), &words);
+            let printed = short.map_or_else(|| base::text::stdout_outcome(whole.print()), |it| base::text::print(&it));
+            return printed.map(|()| Status::Passed);
+        }
     };
     match command {
         Command::Perftest(flags) => perftest::run(flags),
@@ -94,6 +104,7 @@ fn run() -> anyhow::Result<Status> {
         Command::Accept(flags) => accept::run(*flags),
         Command::Traffic(flags) => traffic::run(*flags),
         Command::Report(flags) => report::run(flags),
+        Command::Compare(flags) => compare::run(flags),
         Command::Generate(flags) => generate::run(flags, Command::command()),
         Command::Agent(flags) => agent::run(flags),
     }

@@ -39,15 +39,19 @@ impl OutputFlags {
 /// For the commands whose results have findings.
 #[derive(clap::Args)]
 pub struct RepairListFlags {
-    /// Also write a row for each part to repair, for a technician: FILE.csv, or FILE.md for a ticket (may be repeated)
+    /// Also write the repairs for a technician: FILE.csv, or FILE.md for a ticket (may be repeated)
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     repair_list: Vec<PathBuf>,
+    /// A heading for the page and the ticket, such as the cluster's and the customer's names; a retest keeps it
+    #[arg(long, value_name = "TEXT", help_heading = "Output")]
+    pub title: Option<String>,
 }
 
 impl RepairListFlags {
     pub fn add_to<R: Report>(&self, output: Output) -> Result<Output> {
-        if !self.repair_list.is_empty() && R::repair_lists().is_empty() {
-            fail!(Usage, "--repair-list needs a result of `accept` or `check`, and this is of kind {:?}", R::KIND);
+        let given = [("--repair-list", !self.repair_list.is_empty()), ("--title", self.title.is_some())];
+        if let Some((flag, _)) = given.iter().find(|(_, is_given)| *is_given && R::repair_lists().is_empty()) {
+            fail!(Usage, "{flag} needs a result of `accept` or `check`, and this is of kind {:?}", R::KIND);
         }
         output.with_files("--repair-list", &self.repair_list, &R::repair_lists())
     }

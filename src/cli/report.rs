@@ -8,8 +8,8 @@ use cluster::journal;
 use cluster::traffic::result::TrafficResult;
 use engine::doctor::Diagnosis;
 use engine::doctor::inventory::Inventory;
+use engine::measure::comparison::Comparison;
 use engine::measure::copy::CopyResult;
-use engine::measure::drift;
 use engine::measure::result::RunResult;
 use judge::cabling;
 use judge::limits::ClusterLimits;
@@ -19,12 +19,13 @@ use plan::{Limits, Test};
 
 use super::accept::fabric_flags::read_plan;
 use super::baseline_flags::{self, BaselineFlags};
-use super::check;
 use super::limit_flags::{self, LimitFlags};
 use super::output_flags::{OutputFlags, RepairListFlags};
 use super::saved::Saved;
-use crate::report::Report;
+use super::{check, compare};
+use crate::comparing::{Comparable, figures_of_row};
 use crate::report::json::Head;
+use crate::report::{Report, comparison};
 
 const EXAMPLES: &str = "\
 For a cluster, --out also takes .md (the repair list), .xml (JUnit), .prom (Prometheus) and .exclude (the hosts that Slurm should avoid).
@@ -70,9 +71,11 @@ pub fn run(flags: Flags) -> Result<Status> {
         kind if flags.cabling.is_some() && ![Acceptance::KIND, NodeCheck::KIND, journal::KIND].contains(&kind) => {
             fail!(Usage, "--cabling needs a result of `accept`, and this is of kind {kind:?}")
         }
-        RunResult::KIND if !flags.limits.need_a_cluster() => flags.show(&saved, flags.judge_run(saved.body()?)?),
-        TrafficResult::KIND if !flags.limits.need_a_cluster() && !flags.compares() => {
-            flags.show(&saved, flags.judge_traffic(saved.body()?)?)
+        RunResult::KIND if !flags.limits.need_a_cluster() => flags.show(&saved, flags.judge_run(&saved)?),
+        TrafficResult::KIND if !flags.limits.need_a_cluster() => flags.show(&saved, flags.judge_traffic(&saved)?),
+        CopyResult::KIND if flags.compares() && !flags.limits.need_a_cluster() && !flags.has_limits_of_rows() => {
+            let copies: CopyResult = saved.body()?;
+            flags.show(&saved, CopyResult { baseline: flags.against_the_baseline(&saved, &copies)?, ..copies })
         }
         Acceptance::KIND | NodeCheck::KIND | journal::KIND if of_a_run => {
             fail!(Usage, "a cluster's limits are --expect-gbps and --fail-percent")
@@ -90,6 +93,7 @@ pub fn run(flags: Flags) -> Result<Status> {
         Inventory::KIND => flags.show(&saved, saved.body::<Inventory>()?),
         Diagnosis::KIND => flags.show(&saved, saved.body::<Diagnosis>()?),
         CopyResult::KIND => flags.show(&saved, saved.body::<CopyResult>()?),
+        Comparison::KIND => flags.show(&saved, saved.body::<Comparison>()?),
         kind => fail!(Usage, "{} is of kind {kind:?}, which this version cannot show", flags.result.display()),
     }
 }
@@ -97,6 +101,19 @@ pub fn run(flags: Flags) -> Result<Status> {
 impl Flags {
     fn compares(&self) -> bool {
         self.baseline.baseline.is_some() || self.limits.max_drop.is_some()
+    }
+
+    fn has_limits_of_rows(&self) -> bool {
+        self.over(Limits::default()).any()
+    }
+
+    fn against_the_baseline<R: Comparable>(&self, saved: &Saved, result: &R) -> Result<Option<Comparison>> {
+        let max_drop = self.limits.apply(ClusterLimits::default())?.max_drop();
+        match &self.baseline.baseline {
+            Some(path) => compare::of_saved(&Saved::open(path)?, (saved, result), max_drop).map(Some),
+            None if self.compares() => fail!(Usage, "max-drop covers nothing without --baseline"),
+            None => Ok(None),
+        }
     }
 
     fn judge_cluster(&self, saved: &Saved) -> Result<Acceptance> {
@@ -119,7 +136,8 @@ impl Flags {
         Ok(Acceptance { retest_words, ..judge::judge(evidence, limits) })
     }
 
-    fn show_cluster(&self, saved: &Saved, result: Acceptance) -> Result<Status> {
+    fn show_cluster(&self, saved: &Saved, mut result: Acceptance) -> Result<Status> {
+        result.evidence.title = self.repair_list.title.clone().or(result.evidence.title);
         match result.evidence.settings.is_a_check {
             true => self.show(saved, check::concluded(result)),
             false => {
@@ -129,7 +147,8 @@ impl Flags {
         }
     }
 
-    fn judge_run(&self, mut run: RunResult) -> Result<RunResult> {
+    fn judge_run(&self, saved: &Saved) -> Result<RunResult> {
+        let mut run: RunResult = saved.body()?;
         let max_latency_us = self.limits.max_latency_us();
         let given = [(self.min_gbps.or(self.min_interval_gbps), Test::Bw), (max_latency_us, Test::Lat)];
         for (_, test) in given.iter().filter(|(limit, _)| limit.is_some()) {
@@ -140,19 +159,22 @@ impl Flags {
         run.limits = self.over(run.limits);
         // Without new limits, what a baseline showed stands.
         if self.compares() || given.iter().any(|(limit, _)| limit.is_some()) {
-            run.results.iter_mut().for_each(|row| row.judge(&run.limits));
-        }
-        if self.compares() {
-            let Some(path) = &self.baseline.baseline else {
-                fail!(Usage, "max-drop covers nothing without --baseline")
-            };
-            let max_drop = self.limits.apply(ClusterLimits::default())?.max_drop();
-            drift::compare(&mut run, &Saved::open(path)?.body()?, max_drop)?;
+            run.baseline = self.against_the_baseline(saved, &run)?;
+            for row in &mut run.results {
+                row.judge(&run.limits);
+                let subjects = Vec::from_iter(figures_of_row(row).into_iter().map(|(subject, _)| subject));
+                if let Some(baseline) = &run.baseline {
+                    let misses = baseline.under_the_baseline().filter(|it| subjects.contains(&it.subject));
+                    row.violations.extend(misses.map(|it| comparison::miss(baseline, it)));
+                }
+            }
         }
         Ok(run)
     }
 
-    fn judge_traffic(&self, mut traffic: TrafficResult) -> Result<TrafficResult> {
+    fn judge_traffic(&self, saved: &Saved) -> Result<TrafficResult> {
+        let mut traffic: TrafficResult = saved.body()?;
+        traffic.baseline = self.against_the_baseline(saved, &traffic)?.or(traffic.baseline.take());
         if self.limits.max_latency_us().is_some() && traffic.probe.is_none() {
             fail!(Usage, "--max-latency covers nothing, because the traffic had no --probe");
         }

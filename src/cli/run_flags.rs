@@ -13,6 +13,7 @@ use plan::{
 };
 
 use super::path_flags::{PathFlags, ProbeFlags, TuningFlags};
+use super::repeat_flags::RepeatFlags;
 
 const DEFAULT_DURATION: Duration = Duration::from_millis(250);
 /// Behind a full queue a read takes milliseconds, and p99 needs a hundred of them.
@@ -41,6 +42,8 @@ pub struct RunFlags {
     /// End the run after this long without progress
     #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "10s", help_heading = "The path")]
     timeout: Duration,
+    #[command(flatten)]
+    pub repeats: RepeatFlags,
 }
 
 #[derive(clap::Args)]
@@ -82,6 +85,9 @@ struct What {
     /// `tcp` is a baseline that stages device memory through the host's
     #[arg(long, default_value = "verbs")]
     transport: TransportKind,
+    /// Run no control measurements after a slow result
+    #[arg(long)]
+    no_diagnosis: bool,
 }
 
 #[derive(clap::Args)]
@@ -159,7 +165,7 @@ struct RowLimitFlags {
 impl RunFlags {
     /// One for each NIC.
     pub fn plans(self) -> Result<Vec<Plan>> {
-        let Self { what, mut ends, limits, tuning, notify, fabric, timeout } = self;
+        let Self { what, mut ends, limits, tuning, notify, fabric, timeout, repeats } = self;
         let TuningFlags { signal_every, inline, span, .. } = tuning;
         let [threads, qps, depth, batch] =
             [Setting::Threads, Setting::Qps, Setting::Depth, Setting::Batch].map(|it| tuning.single(it));
@@ -219,6 +225,8 @@ impl RunFlags {
                 probe: what.probe.class(),
                 lists: tuning.lists(),
             }],
+            repeat: repeats.repeat,
+            diagnoses: !what.no_diagnosis,
             limits: Limits {
                 min_gbps: limits.min_gbps,
                 min_interval_gbps: limits.min_interval_gbps,

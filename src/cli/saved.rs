@@ -35,7 +35,7 @@ impl<'a> Saved<'a> {
         Ok(Self { path, head, text })
     }
 
-    fn name(&self) -> String {
+    pub fn name(&self) -> String {
         self.path.display().to_string()
     }
 

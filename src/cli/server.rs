@@ -102,7 +102,7 @@ pub fn run(flags: Flags) -> Result<Status> {
     let listener = net::bind(flags.listen, flags.port)?;
     if token.is_none() {
         warn(format_args!(
-            "anyone who reaches this port can run a benchmark here; set {TOKEN_VARIABLE} to require a secret"
+            "anyone on a private address or on this host's subnets can run a benchmark here; set {TOKEN_VARIABLE} to require a secret"
         ));
     }
     say(format_args!("listening on {}", listener.local_addr()?));

@@ -23,6 +23,7 @@ use super::accept::launch_flags::LaunchFlags;
 use super::accept::measuring_flags::FlowFlags;
 use super::output_flags::OutputFlags;
 use super::path_flags::ProbeFlags;
+use super::repeat_flags::RepeatFlags;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -51,6 +52,10 @@ enum PatternName {
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
+#[command(mut_arg("op", |flag| flag.hide_possible_values(true).help("write or read [default: write]")))]
+#[command(mut_arg("qp_type", |flag| flag.hide_possible_values(true).help("rc, or srd on EFA [default: the NICs' own]")))]
+#[command(mut_arg("verify", |flag| flag.hide_possible_values(true).help("end or off: when the payload is checked [default: end]")))]
+#[command(mut_arg("threads", |flag| flag.hide(true)))]
 pub struct Flags {
     #[arg(required_unless_present = "matrix", conflicts_with = "matrix")]
     pattern: Option<PatternName>,
@@ -88,6 +93,8 @@ pub struct Flags {
     #[command(flatten)]
     launching: LaunchFlags,
     #[command(flatten)]
+    repeats: RepeatFlags,
+    #[command(flatten)]
     output: OutputFlags,
 }
 
@@ -112,16 +119,17 @@ struct ExpertFlags {
 }
 
 pub fn run(flags: Flags) -> Result<Status> {
-    let output = flags.output.open::<TrafficResult>()?;
-    let names = chosen(flags.hosts.named()?, &flags.hosts.excluded()?)?;
+    let output = flags.repeats.open::<TrafficResult>(&flags.output)?;
+    let names = chosen(flags.launching.launcher.select(flags.hosts.named()?)?, &flags.hosts.excluded()?)?;
     let settings = flags.flows.over(Settings { tests: vec![Test::Bw], ..Settings::default() })?;
-    let launch = flags.launching.launch(&names)?;
+    let launch = flags.launching.launch(&names, &settings)?;
     let request = Request {
         pattern: flags.pattern()?,
         seed: flags.seed,
         rate_gbps: flags.rate,
         probe: flags.probe.class(),
         rounds: flags.iters,
+        repeat: flags.repeats.repeat,
         limits: Limits {
             min_gbps: flags.min_gbps,
             min_interval_gbps: flags.min_interval_gbps,

@@ -25,6 +25,8 @@ pub struct Line {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scale {
     FromZero,
+    /// From zero, and with a named level drawn across, if there is one.
+    Under(Option<(&'static str, f64)>),
     Logarithmic,
 }
 
@@ -36,6 +38,7 @@ pub struct Chart {
     values: Vec<Tick>,
     places: Vec<Tick>,
     lines: Vec<DrawnLine>,
+    level: Option<Tick>,
 }
 
 struct Tick {
@@ -135,7 +138,12 @@ impl Chart {
     /// Each point's `y` is still its value.
     fn new(title: &str, axis: &str, places: Vec<Tick>, lines: Vec<(String, Vec<Point>)>, scale: Scale) -> Self {
         let values = || lines.iter().flat_map(|(_, points)| points).map(|point| point.y);
-        let highest = values().filter(|value| value.is_normal() && *value > 0.0).reduce(f64::max).unwrap_or(1.0);
+        let level = if let Scale::Under(level) = scale { level } else { None };
+        let highest = values()
+            .chain(level.map(|(_, value)| value))
+            .filter(|value| value.is_normal() && *value > 0.0)
+            .reduce(f64::max)
+            .unwrap_or(1.0);
         let ticks = ticks(values().fold(f64::MAX, f64::min), highest, scale);
         let along = |value: f64| if scale == Scale::Logarithmic { value.ln() } else { value };
         let y =
@@ -150,6 +158,7 @@ impl Chart {
             axis: axis.into(),
             values: ticks.iter().map(|&tick| Tick { at: y(tick), label: show_round_number(tick) }).collect(),
             places,
+            level: level.map(|(name, value)| Tick { at: y(value), label: format!("{name}, {}", show_number(value)) }),
             lines: lines.into_iter().zip(COLOURS.into_iter().cycle()).map(drawn).collect(),
         }
     }

@@ -5,6 +5,8 @@ use base::text::printable;
 use engine::measure::copy::{CopyLatency, CopyResult, CopyRow, Way};
 use plan::units::show_size;
 
+use engine::measure::comparison::Comparison;
+
 use super::{Cell, Report, Sheet, html, table};
 
 const COLUMNS: [&str; 12] = [
@@ -27,7 +29,8 @@ impl Report for CopyResult {
 
     fn status(&self) -> Status {
         let intact = self.results.iter().all(|row| row.verified) && self.latencies.iter().all(|row| row.verified);
-        let rows = if intact { Status::Passed } else { Status::Failed };
+        let has_fallen = self.baseline.iter().any(|baseline| baseline.under_the_baseline().next().is_some());
+        let rows = if intact && !has_fallen { Status::Passed } else { Status::Failed };
         rows.max(self.error.as_ref().map_or(Status::Passed, Failure::status))
     }
 
@@ -35,6 +38,10 @@ impl Report for CopyResult {
         let section = |(title, sheet): &(String, Sheet)| format!("{}\n{}\n", printable(title), table::write(sheet));
         let notes = notes(self).into_iter().map(|note| printable(&note) + "\n");
         sections(self).iter().map(section).chain(notes).collect()
+    }
+
+    fn baseline(&self) -> Option<&Comparison> {
+        self.baseline.as_ref()
     }
 
     fn sheet(&self) -> Sheet {

@@ -18,8 +18,10 @@ fn field(cell: &Cell) -> String {
     match cell {
         Cell::Empty => String::new(),
         // A spreadsheet would run these as a formula.
-        Cell::Text(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => format!("'{}", printable(text)),
-        Cell::Text(text) => printable(text),
+        Cell::Text(text) | Cell::Figure(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => {
+            format!("'{}", printable(text))
+        }
+        Cell::Text(text) | Cell::Figure(text) => printable(text),
         Cell::Count(count) => count.to_string(),
         Cell::Number(number) => number.to_string(),
     }

@@ -17,30 +17,32 @@ impl Report for Diagnosis {
         if self.checks.iter().any(|check| check.status == Health::Fail) { Status::Failed } else { Status::Passed }
     }
 
-    /// The findings first, each in full; then what passed, what was left out, and what is unknown.
+    /// The findings first, each in full; then what was read, and what is unknown under what would reveal it.
     fn text(&self) -> String {
         let of = |status| self.checks.iter().filter(move |check| check.status == status);
         let [fail, warn, unknown, ok] =
             [Health::Fail, Health::Warn, Health::Unknown, Health::Ok].map(|status| of(status).count());
         let findings = of(Health::Fail).chain(of(Health::Warn));
-        let mut text: String = findings.map(|check| entry(check, &check.subject.to_string(), "fix")).collect();
+        let mut text: String = findings.map(entry).collect();
         if text.is_empty() {
-            text += "Nothing is wrong that could be checked.\n";
+            text += &match unknown {
+                0 => "Nothing is wrong.\n".into(),
+                _ => format!("Nothing is wrong in {ok} checks, and {unknown} more could not be made.\n"),
+            };
         }
-        let mut passed: Vec<String> = of(Health::Ok).map(|check| check.id.to_string()).collect();
-        passed.sort_unstable();
-        let passed: Vec<String> =
-            passed.chunk_by(PartialEq::eq).map(|ids| format!("{} ({})", printable(&ids[0]), ids.len())).collect();
-        if !passed.is_empty() {
-            text += &format!("\n{:<8}{}\n", Health::Ok, passed.join(", "));
+        if ok > 0 {
+            text += "\n";
         }
-        for (check, subjects) in alike(of(Health::Ok).filter(|check| check.id == CheckId::Fabric)) {
-            text += &format!("{:<8}{}: {}\n", "note", printable(&subjects), printable(&check.evidence));
+        for (check, subjects) in alike(of(Health::Ok)) {
+            let status = if check.id == CheckId::Fabric { "note".into() } else { Health::Ok.to_string() };
+            text += &line(&status, check, &subjects);
         }
-        if unknown > 0 {
-            text += "\nThese could not be checked, which is no fault:\n";
+        let mut unknowns = alike(of(Health::Unknown));
+        unknowns.sort_by_key(|(check, _)| &check.action);
+        for same_way in unknowns.chunk_by(|a, b| a.0.action == b.0.action) {
+            text += &format!("\nTo know these: {}\n", printable(&same_way[0].0.action));
+            text.extend(same_way.iter().map(|(check, subjects)| line("unknown", check, subjects)));
         }
-        text.extend(alike(of(Health::Unknown)).iter().map(|(check, subjects)| entry(check, subjects, "to know")));
         text + &format!("\nchecks: {fail} fail, {warn} warn, {unknown} unknown, {ok} ok\n")
     }
 
@@ -55,21 +57,24 @@ impl Report for Diagnosis {
     }
 }
 
-fn entry(check: &Check, subjects: &str, label: &str) -> String {
-    let [id, subjects, evidence, action] =
-        [&check.id.to_string(), subjects, &check.evidence, &check.action].map(printable);
-    format!("{:<8}{id} {subjects}: {evidence}\n        {label}: {action}\n", check.status)
+fn line(status: &str, check: &Check, subjects: &str) -> String {
+    printable(&format!("{status:<8}{} {subjects}: {}", check.id, check.evidence)) + "\n"
+}
+
+fn entry(check: &Check) -> String {
+    let line = line(check.status.into(), check, &check.subject.to_string());
+    format!("{line}        fix: {}\n", printable(&check.action))
 }
 
 /// One of each set of checks that say the same, with the subjects of all.
 fn alike<'c>(checks: impl Iterator<Item = &'c Check>) -> Vec<(&'c Check, String)> {
     let mut checks: Vec<&Check> = checks.collect();
-    checks.sort_by_key(|check| (check.id.to_string(), &check.evidence));
+    checks.sort_by_key(|check| (check.id.to_string(), &check.evidence, &check.action));
     let of_set = |set: &[&'c Check]| {
         let named: Vec<String> = set.iter().take(MOST_SUBJECTS).map(|check| check.subject.to_string()).collect();
         let more =
             if set.len() > named.len() { format!(" and {} more", set.len() - named.len()) } else { String::new() };
         (set[0], named.join(", ") + &more)
     };
-    checks.chunk_by(|a, b| (&a.id, &a.evidence) == (&b.id, &b.evidence)).map(of_set).collect()
+    checks.chunk_by(|a, b| (&a.id, &a.evidence, &a.action) == (&b.id, &b.evidence, &b.action)).map(of_set).collect()
 }

@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Report;
+use super::table::labelled_lines;
 
 pub const SCHEMA: u32 = 1;
 
@@ -30,13 +31,33 @@ pub struct Head {
     pub version: String,
     /// When the command started, in RFC 3339.
     pub started: String,
+    /// That of a run, a copy or a pattern, without the words of its launcher.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    /// What `--label` gave.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
 }
 
 impl Head {
     /// For a result of kind `R` that starts now.
     pub fn now<R: Report>() -> Self {
         let started = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        Self { schema: SCHEMA, kind: R::KIND.into(), version: env!("CARGO_PKG_VERSION").into(), started }
+        Self {
+            schema: SCHEMA,
+            kind: R::KIND.into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            started,
+            command: None,
+            label: None,
+        }
+    }
+
+    /// What a terminal shows above a result that has its command.
+    pub fn lines(&self) -> String {
+        let Some(command) = self.command.clone() else { return String::new() };
+        let date = [Some(self.started.clone()), Some(format!("version {}", self.version)), self.label.clone()];
+        labelled_lines(vec![("command", command), ("started", Vec::from_iter(date.into_iter().flatten()).join(", "))])
     }
 
     /// The head of a saved document, if this version can read the rest.

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use base::failure::Status;
+use engine::measure::comparison::Comparison;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -35,6 +36,11 @@ pub trait Report: Serialize + DeserializeOwned + JsonSchema + 'static {
 
     /// For a terminal: text that is not the tool's own has been through `printable`.
     fn text(&self) -> String;
+
+    /// How it stands against the `--baseline` of `report`, where that is a comparison.
+    fn baseline(&self) -> Option<&Comparison> {
+        None
+    }
 
     /// Flat rows, for CSV.
     fn sheet(&self) -> Sheet;

@@ -2,12 +2,14 @@
 
 pub mod accept;
 mod chart;
+pub mod comparison;
 mod copy;
 mod csv;
 mod devices;
 mod doctor;
 mod html;
 pub mod json;
+mod junit;
 mod kind;
 mod output;
 mod page;
@@ -25,7 +27,9 @@ pub use sheet::{Cell, Sheet};
 
 pub fn render<R: Report>(document: &Document<R>, format: Format) -> Result<String> {
     match format {
-        Format::Table => Ok(document.body.text()),
+        Format::Table => {
+            Ok(document.head.lines() + &document.body.text() + &comparison::of_baseline(document.body.baseline()))
+        }
         Format::Json => json::write(document),
         Format::Csv => csv::write(&document.body.sheet()),
         Format::Html => Ok(page::write(document)?),

@@ -3,15 +3,17 @@
 use askama::Template;
 
 use super::json::Head;
-use super::{Document, Report};
+use super::{Document, Report, comparison};
 
 #[derive(Template)]
 #[template(path = "page.html")]
 struct Page<'a, T: Template> {
     head: &'a Head,
     main: T,
+    baseline: Option<comparison::Page>,
 }
 
 pub fn write<R: Report>(document: &Document<R>) -> askama::Result<String> {
-    Page { head: &document.head, main: document.body.html() }.render()
+    let baseline = document.body.baseline().map(comparison::section_of_baseline);
+    Page { head: &document.head, main: document.body.html(), baseline }.render()
 }

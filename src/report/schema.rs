@@ -4,6 +4,7 @@ use cluster::forecast::Forecast;
 use cluster::traffic::result::TrafficResult;
 use engine::doctor::Diagnosis;
 use engine::doctor::inventory::Inventory;
+use engine::measure::comparison::Comparison;
 use engine::measure::copy::CopyResult;
 use engine::measure::result::RunResult;
 use judge::verdict::{Acceptance, NodeCheck};
@@ -29,6 +30,7 @@ pub fn write() -> String {
         kind::<NodeCheck>,
         kind::<Forecast>,
         kind::<TrafficResult>,
+        kind::<Comparison>,
     ];
     let kinds = kinds.map(|kind| kind(generator));
     let schema = json!({

@@ -12,6 +12,8 @@ pub enum Cell {
     Text(String),
     Count(u64),
     Number(f64),
+    /// A number that has been written out, with its unit.
+    Figure(String),
 }
 
 impl Sheet {
@@ -20,7 +22,7 @@ impl Sheet {
     }
 
     pub fn has_figures_in(&self, column: usize) -> bool {
-        self.rows.iter().any(|row| matches!(row[column], Cell::Count(_) | Cell::Number(_)))
+        self.rows.iter().any(|row| matches!(row[column], Cell::Count(_) | Cell::Number(_) | Cell::Figure(_)))
     }
 }
 
@@ -29,11 +31,16 @@ impl Cell {
         Cell::Text(value.to_string())
     }
 
+    /// In the unit that fits.
+    pub fn time(microseconds: impl Into<Option<f64>>) -> Self {
+        microseconds.into().map(plan::units::show_microseconds).map_or(Cell::Empty, Cell::Figure)
+    }
+
     /// Rounded for a reader.
     pub fn shown(&self) -> String {
         match self {
             Cell::Empty => "-".into(),
-            Cell::Text(text) => text.clone(),
+            Cell::Text(text) | Cell::Figure(text) => text.clone(),
             Cell::Count(count) => count.to_string(),
             Cell::Number(number) => plan::units::show_number(*number),
         }

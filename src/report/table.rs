@@ -18,6 +18,11 @@ pub fn write(sheet: &Sheet) -> String {
     lines.iter().map(|cells| line(cells, &layout)).collect()
 }
 
+pub fn labelled_lines(lines: Vec<(&str, String)>) -> String {
+    let width = lines.iter().map(|(label, _)| label.len()).fold(7, usize::max);
+    lines.iter().map(|(label, text)| format!("{label:<width$} {}\n", printable(text))).collect()
+}
+
 /// One line, each cell padded to its column's width and pushed right where that says so.
 pub fn line(cells: &[String], layout: &[(usize, bool)]) -> String {
     let pad = |(cell, &(width, right))| if right { format!("{cell:>width$}") } else { format!("{cell:<width$}") };

@@ -192,3 +192,17 @@ fn wrong_flags_are_refused_before_a_runtime_starts() {
 fn help_has_examples() {
     Lab::new().run_without_nic("copy --help").exits(0).says("rdma-gpu-bench copy --mem rocm:0,rocm:3 --engines 2");
 }
+
+#[test]
+fn repeated_copies_are_compared_way_by_way() {
+    let lab = Lab::new().under("model-mlu");
+    let mut result = copy(&lab, "--mem mlu:0 --size 4K --repeat 3 --out a.json").exits(0).json();
+    assert!(rows(&result, "results").iter().all(|row| row["repeats"].as_array().unwrap().len() == 3), "{result}");
+    for (name, rates) in [("a.json", [100.0, 100.1, 99.9]), ("b.json", [80.0, 80.1, 79.9])] {
+        result["results"][0]["repeats"] = json!(rates);
+        fs::write(lab.path(name), result.to_string()).unwrap();
+    }
+    lab.run_without_nic("compare a.json b.json").exits(1).says("The worst is bw host to mlu:0 4K");
+    lab.run_without_nic("report b.json --baseline a.json").exits(1).says("20.0% slower");
+    lab.run_without_nic("report a.json --baseline a.json").exits(0);
+}

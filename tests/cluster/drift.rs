@@ -291,6 +291,6 @@ fn a_run_is_held_against_an_earlier_run() {
     row["gbps"] = (row["gbps"].as_f64().unwrap() * 0.92).into();
     std::fs::write(lab.path("now.json"), run.to_string()).unwrap();
     let report = |flags| lab.run_without_nic(&format!("report now.json --baseline then.json --min-gbps 0.001 {flags}"));
-    report("").exits(1).says("from the baseline's");
+    report("").exits(1).says("8.0% slower than the earlier");
     report("--max-drop 10").exits(0);
 }

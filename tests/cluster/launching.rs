@@ -11,7 +11,7 @@ use crate::model::{MEASURING, Model, assert_found, evidence};
 use crate::support::{BINARY, Lab, Ran, Running, in_project, json_file, run};
 
 /// Writes `remote`, which stands in for the binary on hosts that a real launcher reaches. `host` is shell text.
-fn write_remote(model: &Model, host: &str) {
+pub fn write_remote(model: &Model, host: &str) {
     let script = format!("#!/bin/sh\nexec {} {host} \"'{BINARY}' $*\"\n", model.launcher());
     fs::write(model.lab.path("remote"), script).unwrap();
     fs::set_permissions(model.lab.path("remote"), fs::Permissions::from_mode(0o755)).unwrap();
@@ -45,8 +45,18 @@ fn through_a_real_sshd() {
     model.leaves_nothing_running();
 }
 
+#[test]
+fn a_client_starts_its_server_through_a_real_sshd_under_a_name_that_only_ssh_knows() {
+    let model = Model::new(1);
+    write_remote(&model, "n2");
+    let client =
+        format!("'{BINARY}' client root@n2 --launch ssh --binary $PWD/remote --transport tcp --size 8 --iters 9");
+    with_daemon(&model, "sshd", 2, &client).exits(0).says("answer");
+    model.leaves_nothing_running();
+}
+
 /// The hosts that were lost, each with its reason.
-fn lost_hosts(result: &Value) -> Vec<(&str, &str)> {
+pub fn lost_hosts(result: &Value) -> Vec<(&str, &str)> {
     let hosts = result["hosts"].as_array().unwrap().iter();
     let unsurveyed = hosts.filter(|host| !host["survey"].is_object() || host["lost"].is_string());
     unsurveyed.map(|host| (host["name"].as_str().unwrap(), host["lost"].as_str().unwrap())).collect()

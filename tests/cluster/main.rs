@@ -10,6 +10,7 @@ mod faults;
 mod fleets;
 mod jobs;
 mod keeping;
+mod kubernetes;
 mod launching;
 mod model;
 mod one_switch;

@@ -24,7 +24,9 @@ fn a_row_for_each_part_in_the_order_of_the_racks() {
     let document = Document { head: Head::now::<judge::verdict::Acceptance>(), body: cluster.accept() };
     fs::write(lab.path("my result.json"), json::write(&document).unwrap()).unwrap();
     fs::write(lab.path("plan.csv"), "host,Rack,note\ngpu00002,R10,<b>a|b</b>\ngpu00009,=R9,\n").unwrap();
-    lab.run_without_nic("report 'my result.json' --cabling plan.csv --repair-list l.csv --repair-list l.md").exits(1);
+    let listed = lab
+        .run_without_nic("report 'my result.json' --cabling plan.csv --repair-list l.csv --repair-list l.md")
+        .exits(1);
 
     let rows: Vec<HashMap<String, String>> =
         csv::Reader::from_path(lab.path("l.csv")).unwrap().deserialize().map(Result::unwrap).collect();
@@ -46,7 +48,14 @@ fn a_row_for_each_part_in_the_order_of_the_racks() {
         assert!(plan.contains(&row["host"]) && retest.contains("--hosts") != row["host"].is_empty(), "{retest}");
     }
     let page = fs::read_to_string(lab.path("l.md")).unwrap();
-    assert!(page.contains(r"note: \<b\>a\|b\</b\>") && page.contains("| mlx5_1 |"), "{page}");
-    assert_eq!(page.lines().filter(|line| line.starts_with('|')).count(), 5);
+    assert!(page.contains(r"note: \<b\>a\|b\</b\>") && page.contains("- [ ] Replace it.\n"), "{page}");
+    lab.run_without_nic("report 'my result.json' --cabling plan.csv --title 'A & B' --out l.html").exits(1);
+    let (html, text) = (fs::read_to_string(lab.path("l.html")).unwrap(), listed.stdout);
+    assert!(html.contains(">A &amp; B</p>") && html.contains("<h2>Inventory</h2>"), "{html}");
+    for row in rows.iter().filter(|row| !row["host"].is_empty()) {
+        let (number, host) = (&row["number"], &row["host"]);
+        assert!([&page, &text].iter().all(|it| it.contains(&format!("{number}. FAIL {host} "))), "{page}{text}");
+        assert!(html.contains(&format!("{number}. <span class=\"badge\">fail</span> {host} ")), "{html}");
+    }
     lab.run_without_nic("report 'my result.json' --repair-list l.txt").exits(2).says(".md, .csv");
 }

@@ -2,7 +2,7 @@
 
 use judge::evidence::Stage;
 use judge::resume::Allowed;
-use judge::verdict::{Acceptance, Grade, Verdict};
+use judge::verdict::{Acceptance, Finding, Grade, Verdict};
 
 use crate::blame::{EVERYTHING, findings};
 use crate::simulation::{Defect, Place, Simulation, place};
@@ -80,4 +80,26 @@ fn findings_stand_when_no_host_can_be_reached() {
     assert_eq!(failures, findings(&first));
     let third = cluster(&[]).retest(&second, &EVERYTHING);
     assert_eq!((third.verdict, third.count(Grade::Pass)), (Verdict::Pass, 64));
+}
+
+#[test]
+fn a_retest_says_what_is_repaired_what_is_still_bad_and_what_is_new() {
+    let [repaired, still_bad, knocked] = [(3, 0), (9, 0), (3, 1)].map(|place| (place, Defect::Cable(0.5)));
+    let hosts = |findings: Vec<&Finding>| {
+        Vec::from_iter(findings.iter().map(|it| place(it.host.as_ref().unwrap(), "mlx5_0").0))
+    };
+    let progress = |result: &Acceptance| {
+        let retest = result.retest.as_ref().unwrap();
+        let [bad, new] =
+            [&retest.still_bad, &retest.new].map(|all| hosts(all.iter().map(|at| &result.findings[*at]).collect()));
+        [hosts(retest.repaired.iter().collect()), bad, new]
+    };
+    let first = failed(cluster(&[repaired, still_bad]));
+    assert!(first.retest.is_none());
+    let without_the_first = Allowed { host: &|host| place(host, "mlx5_0").0 != 3, ..EVERYTHING };
+    assert_eq!(progress(&cluster(&[]).retest(&first, &without_the_first)), [vec![9], vec![3], vec![]]);
+
+    let second = cluster(&[still_bad, knocked]).retest(&first, &EVERYTHING);
+    assert_eq!(progress(&second), [vec![3], vec![9], vec![3]]);
+    assert_eq!(progress(&cluster(&[]).retest(&second, &EVERYTHING)), [vec![3, 9, 3], vec![], vec![]]);
 }

@@ -161,3 +161,18 @@ fn a_barrier_that_fails_is_named_and_blames_no_flow() {
     assert!(result["error"]["message"].as_str().unwrap().starts_with("on the rank of n3 model_0: "), "{result:#}");
     assert!(result["flows"].as_array().unwrap().iter().all(|flow| flow["error"].is_null() && flow["gbps"].is_f64()));
 }
+
+#[test]
+fn repeated_rings_are_compared_and_the_slow_flows_common_part_is_named() {
+    let model = Model::new(1);
+    let ring = |name: &str| {
+        run(&mut command(&model, &format!("ring --hosts n[1-3] --depth 512 --duration 200ms --repeat 3 --out {name}")))
+    };
+    let before = ring("a.json").exits(0).json();
+    assert_eq!([&before["repeats"], &before["flows"][2]["repeats"]].map(|it| it.as_array().unwrap().len()), [3, 3]);
+    model.plant("n2", "cable=20");
+    let after = ring("b.json").exits(0).json();
+    assert!(after["slow_flows_share"].as_str().unwrap().contains("from or into n2 model_0"), "{after}");
+    model.lab.run_without_nic("compare a.json b.json").exits(1).says("The worst is write bw ring, slowest flow");
+    model.lab.run_without_nic("report b.json --baseline a.json").exits(1).says("Against the baseline");
+}

@@ -44,7 +44,8 @@ fn every_operation_crosses_the_wire_and_faults_are_explained() {
         let rose = lossy[end]["counters"]["rose"].as_array().unwrap();
         assert!(rose.iter().any(|rise| rise["class"] == "retransmit" && number(rise, "/by") > 0.0), "{lossy}");
     }
-    assert!(lossy["results"][0]["reasons"][0].as_str().unwrap().contains("packets were lost"), "{lossy}");
+    // No rate is expected of a software NIC, so nothing is blamed for its speed.
+    assert_eq!((&all["summary"]["status"], &all["summary"]["reasons"]), (&json!("unknown"), &json!([])));
     assert_eq!(records.result("dead", 3)["error"]["code"], "completion");
     for log in [records.text("dead.err"), records.text("server.log")] {
         assert!(log.contains("transport retries exceeded") && log.contains("UDP port 4791"), "{log}");

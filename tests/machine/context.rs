@@ -53,17 +53,14 @@ fn the_ceiling_is_the_least_of_rate_mtu_and_the_links_on_the_way() {
 }
 
 #[test]
-fn a_slow_row_is_followed_by_its_reasons_with_their_evidence() {
+fn a_slow_result_is_followed_once_by_its_reasons_with_their_evidence() {
     let tree = with_cards();
-    let slow = "loopback --nic model_1 --mem mlu --test bw --size 8,1M --iters 40";
-    let before = tree.0.run("nics=2 device=40", slow).exits(0).says("slow: ").stdout;
-    // Other tests may take its CPU, which is a reason too.
-    assert!(before.contains("repeat with --mem host") || before.contains("other work took"), "{before}");
+    let slow = "loopback --nic model_1 --mem mlu --test bw --size 8,1M,2M --iters 40 --no-diagnosis --out slow.json";
+    let acs = "at both ends: acs 0000:12:01.0: it has request redirect";
+    let said = || tree.0.run("nics=2 device=40", slow).exits(0).says("SLOW: ").stdout.matches(acs).count();
+    assert_eq!(said(), 0);
     tree.poke("12:01.0", ACS_CONTROL, 0x1d);
-    tree.0
-        .run("nics=2 device=40", &format!("{slow} --out slow.json"))
-        .exits(0)
-        .says("slow: at both ends: acs 0000:12:01.0: it has request redirect");
+    assert_eq!(said(), 1);
     assert_eq!(crate::support::json_file(tree.0.path("slow.json"))["results"][0]["reasons"], json!([]));
 }
 

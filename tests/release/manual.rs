@@ -23,6 +23,8 @@ fn the_readmes_commands_run() {
         }
         // Every host is this machine. A deep queue outlasts the naps of the model NIC.
         let port = server.as_ref().unwrap().port;
+        let arguments = arguments.replace("node2 --launch ssh", "localhost --launch 'env HOST={host} sh -c'");
+        let arguments = arguments.replace("before.json", "after.json");
         let arguments =
             arguments.replace("node2", &format!("127.0.0.1 --port {port}")).replace("--min-gbps 360", "--min-gbps 1");
         let here = "'127.0.0.[1-2]' --launch 'env HOST={host} sh -c' --duration 120ms --depth 512";

@@ -87,7 +87,10 @@ fn a_saved_cluster_is_judged_as_release_0_2_0_judged_it() {
         let judged = report(&own_limit).exits(i32::from(expected["verdict"] == "fail"));
         let mut expected = expected.clone();
         for finding in expected["findings"].as_array_mut().unwrap() {
-            finding.as_object_mut().unwrap().retain(|field, _| !["evidence", "time"].contains(&field.as_str()));
+            finding
+                .as_object_mut()
+                .unwrap()
+                .retain(|field, _| !["evidence", "action", "time"].contains(&field.as_str()));
         }
         assert_holds(&expected, &judged.json(), name);
     }

@@ -1,8 +1,10 @@
 //! `server`, `client` and `loopback` when all goes well, on the model NIC and on the real providers.
 
 mod choices;
+mod comparing;
 mod efa;
 mod figures;
+mod help;
 mod loads;
 mod mlx5;
 mod output;

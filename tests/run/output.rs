@@ -44,7 +44,7 @@ fn a_file_that_cannot_be_written_is_refused_before_the_run_and_an_old_one_is_kep
     let lab = Lab::new();
     fs::write(lab.path("old.json"), "kept").unwrap();
     assert!(lab.run("", "loopback --out old.json --out no/such.json").exits(2).says("no/such.json").stdout.is_empty());
-    lab.run("", "loopback --out a.xml").exits(2).says(".json, .csv, .html");
+    lab.run("", "loopback --out a.prom").exits(2).says(".json, .csv, .html");
     assert_eq!(fs::read_to_string(lab.path("old.json")).unwrap(), "kept");
 }
 

@@ -1,8 +1,8 @@
-//! `--interval`: live lines, the series, and its dips.
+//! Runs that a busy machine would spoil: the series of `--interval` with its dips, and the answer to a slow link.
 
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::{Lab, Running, eventually, json_file, number, verified_rows};
 
@@ -78,4 +78,35 @@ fn an_interval_that_would_cover_nothing_is_refused() {
         Lab::new().run("", &format!("loopback --interval 100ms {flags}")).exits(2).says("--interval");
     }
     Lab::new().run_without_nic("accept --hosts n1 --interval 1s").exits(2).says("--soak");
+}
+
+/// A client's summary, where the client's NIC and the server's have these settings.
+fn summary(near: &str, far: &str, flags: &str) -> Value {
+    let lab = Lab::new().under("model-mlu");
+    let server = lab.server(&format!("host=2 gbps=100 {far}"), "--once");
+    let flags = server.client(&format!("--test bw --size 1M --depth 512 --out r.json --out r.html {flags}"));
+    let text = lab.run(&format!("gbps=100 {near}"), &flags).exits(0).stdout;
+    server.process.finish().exits(0);
+    let summary = json_file(lab.path("r.json"))["summary"].take();
+    let page = std::fs::read_to_string(lab.path("r.html")).unwrap();
+    assert!(text.trim_end().ends_with(summary["text"].as_str().unwrap()), "{text}");
+    assert!(page.contains("ceiling: ") && page.contains(">Slow</h1>") == (summary["status"] == "slow"), "{page}");
+    summary
+}
+
+#[test]
+fn a_slow_run_names_its_part_and_its_end_and_exits_as_its_limits_say() {
+    for (near, far, flags, expected) in [
+        ("cable=93", "", "--mem mlu", json!(["ok", null, null, 0])),
+        ("cable=85", "", "--mem mlu", json!(["slow", "network", null, 4])),
+        ("", "slot=50", "", json!(["slow", "slot", "server", 3])),
+        ("device=50", "", "--mem mlu", json!(["slow", "gpu-path", "client", 4])),
+        ("", "device=50", "--peer-mem mlu --op read", json!(["slow", "gpu-path", "server", 2])),
+        ("cable=50", "", "--no-diagnosis", json!(["slow", null, null, 0])),
+        ("", "", "--rate 10", json!(["unknown", null, null, 0])),
+    ] {
+        let it = summary(near, far, flags);
+        let controls = it["controls"].as_array().unwrap().len();
+        assert_eq!(json!([it["status"], it["suspect"], it["end"], controls]), expected, "{it}");
+    }
 }

@@ -35,12 +35,21 @@ pub fn runtime_details(api: &Api) -> Details {
         GROUP_QUEUE_CALLS.iter().all(|name| unsafe { api.library.optional::<*const c_void>(name) }.is_some());
     known([
         ("library", Some(api.library.path.display().to_string())),
+        ("version", release(&api.library.path)),
         ("extension_version", version.map(|(major, minor)| format!("{major}.{minor}"))),
         ("engine_choice", Some(api.hsa_amd_memory_async_copy_on_engine.is_some().to_string())),
         ("sdma_group_queues", (api.is_hygon() || group_queues).then(|| group_queues.to_string())),
         ("environment", system::settings(VARIABLES)),
         ("ignored_environment", system::settings(&["HIP_VISIBLE_DEVICES"])),
     ])
+}
+
+/// The runtime has no call for it. ROCm's installer leaves it beside the folder of libraries, and otherwise the library's
+/// own name has that of ROCr.
+fn release(library: &std::path::Path) -> Option<String> {
+    let installed = std::fs::read_to_string(library.parent()?.with_file_name(".info/version")).ok();
+    let of_rocr = || Some(format!("ROCr {}", library.file_name()?.to_str()?.split_once(".so.")?.1));
+    installed.map(|text| text.trim().to_owned()).or_else(of_rocr)
 }
 
 fn known<const N: usize>(details: [(&'static str, Option<String>); N]) -> Details {

@@ -160,6 +160,27 @@ pub struct InterfaceAddress {
     pub is_running: bool,
 }
 
+/// Whether a caller is this machine, has an address that the internet does not route, or is on one of these subnets.
+pub fn is_nearby(caller: IpAddr, own: &[InterfaceAddress]) -> bool {
+    let caller = caller.to_canonical();
+    let is_private = match caller {
+        // RFC 6598's range is what clouds and Kubernetes use once RFC 1918's are full.
+        IpAddr::V4(ip) => {
+            ip.is_private() || ip.is_link_local() || ip.to_bits() >> 22 == Ipv4Addr::new(100, 64, 0, 0).to_bits() >> 22
+        }
+        IpAddr::V6(ip) => ip.is_unique_local() || ip.is_unicast_link_local(),
+    };
+    let common_bits = |own: IpAddr| match (own, caller) {
+        (IpAddr::V4(own), IpAddr::V4(caller)) => Some((own.to_bits() ^ caller.to_bits()).leading_zeros()),
+        (IpAddr::V6(own), IpAddr::V6(caller)) => Some((own.to_bits() ^ caller.to_bits()).leading_zeros()),
+        _ => None,
+    };
+    let is_on = |own: &InterfaceAddress| {
+        common_bits(own.ip).zip(own.prefix).is_some_and(|(bits, prefix)| bits >= prefix.into())
+    };
+    caller.is_loopback() || is_private || own.iter().any(is_on)
+}
+
 /// Every address in this network namespace.
 pub fn interface_addresses() -> Vec<InterfaceAddress> {
     let length = |mask| match mask {
@@ -175,4 +196,28 @@ pub fn interface_addresses() -> Vec<InterfaceAddress> {
         })
     };
     nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(convert).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_caller_is_nearby_on_a_private_address_or_on_one_of_this_hosts_subnets() {
+        let own = [("192.0.2.7", 25), ("2001:db8:1::7", 64)].map(|(ip, prefix)| InterfaceAddress {
+            interface: String::new(),
+            ip: ip.parse().unwrap(),
+            prefix: Some(prefix),
+            is_running: true,
+        });
+        let is_near = |caller: &str| is_nearby(caller.parse().unwrap(), &own);
+        let private =
+            ["127.0.0.2", "::1", "10.9.8.7", "::ffff:172.31.0.1", "100.127.0.1", "169.254.1.1", "fd00::1", "fe80::1"];
+        assert!(private.into_iter().chain(["192.0.2.127", "2001:db8:1::9"]).all(is_near));
+        assert!(
+            !["192.0.2.128", "172.32.0.1", "100.128.0.1", "::ffff:198.51.100.1", "2001:db8:2::7"]
+                .into_iter()
+                .any(is_near)
+        );
+    }
 }

@@ -1,5 +1,6 @@
 //! This process's limits, and child processes that do not outlive it.
 
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -70,18 +71,27 @@ pub enum ToolError {
 
 /// Runs an administrator's program, which may lie outside an ordinary user's PATH.
 pub fn run_tool(program: &str, arguments: &[&str], timeout: Duration) -> Result<ToolRun, ToolError> {
+    run_tool_on(String::new(), program, arguments, timeout)
+}
+
+/// The same with `input` on its stdin, which it must read before it prints much.
+pub fn run_tool_on(input: String, program: &str, arguments: &[&str], timeout: Duration) -> Result<ToolRun, ToolError> {
     let mut command = Command::new(program);
     command
         .args(arguments)
         .env("PATH", format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or("/usr/bin:/bin".into())));
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let failed = |error: std::io::Error| match error.kind() {
         std::io::ErrorKind::NotFound => ToolError::NotInstalled { program: program.into() },
         _ => ToolError::CannotRun { program: program.into(), error },
     };
-    let child = end_with_parent(without_terminal(&mut command), Signal::SIGKILL).spawn().map_err(failed)?;
+    let mut child = end_with_parent(without_terminal(&mut command), Signal::SIGKILL).spawn().map_err(failed)?;
     let (group, (sender, ended)) = (Pid::from_raw(child.id() as i32), std::sync::mpsc::channel());
-    let waiter = std::thread::Builder::new().spawn(move || drop(sender.send(child.wait_with_output())));
+    let waiter = std::thread::Builder::new().spawn(move || {
+        // A tool that ends without reading says why itself.
+        _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
+        drop(sender.send(child.wait_with_output()))
+    });
     let Some(ran) = waiter.ok().and_then(|_| ended.recv_timeout(timeout).ok()) else {
         let _ = killpg(group, Signal::SIGKILL);
         return Err(ToolError::TimedOut { program: program.into(), seconds: timeout.as_secs() });

@@ -7,6 +7,12 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     quantile(values, 0.5)
 }
 
+/// Which of them the median is.
+pub fn place_of_median(values: impl Iterator<Item = f64> + Clone) -> Option<usize> {
+    let median = median(values.clone())?;
+    values.into_iter().position(|value| value.total_cmp(&median).is_eq())
+}
+
 pub fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f64> {
     let mut values: Vec<f64> = values.into_iter().collect();
     let place = (values.len() as f64 * share) as usize;

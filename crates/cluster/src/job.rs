@@ -147,7 +147,15 @@ fn check_stages(settings: &Settings, timeout: Duration, bond_members: Option<u32
 /// Refuses what a run of `client` would refuse.
 fn check_sweep(settings: &Settings, timeout: Duration, memory: Kind, sweep: Sweep) -> Result<()> {
     let (end, options) = (settings.placement(Memory::any(memory)), settings.path_options(timeout));
-    let plan = Plan { local: end.clone(), peer: end, options, sweeps: vec![sweep], limits: Limits::default() };
+    let plan = Plan {
+        local: end.clone(),
+        peer: end,
+        options,
+        sweeps: vec![sweep],
+        limits: Limits::default(),
+        repeat: 1,
+        diagnoses: false,
+    };
     plan.check()?;
     let bytes = plan.buffer_bytes(Role::Server);
     if bytes > MAX_BUFFER_BYTES {

@@ -15,6 +15,7 @@ use judge::fabric_record::FabricRecord;
 use judge::limits::ClusterLimits;
 use judge::settings::{Settings, kind_name};
 use judge::upgrade::Upgrade;
+use judge::verdict::Finding;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -38,6 +39,8 @@ enum Entry<'a> {
     Measurement(Cow<'a, Measurement>),
     EarlierMeasurement(Cow<'a, Measurement>),
     OpenFinding(Cow<'a, OpenFinding>),
+    EarlierFailure(Cow<'a, Finding>),
+    Title(String),
     Baseline(Cow<'a, SavedBaseline>),
     Dip(Cow<'a, FlowDip>),
     Point(SoakPoint),
@@ -68,6 +71,8 @@ impl Journal {
         let known = evidence.hosts.iter().filter(|host| host.survey.is_some() || host.lost.is_some());
         let earlier = evidence.earlier_measurements.iter().map(Cow::Borrowed).map(Entry::EarlierMeasurement);
         let earlier = earlier.chain(evidence.open_findings.iter().map(Cow::Borrowed).map(Entry::OpenFinding));
+        let earlier = earlier.chain(evidence.earlier_failures.iter().map(Cow::Borrowed).map(Entry::EarlierFailure));
+        let earlier = earlier.chain(evidence.title.clone().map(Entry::Title));
         let earlier = earlier.chain(evidence.fabric.iter().map(Cow::Borrowed).map(Entry::Fabric));
         let earlier = earlier.chain(evidence.cabling.iter().map(Cow::Borrowed).map(Entry::Cabling));
         let earlier = earlier.chain(evidence.baseline.iter().map(Cow::Borrowed).map(Entry::Baseline));
@@ -181,6 +186,8 @@ pub fn read(text: &str) -> Result<(Evidence, ClusterLimits)> {
             Entry::Cabling(row) => evidence.cabling.push(row.into_owned()),
             Entry::EarlierMeasurement(measurement) => evidence.earlier_measurements.push(measurement.into_owned()),
             Entry::OpenFinding(finding) => evidence.open_findings.push(finding.into_owned()),
+            Entry::EarlierFailure(finding) => evidence.earlier_failures.push(finding.into_owned()),
+            Entry::Title(title) => evidence.title = Some(title),
             Entry::Baseline(baseline) => evidence.baseline = Some(baseline.into_owned()),
             Entry::Dip(dip) => evidence.dips.push(dip.into_owned()),
             Entry::Point(point) => evidence.series.push(point),

@@ -21,6 +21,9 @@ const MARK: &str = "@rdma-gpu-bench@";
 /// How long a host's survey may take. A GPU runtime can need most of a minute to start.
 pub const SURVEY_TIMEOUT: Duration = Duration::from_secs(240);
 
+/// A coordinator that is silent for so long has lost its network or its power.
+pub const COORDINATOR_TIMEOUT: Duration = Duration::from_secs(300);
+
 /// No two ranks of a run have the same.
 pub type RankId = usize;
 
@@ -37,6 +40,10 @@ pub enum Order {
     Rank(RankId, rank::Order),
     /// It is answered with [`Reply::Closed`], after which these ranks say nothing more.
     Close(Vec<RankId>),
+    /// Be the server of a `client`, on this port or on a free one.
+    Serve {
+        port: u16,
+    },
     Alive,
 }
 
@@ -53,10 +60,28 @@ pub enum Reply {
     },
     Rank(RankId, rank::Answer),
     Closed,
+    Serving(ControlAddress),
     /// The last line of an agent that cannot go on.
     Failed(String),
     /// With the time of the host's monotonic clock.
     Alive(Duration),
+}
+
+/// What a coordinator says to a relay, about agents that it knows by their hosts' numbers.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RelayOrder {
+    Open { host: usize, address: SocketAddr, key: Secret, timeout: Duration },
+    Line(usize, String),
+    Close(usize),
+    Alive,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RelayReply {
+    Line(usize, String),
+    Lost(usize, String),
 }
 
 /// The NIC and the memory of a rank, and the options of all its flows.

@@ -16,6 +16,9 @@ pub struct Acceptance {
     pub findings: Vec<Finding>,
     #[serde(default)]
     pub not_checked: Vec<NotChecked>,
+    /// What has changed since the runs that this one retests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retest: Option<Retest>,
     /// Where some hosts are not like the rest.
     pub differences: Vec<Remark>,
     /// What `doctor` warns of, and what was seen once and not again.
@@ -34,6 +37,15 @@ pub struct Acceptance {
     /// What follows `accept --retest` or `check` in a command that tests it again.
     #[serde(skip)]
     pub retest_words: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Retest {
+    /// The failures of all earlier runs that have cleared.
+    pub repaired: Vec<Finding>,
+    /// The indices of the findings of parts that failed before, and of the failures of others.
+    pub still_bad: Vec<usize>,
+    pub new: Vec<usize>,
 }
 
 /// The result of `check`.

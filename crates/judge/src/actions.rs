@@ -36,7 +36,9 @@ pub fn action(case: &Case, claim: &Claim) -> String {
         _ => match claim.part {
             Part::Cable => "Clean and reseat the cable at both ends; then replace it; then try another switch port.",
             Part::Slot => "Reseat the NIC and its riser, and check its PCIe link with `doctor`; then replace the NIC.",
-            Part::GpuPath => "Check ACS, the IOMMU and the PCIe link of the GPU beside this NIC: run `doctor` as root.",
+            Part::GpuPath => {
+                "Compare ACS, the IOMMU and the GPU's PCIe link with a host that passes; then reseat the GPU."
+            }
             Part::Port => "Check the cable's seat and kind, and that the switch port is on and set to the same speed.",
             Part::Host => "Compare its BIOS, memory, PCIe layout and network settings with a host that passes.",
             Part::Fabric => "Check the switches and their links: errors, missing uplinks, routing, congestion control.",

@@ -33,6 +33,7 @@ pub struct Claim {
     pub labels: Option<BTreeMap<String, String>>,
     /// The NIC whose cable is where this one's belongs, and the other way round.
     pub swapped_with: Option<usize>,
+    pub planned: Option<End>,
     pub clearing: Clearing,
     /// It would be a failure in a whole run, so a retest must clear it like one.
     pub is_unconfirmed: bool,
@@ -126,6 +127,7 @@ impl Claim {
             gone: None,
             labels: None,
             swapped_with: None,
+            planned: None,
             clearing: Clearing::Proof,
             is_unconfirmed: false,
         }

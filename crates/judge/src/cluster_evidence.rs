@@ -17,6 +17,9 @@ use crate::verdict::Finding;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Evidence {
+    /// What `--title` gave.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub title: Option<String>,
     pub settings: Settings,
     /// Why the run ended before its schedule did.
     pub error: Option<Failure>,
@@ -39,6 +42,9 @@ pub struct Evidence {
     /// After `--retest`, the failures that it set out to clear. Those that stand are among the findings.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub open_findings: Vec<OpenFinding>,
+    /// After `--retest`, the first finding of each part that has failed in any earlier run.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_failures: Vec<Finding>,
     /// The dips of the soak's flows.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dips: Vec<FlowDip>,

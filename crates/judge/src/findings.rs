@@ -20,7 +20,7 @@ use crate::requirements::{self, carried, doctor};
 use crate::verdict::{
     Acceptance, Cause, Coverage, Finding, Grade, Identity, NicVerdict, Part, Paths, RailSummary, Remark, Verdict,
 };
-use crate::{actions, differences, merge, not_checked, notes, phrases};
+use crate::{actions, differences, merge, not_checked, notes, phrases, progress};
 
 /// What a retest starts from, beside the result.
 pub struct LeftOpen {
@@ -68,6 +68,7 @@ pub fn judge_for_a_retest(mut evidence: Evidence, limits: ClusterLimits) -> (Acc
     let mut result = Acceptance {
         verdict,
         not_checked: not_checked::of(&case, &gaps),
+        retest: None,
         differences: differences::of(&fleet, &evidence),
         rails: rails(&case),
         untested_gpus: not_checked::untested_gpus(&case).iter().sum(),
@@ -90,6 +91,7 @@ pub fn judge_for_a_retest(mut evidence: Evidence, limits: ClusterLimits) -> (Acc
         measurement.reading.disturbed = measurement.reading.disturbed.or(is_shared.then_some(Disturbance::Traffic));
     }
     result.evidence = evidence;
+    result.retest = progress::of(&result);
     (result, left_open)
 }
 
@@ -170,6 +172,7 @@ fn finding(case: &Case, claim: &Claim) -> Finding {
             None => common_labels(planned.iter().copied()),
         }),
         swapped_with: own.and(claim.swapped_with).map(|other| (*fleet.nics[other].id).clone()),
+        planned: claim.planned.clone(),
         evidence: claim.evidence.clone() + &place,
         links: claim.links.iter().cloned().chain(cable).collect(),
         action: actions::action(case, claim),

@@ -38,7 +38,7 @@ impl Default for ClusterLimits {
     fn default() -> Self {
         Self {
             expect_gbps: None,
-            fail_percent: 90.0,
+            fail_percent: plan::HEALTHY_PERCENT,
             warn_percent: 95.0,
             latency_factor: 2.0,
             max_latency_us: None,

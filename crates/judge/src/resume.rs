@@ -6,6 +6,7 @@ use crate::evidence::{Evidence, Host, Measurement, NicId, Side, Stage};
 use crate::findings::{LeftOpen, judge_for_a_retest};
 use crate::fleet::Fleet;
 use crate::limits::ClusterLimits;
+use crate::progress;
 use crate::schedule::PARTNERS;
 use crate::verdict::{Acceptance, Finding, Grade, NicVerdict};
 
@@ -38,6 +39,7 @@ impl ResumeState {
         let (mut earlier, LeftOpen { findings: open_findings, expectations, needs_all_hosts }) =
             judge_for_a_retest(evidence, limits);
 
+        let earlier_failures = progress::failures_so_far(&earlier);
         let has_hidden_links =
             open_findings.iter().any(|open| open.finding.status == Grade::Untested || open.has_doubts_of_links());
         // A tier that is thin everywhere, or a change of many hosts, is no reason to measure everything again.
@@ -118,7 +120,7 @@ impl ResumeState {
         let is_fabric_in_doubt = loose.iter().any(|_| !open.is_empty()) || earlier.evidence.error.is_some();
         let mates = leaf_mates(&earlier, &open);
         let partners: HashSet<&String> = partners.into_iter().chain(&mates).collect();
-        let Evidence { settings, mut hosts, mut fabric, cabling, baseline, mut dips, .. } = earlier.evidence;
+        let Evidence { title, settings, mut hosts, mut fabric, cabling, baseline, mut dips, .. } = earlier.evidence;
         dips.retain(|it| !stale.contains(&*it.from) && !stale.contains(&*it.to));
         if is_fabric_in_doubt {
             // Cables may have been moved, so the graph is learned anew, and earlier paths are not on it.
@@ -131,6 +133,8 @@ impl ResumeState {
             hosts[host].lost = None;
         }
         let evidence = Evidence {
+            title,
+            earlier_failures,
             settings,
             hosts,
             earlier_measurements: kept,

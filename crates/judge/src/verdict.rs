@@ -9,7 +9,7 @@ use plan::Disturbance;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use crate::acceptance::{Acceptance, NodeCheck};
+pub use crate::acceptance::{Acceptance, NodeCheck, Retest};
 use crate::survey::{SurveyedGpu, SurveyedPort};
 
 words! {
@@ -110,6 +110,9 @@ pub struct Finding {
     /// Its cable and this NIC's are in each other's ports. Each has a finding, and reports show the two as one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub swapped_with: Option<crate::evidence::NicId>,
+    /// Where the cabling plan has a cable that is elsewhere.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub planned: Option<End>,
     pub evidence: String,
     pub action: String,
     /// When it was seen, in RFC 3339. Null where release 0.1.0 measured it.

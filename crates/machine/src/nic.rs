@@ -134,6 +134,14 @@ impl Nic {
         Some(module.text("version").map_or(module.name(), |version| format!("{} {version}", module.name())))
     }
 
+    /// Its chip, by the driver's name or else by its PCI ids, and its board.
+    pub fn model(&self) -> Option<String> {
+        let id = |name: &str| self.function.as_ref()?.physical().folder.text(name);
+        let chip = self.folder.text("hca_type").or_else(|| Some(format!("{}:{}", id("vendor")?, id("device")?)));
+        let parts = Vec::from_iter(chip.into_iter().chain(self.folder.text("board_id")));
+        (!parts.is_empty()).then(|| parts.join(" "))
+    }
+
     pub fn numa_node(&self) -> Option<u32> {
         self.function.as_ref()?.numa_node
     }

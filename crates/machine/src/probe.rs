@@ -8,7 +8,7 @@ use backends::{Backend, Kind};
 use base::failure::Failure;
 use verbs::{Device, Forbidden};
 
-use super::nic::Access;
+use super::nic::{Access, Nic};
 use super::pairing::{Pair, PairMap};
 use super::pci::Function;
 use super::{Gpu, Machine};
@@ -150,6 +150,10 @@ impl Probe {
     /// `None` when libibverbs does not list it.
     pub fn device(&self, name: &str) -> Option<&Result<Arc<Device>, Failure>> {
         self.devices.iter().find(|(listed, _)| listed == name).map(|(_, device)| device)
+    }
+
+    pub fn firmware(&self, nic: &Nic) -> Option<String> {
+        nic.folder.text("fw_ver").or_else(|| Some(self.device(&nic.name)?.as_ref().ok()?.firmware()))
     }
 
     /// The GPU that a runtime's card is, if its address is known.

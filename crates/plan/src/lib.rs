@@ -20,7 +20,7 @@ pub use choice::{
     TransportKind, Verify,
 };
 pub use layout::Layout;
-pub use limits::Limits;
+pub use limits::{HEALTHY_PERCENT, Limits};
 pub use operation::{ATOMIC_BYTES, Needs, Op, Timing};
 pub use options::{PathOptions, Placement};
 pub use row::{

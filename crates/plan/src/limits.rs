@@ -3,6 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+/// Under this share of what it should carry, a part is not healthy, unless the user sets another.
+pub const HEALTHY_PERCENT: f64 = 90.0;
+
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Limits {
     pub min_gbps: Option<f64>,

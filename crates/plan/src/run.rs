@@ -20,6 +20,10 @@ pub struct Plan {
     pub options: PathOptions,
     pub sweeps: Vec<Sweep>,
     pub limits: Limits,
+    /// How often the rows are gone through.
+    pub repeat: u32,
+    /// A slow result is followed by control measurements.
+    pub diagnoses: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -88,6 +92,7 @@ impl Plan {
         let steady = [probe[0], ("--rate", sweep.rate_gbps.is_some()), ("--interval", sweep.interval.is_some())];
         refuse_unless(sweep.verify != Verify::Every, &steady, "needs a steady load, which --verify every is not")?;
         let interval = [("--interval", sweep.interval.is_some())];
+        refuse_unless(self.repeat == 1, &interval, "records one series; leave --repeat out, and raise --duration")?;
         refuse_unless(
             is_reliable,
             &interval,

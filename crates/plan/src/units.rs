@@ -151,7 +151,13 @@ pub fn show_number(value: f64) -> String {
     format!("{value:.*}", decimals as usize)
 }
 
-/// The same without trailing zeros, as on an axis.
+/// In the largest unit that leaves it at 1 or more.
+pub fn show_microseconds(time: f64) -> String {
+    let (scale, unit) = [(1e6, "s"), (1e3, "ms")].into_iter().find(|(scale, _)| time >= *scale).unwrap_or((1.0, "µs"));
+    format!("{} {unit}", show_number(time / scale))
+}
+
+/// The same as [`show_number`] without trailing zeros, as on an axis.
 pub fn show_round_number(value: f64) -> String {
     show_number(value).trim_end_matches('0').trim_end_matches('.').into()
 }

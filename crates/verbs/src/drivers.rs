@@ -14,8 +14,10 @@ pub struct Driver {
     pci_ids: Option<(u64, RangeInclusive<u64>)>,
     /// The provider's own library, which is loaded only for its devices.
     pub extension: Option<Extension>,
-    /// Its NICs are emulated by the CPU.
+    /// Its NICs are not hardware.
     pub is_software: bool,
+    /// Their speed is that of the CPU, whatever rate their ports state.
+    pub moves_data_with_cpu: bool,
     /// The PCI devices that are bought for RDMA, so that one without an RDMA device has a fault.
     pub rdma_devices: Option<RangeInclusive<u64>>,
     /// The kernel module that makes its RDMA devices.
@@ -84,6 +86,7 @@ pub const GENERIC: Driver = Driver {
     pci_ids: None,
     extension: None,
     is_software: false,
+    moves_data_with_cpu: false,
     rdma_devices: None,
     module: None,
     ignores_labels_of_datagrams: false,
@@ -244,8 +247,16 @@ const DRIVERS: &[Driver] = &[
         },
         ..GENERIC
     },
-    // Soft-RoCE, soft-iWARP, and a device that claims no maker.
-    Driver { name: "software", vendor_ids: &[0xff_ffff, 0x62_6d74, 0], is_software: true, ..GENERIC },
+    // Soft-RoCE and soft-iWARP.
+    Driver {
+        name: "software",
+        vendor_ids: &[0xff_ffff, 0x62_6d74],
+        is_software: true,
+        moves_data_with_cpu: true,
+        ..GENERIC
+    },
+    // A device that claims no maker.
+    Driver { name: "emulated", vendor_ids: &[0], is_software: true, ..GENERIC },
 ];
 
 impl Driver {

@@ -33,7 +33,7 @@ fn list(flag: &str, texts: &[String]) -> Result<HostList> {
 
 pub fn chosen(named: Option<HostList>, excluded: &HostList) -> Result<Vec<String>> {
     let Some(hosts) = named.map_or_else(allocation, |named| Ok(Some(named)))? else {
-        fail!(Usage, "no hosts; give --hosts or --hostfile, or run it inside a Slurm job");
+        fail!(Usage, "no hosts; give --hosts, --hostfile or for Kubernetes --selector, or run it inside a Slurm job");
     };
     let strangers: Vec<&str> =
         excluded.hosts().iter().map(String::as_str).filter(|host| !hosts.contains(host)).collect();

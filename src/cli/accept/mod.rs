@@ -91,7 +91,8 @@ pub fn run(flags: Flags) -> Result<Status> {
     let output = flags.repair_list.add_to::<Acceptance>(flags.output.open::<Acceptance>()?)?;
     output.spare("--baseline", flags.baseline.baseline.as_deref())?;
     output.spare("--cabling", flags.cabling.as_deref())?;
-    let (ResumeState { evidence, hosts, passed }, limits) = flags.resume_state()?;
+    let (ResumeState { mut evidence, hosts, passed }, limits) = flags.resume_state()?;
+    evidence.title = flags.repair_list.title.clone().or(evidence.title);
     let discovery = flags.fabric.discovery()?;
     discovery.check_hosts(&evidence.hosts.iter().map(|host| host.name.clone()).collect::<Vec<_>>())?;
     cabling::check(&evidence)?;
@@ -101,7 +102,7 @@ pub fn run(flags: Flags) -> Result<Status> {
     }
     limits.check_cover(&evidence.settings)?;
     baseline_flags::check(&evidence, &limits)?;
-    let launch = flags.launching.launch(&names)?;
+    let launch = flags.launching.launch(&names, &evidence.settings)?;
     job::check(&evidence.settings, launch.timeout)?;
     // Without a file, only the survey tells whether the fabric is RoCE and has leaves to load.
     match job::check_leaf_loads(&evidence.settings, None) {
@@ -134,7 +135,7 @@ pub fn run(flags: Flags) -> Result<Status> {
         return Err(error.into());
     }
     let result = output.json_file().unwrap_or(journal_file.path()).display().to_string();
-    let retest_words = [vec![result], flags.launching.words(), flags.fabric.words()].concat();
+    let retest_words = [vec![result], flags.launching.launcher.words(), flags.fabric.words()].concat();
     let delivery = output.deliver(Acceptance { retest_words, ..judge::judge(evidence, limits) });
     if delivery.is_saved_as_json {
         journal_file.remove_unless_named();
@@ -158,7 +159,7 @@ fn settings_like(baseline: &SavedBaseline) -> Settings {
 
 impl Flags {
     fn resume_state(&self) -> Result<(ResumeState, ClusterLimits)> {
-        let named = self.hosts.named()?;
+        let named = self.launching.launcher.select(self.hosts.named()?)?;
         let excluded = self.hosts.excluded()?;
         let baseline = self.baseline.read()?;
         let plan = self.cabling.as_deref().map(read_plan).transpose()?;

@@ -22,6 +22,7 @@ use so_far::SoFar;
 struct Watcher<'a> {
     output: &'a Output,
     bar: ProgressBar,
+    repeats: u64,
     warned: usize,
     /// A stdout that fails is reported at the end, and does not cost the files their rows.
     printed: Result<()>,
@@ -39,7 +40,8 @@ pub fn watch(plan: &Plan, output: &Output, measure: impl FnOnce(&mut dyn Observe
     base::interrupt::catch()?;
     let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {msg}")?;
     let bar = ProgressBar::no_length().with_style(style);
-    let mut watcher = Watcher { output, bar, warned: 0, printed: Ok(()), earlier: None, so_far: None };
+    let mut watcher =
+        Watcher { output, bar, repeats: plan.repeat.into(), warned: 0, printed: Ok(()), earlier: None, so_far: None };
     let result = measure(&mut watcher);
     watcher.bar.finish_and_clear();
     watcher.warn(&result);
@@ -89,9 +91,9 @@ impl Observer for Watcher<'_> {
     }
 
     fn opened(&mut self, result: &RunResult, rows: &[PlannedRow]) {
-        self.show(&text::header(result));
+        self.show(&(self.output.head.lines() + &text::header(result)));
         self.warn(result);
-        self.bar.set_length(rows.len() as u64);
+        self.bar.set_length(rows.len() as u64 * self.repeats);
         self.earlier = Some(result.clone());
     }
 
@@ -118,6 +120,10 @@ impl Observer for Watcher<'_> {
             so_far.make_due();
         }
         self.save_when_due(history);
+    }
+
+    fn repeated(&mut self) {
+        self.bar.inc(1);
     }
 
     fn measured(&mut self, result: &RunResult) {

@@ -1,52 +1,29 @@
-//! JUnit XML: a test case for each NIC. What was not tested is an error, since a skipped case would pass a pipeline.
-//! Only what the verdict lists as not checked is skipped.
+//! A test case for each NIC, for each finding that is no NIC's, and for each thing that was not checked.
 
 use anyhow::Result;
-use askama::Template;
-use judge::verdict::{Acceptance, Finding, Grade, NotChecked};
+use judge::verdict::{Acceptance, Finding, Grade};
 
 use super::repairs::between_switches;
 use super::summary::omission;
-
-#[derive(Template)]
-#[template(path = "junit.xml")]
-struct Suite<'a> {
-    cases: Vec<Case<'a>>,
-    not_checked: &'a [NotChecked],
-    failures: usize,
-    errors: usize,
-}
-
-struct Case<'a> {
-    class: &'a str,
-    name: String,
-    status: Grade,
-    /// Its type and its message.
-    trouble: Option<(&'a str, String)>,
-}
+use crate::report::junit::{self, Case, Outcome};
 
 pub fn write(result: &Acceptance) -> Result<String> {
-    let trouble = |finding: &Finding| (finding.part.into(), format!("{}. {}", finding.evidence, finding.action));
-    let of_nics = result.nics.iter().map(|nic| Case {
-        class: &nic.host,
-        name: nic.nic.clone(),
-        status: nic.status,
-        trouble: result.finding_of(nic).map(trouble),
+    let case = |class: &str, name: String, status, finding: Option<&Finding>| {
+        let (outcome, grade) = match status {
+            Grade::Fail => (Outcome::Failure, ""),
+            Grade::Untested => (Outcome::Error, ""),
+            Grade::Warn | Grade::Pass => (Outcome::Passed, "warning, "),
+        };
+        let trouble = finding.map(|it| (format!("{grade}{}", it.part), format!("{}. {}", it.evidence, it.action)));
+        Case { class: class.into(), name, outcome, trouble }
+    };
+    let of_nics = result.nics.iter().map(|nic| case(&nic.host, nic.nic.clone(), nic.status, result.finding_of(nic)));
+    let of_findings = result.findings_of_no_nic().map(|finding| {
+        let name = finding.nic.clone().or_else(|| between_switches(finding)).unwrap_or(finding.part.to_string());
+        case(finding.host.as_deref().unwrap_or("fabric"), name, finding.status, Some(finding))
     });
-    let of_findings = result.findings_of_no_nic().map(|finding| Case {
-        class: finding.host.as_deref().unwrap_or("fabric"),
-        name: finding.nic.clone().or_else(|| between_switches(finding)).unwrap_or(finding.part.to_string()),
-        status: finding.status,
-        trouble: Some(trouble(finding)),
-    });
-    let early = result.evidence.error.as_ref().map(|error| Case {
-        class: "run",
-        name: "schedule".into(),
-        status: Grade::Untested,
-        trouble: Some(("incomplete", error.to_string())),
-    });
-    let cases: Vec<Case> = of_nics.chain(of_findings).chain(early).collect();
-    let [failures, errors] =
-        [Grade::Fail, Grade::Untested].map(|status| cases.iter().filter(|case| case.status == status).count());
-    Ok(Suite { cases, not_checked: &result.not_checked, failures, errors }.render()?)
+    let early = result.evidence.error.as_ref().map(Case::of_an_early_end);
+    let omitted = result.not_checked.iter();
+    let omitted = omitted.map(|it| Case::new("not checked", &it.what, Outcome::Skipped, Some(("", omission(it)))));
+    junit::write("accept", of_nics.chain(of_findings).chain(early).chain(omitted))
 }

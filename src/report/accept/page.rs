@@ -7,7 +7,7 @@ use judge::verdict::{Acceptance, Remark};
 use super::fabric_map::FabricMap;
 use super::heat_map::HeatMap;
 use super::histogram::{self, Histogram};
-use super::repairs::{Repair, between_switches, labels};
+use super::repairs::{Repair, repaired};
 use super::summary::{caveats, dips, method, omission, remark, sources, tally};
 use crate::report::chart::{Chart, draw_over_time};
 use crate::report::html::Table;
@@ -25,6 +25,7 @@ pub struct SignOff<'a> {
     fabric_map: FabricMap,
     histograms: Vec<Histogram>,
     remark_lists: [(&'static str, &'a [Remark]); 2],
+    inventory: Table,
     rails: Table,
     soak: Option<Chart>,
 }
@@ -44,6 +45,7 @@ impl<'a> SignOff<'a> {
             histograms: histogram::of(result),
             remark_lists: [("Differences between hosts", &result.differences), ("Notes", &result.notes)],
             soak: soak_chart(result),
+            inventory: Table::new(super::summary::inventory(result)),
             rails: Table::new(super::summary::rails(result)),
         }
     }

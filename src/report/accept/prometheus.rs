@@ -1,8 +1,10 @@
 //! For node_exporter's textfile collector, in Prometheus' base units.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use base::text::printable;
+use base::time::Timestamp;
 use judge::verdict::{Acceptance, Grade, NicVerdict, Verdict};
 
 use super::repairs::between_switches;
@@ -37,30 +39,59 @@ pub fn write(result: &Acceptance) -> String {
     let rates = nics().flat_map(|nic| {
         let directions = [("send", nic.send_gbps), ("receive", nic.receive_gbps)].into_iter();
         directions.filter_map(move |(direction, gbps)| {
-            Some((of_nic(nic, &[("direction", direction)]), (gbps? * 1e9 / 8.0).round()))
+            Some((of_nic(nic, &[("direction", direction)]), bytes_per_second(gbps?)))
         })
     });
     let latencies = nics().filter_map(|nic| Some((of_nic(nic, &[]), nic.latency_us? / 1e6)));
     let disturbed = nics().map(|nic| (of_nic(nic, &[]), f64::from(nic.disturbed.is_some())));
+    let loopbacks = nics().flat_map(|nic| {
+        let memories = [("host", nic.host_loopback_gbps), ("gpu", nic.gpu_loopback_gbps)].into_iter();
+        memories.filter_map(move |(memory, gbps)| Some((of_nic(nic, &[("memory", memory)]), bytes_per_second(gbps?))))
+    });
+    let times = result.evidence.hosts.iter().filter_map(|host| host.time);
+    let time =
+        times.max().map(|time| (String::new(), time.since(Timestamp::from_unix(Duration::ZERO)).as_secs() as f64));
+    // The label keeps a check's series apart from those of a cluster's run in the same folder.
+    let command = if result.evidence.settings.is_a_check { labels(&[("command", "check")]) } else { String::new() };
+    let family = |name, help, samples: Vec<Sample>| family(name, help, &command, samples.into_iter());
     [
-        family("verdict", "1 for the verdict that was reached.", verdict),
-        family("nics", "NICs by status.", counts),
-        family("findings", "Entries of the repair list.", findings),
-        family("not_checked", "What the verdict says nothing of.", not_checked),
-        family("link_findings", "Those of them that lie between switches.", links),
-        family("links", "Known links between switches, by whether flows crossed them both ways.", coverage),
-        family("nic_status", "1 for the status that each NIC has.", statuses),
-        family("nic_bytes_per_second", "Payload rate with good partners.", rates),
-        family("nic_latency_seconds", "Median round trip of an RDMA read.", latencies),
-        family("nic_disturbed", "1 if a thread lost its CPU in one of the NIC's measurements.", disturbed),
+        family("timestamp_seconds", "When the run surveyed its hosts.", Vec::from_iter(time)),
+        family("verdict", "1 for the verdict that was reached.", Vec::from_iter(verdict)),
+        family("nics", "NICs by status.", Vec::from_iter(counts)),
+        family("findings", "Entries of the repair list.", Vec::from_iter(findings)),
+        family("not_checked", "What the verdict says nothing of.", Vec::from_iter(not_checked)),
+        family("link_findings", "Those of them that lie between switches.", Vec::from_iter(links)),
+        family(
+            "links",
+            "Known links between switches, by whether flows crossed them both ways.",
+            Vec::from_iter(coverage),
+        ),
+        family("nic_status", "1 for the status that each NIC has.", Vec::from_iter(statuses)),
+        family("nic_bytes_per_second", "Payload rate with good partners.", Vec::from_iter(rates)),
+        family("nic_loopback_bytes_per_second", "Payload rate from a NIC to itself.", Vec::from_iter(loopbacks)),
+        family("nic_latency_seconds", "Median round trip of an RDMA read.", Vec::from_iter(latencies)),
+        family(
+            "nic_disturbed",
+            "1 if a thread lost its CPU in one of the NIC's measurements.",
+            Vec::from_iter(disturbed),
+        ),
     ]
     .concat()
 }
 
-fn family(name: &str, help: &str, samples: impl IntoIterator<Item = Sample>) -> String {
+fn bytes_per_second(gbps: f64) -> f64 {
+    (gbps * 1e9 / 8.0).round()
+}
+
+/// Nothing, if it has no sample. Each has the `common` labels after its own.
+fn family(name: &str, help: &str, common: &str, samples: impl Iterator<Item = Sample>) -> String {
     let name = format!("rdma_gpu_bench_{name}");
-    let samples: String = samples.into_iter().map(|(labels, value)| format!("{name}{{{labels}}} {value}\n")).collect();
-    format!("# HELP {name} {help}\n# TYPE {name} gauge\n{samples}")
+    let line = |(own, value): Sample| {
+        let comma = if own.is_empty() || common.is_empty() { "" } else { "," };
+        format!("{name}{{{own}{comma}{common}}} {value}\n")
+    };
+    let samples: String = samples.map(line).collect();
+    if samples.is_empty() { samples } else { format!("# HELP {name} {help}\n# TYPE {name} gauge\n{samples}") }
 }
 
 fn labels(pairs: &[(&str, &str)]) -> String {

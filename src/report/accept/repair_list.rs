@@ -1,4 +1,4 @@
-//! The technician's list: a row for each part, in the order of the racks, as CSV and as Markdown for a ticket.
+//! The technician's list: a row for each part as CSV, and a section for each repair as Markdown for a ticket.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -7,13 +7,13 @@ use base::hosts::compress;
 use base::text::{natural_key, printable};
 use fabric::graph::{End, show_link};
 use judge::evidence::Measurement;
-use judge::verdict::{Acceptance, Cause, Finding, Grade, NicVerdict, Part};
+use judge::verdict::{Acceptance, Finding, NicVerdict, Part};
 
-use super::repairs::labels;
+use super::repairs::{Repair, labels, rack, repaired, repairs};
 use super::summary::{caveats, omission, tally};
 use crate::report::{Cell, Sheet};
 
-const COLUMNS: [&str; 18] = [
+const COLUMNS: [&str; 22] = [
     "rack",
     "host",
     "status",
@@ -32,6 +32,10 @@ const COLUMNS: [&str; 18] = [
     "evidence",
     "action",
     "retest",
+    "number",
+    "since",
+    "planned_switch",
+    "planned_port",
 ];
 /// A retest that needs more hosts than this is not narrowed.
 const MOST_HOSTS_NAMED: usize = 32;
@@ -40,40 +44,54 @@ pub fn csv(result: &Acceptance) -> Result<String> {
     crate::report::csv::write(&sheet(result))
 }
 
-/// Without the columns that are empty throughout.
+/// A numbered section for each repair, with a box to tick for each step. It has no table, so it reads on a phone.
 pub fn markdown(result: &Acceptance) -> Result<String> {
-    let sheet = sheet(result);
-    let shown = Vec::from_iter((0..COLUMNS.len()).filter(|at| sheet.rows.iter().any(|row| row[*at] != Cell::Empty)));
-    let line = |cell: &dyn Fn(usize) -> String| {
-        format!("| {} |\n", Vec::from_iter(shown.iter().map(|at| cell(*at))).join(" | "))
+    let (repairs, partners) = (repairs(result), partners(result));
+    let item = |text: &str| format!("- {}\n", as_text(text));
+    let section = |repair: &Repair| {
+        let since = repair.since.map_or(String::new(), |since| format!(" ({since})"));
+        let status = repair.finding.status.to_string().to_uppercase();
+        let facts = repair.directions().map(|it| ("Where", it)).into_iter();
+        let facts = facts.chain(repair.evidence().into_iter().map(|it| ("Seen", it)));
+        let facts = facts.map(|(name, text)| format!("**{name}:** {}\n\n", as_text(&text)));
+        let steps = repair.steps().into_iter().map(|step| format!("- [ ] {}\n", as_text(&step)));
+        let retest = retest(result, repair.number, &repair.parts, &partners);
+        format!(
+            "## {}. {status} {}{since}\n\n{}Try in this order, until it passes:\n\n{}{}\n",
+            repair.number,
+            as_text(&repair.title()),
+            String::from_iter(facts),
+            String::from_iter(steps),
+            retest.map_or(String::new(), |command| format!("\nRetest: {}\n", as_code(&command)))
+        )
     };
-    let row = |row: &Vec<Cell>| {
-        line(&|at| match &row[at] {
-            Cell::Empty => String::new(),
-            // A table's bar is escaped even in code.
-            command if COLUMNS[at] == "retest" => as_code(&command.shown()).replace('|', "\\|"),
-            cell => as_text(&cell.shown()),
-        })
-    };
-    let table = match sheet.rows.is_empty() {
-        true => "Nothing to repair.\n".into(),
-        false => {
-            line(&|at| COLUMNS[at].replace('_', " "))
-                + &line(&|_| "---".into())
-                + &String::from_iter(sheet.rows.iter().map(row))
+    let work = Vec::from_iter(repairs.iter().filter(|repair| repair.is_work()).map(section));
+    let closing = match (work.is_empty(), result.evidence.settings.is_a_check) {
+        (true, _) => "Nothing to repair.\n\n".into(),
+        (_, true) => String::new(),
+        _ if needs_a_new_run(result) => {
+            "When all are repaired, start a new run: this one could not use the GPUs.\n\n".into()
+        }
+        _ => {
+            let command = quoted([retest_of_all(result), vec!["--out".into(), "after-repairs.json".into()]].concat());
+            format!("## Last\n\nWhen all are repaired, test them together: {}\n\n", as_code(&command))
         }
     };
+    let list = |title: &str, lines: Vec<String>| match lines.is_empty() {
+        true => String::new(),
+        false => format!("## {title}\n\n{}\n", String::from_iter(lines.iter().map(|line| item(line)))),
+    };
+    let title = result.evidence.title.as_ref().map_or(String::new(), |title| format!(": {}", as_text(title)));
     let paragraphs = [format!("Verdict: {}. {}.", result.verdict, tally(result))].into_iter().chain(caveats(result));
-    let paragraphs = paragraphs.chain(result.not_checked.iter().map(|it| format!("Not checked: {}.", omission(it))));
-    let sign_off = (!sheet.rows.is_empty() && !result.evidence.settings.is_a_check).then(|| {
-        let command = quoted([retest_of_all(result), vec!["--out".into(), "after-repairs.json".into()]].concat());
-        match needs_a_new_run(result) {
-            true => "\nWhen all are repaired, start a new run: this one could not use the GPUs.\n".into(),
-            false => format!("\nWhen all are repaired, test them together: {}\n", as_code(&command)),
-        }
-    });
-    let table = table + &sign_off.unwrap_or_default();
-    Ok(format!("# Repair list\n\n{}{table}", String::from_iter(paragraphs.map(|text| as_text(&text) + "\n\n"))))
+    let sections = [
+        format!("# Repair list{title}\n\n"),
+        paragraphs.map(|text| as_text(&text) + "\n\n").collect(),
+        work.concat(),
+        closing,
+        list("Repaired", repaired(result)),
+        list("Not checked", result.not_checked.iter().map(omission).collect()),
+    ];
+    Ok(sections.concat().trim_end().to_owned() + "\n")
 }
 
 /// An underscore inside a word means nothing, and is left as it is.
@@ -96,37 +114,11 @@ fn as_code(text: &str) -> String {
     format!("{fence}{space}{}{space}{fence}", printable(text))
 }
 
-fn rack(finding: &Finding) -> Option<&String> {
-    let is_a_rack = |column: &str| column.to_lowercase().split(|c: char| !c.is_alphabetic()).any(|word| word == "rack");
-    let exact = finding.labels.iter().find(|(column, _)| column.eq_ignore_ascii_case("rack"));
-    exact.or_else(|| finding.labels.iter().find(|(column, _)| is_a_rack(column))).map(|(_, rack)| rack)
-}
-
-/// The findings of each part, the gravest first. A change that only warns is no work for a technician.
-fn parts(result: &Acceptance) -> Vec<Vec<&Finding>> {
-    let mut parts: Vec<Vec<&Finding>> = Vec::new();
-    let mut places = HashMap::new();
-    let is_work = |found: &&Finding| found.status > Grade::Warn || found.cause != Some(Cause::Changed);
-    let firsts = (0..result.findings.len()).filter(|index| super::repairs::first_of_its_swap(result, *index).is_none());
-    for finding in firsts.map(|index| &result.findings[index]).filter(is_work) {
-        let key = (&finding.host, &finding.nic, &finding.gpu, finding.part, &finding.links);
-        let place = *places.entry(key).or_insert(parts.len());
-        parts.resize(parts.len().max(place + 1), Vec::new());
-        parts[place].push(finding);
-    }
-    let order = |name: Option<&String>| (name.is_none(), name.map(|name| natural_key(name)));
-    let switch = |finding: &Finding| finding.links.first().and_then(|[near, _]| near.switch.clone());
-    parts.sort_by_cached_key(|part| {
-        [rack(part[0]), part[0].host.as_ref(), part[0].nic.as_ref(), switch(part[0]).as_ref()].map(order)
-    });
-    parts
-}
-
 fn sheet(result: &Acceptance) -> Sheet {
     let nics: HashMap<_, &NicVerdict> =
         result.nics.iter().map(|nic| ((Some(&nic.host), Some(&nic.nic)), nic)).collect();
     let partners = partners(result);
-    let row = |part: Vec<&Finding>| {
+    let row = |(repair, part): (&Repair, &Vec<&Finding>)| {
         let first = part[0];
         let nic = nics.get(&(first.host.as_ref(), first.nic.as_ref()));
         let name = |end: &End| end.switch.clone().or(end.address.map(|it| it.to_string())).or(end.switch_id.clone());
@@ -162,11 +154,17 @@ fn sheet(result: &Acceptance) -> Sheet {
             first.time.map(|time| time.to_the_second().to_string()),
             Some(evidence.join("; ")),
             Some(first.action.clone()),
-            Some(retest(result, first, &partners)).filter(|_| !needs_a_new_run(result)),
+            retest(result, repair.number, std::slice::from_ref(part), &partners),
+            Some(repair.number.to_string()),
+            repair.since.map(String::from),
+            first.planned.as_ref().and_then(|end| end.switch.clone()),
+            first.planned.as_ref().and_then(|end| end.port.clone()),
         ];
         cells.map(Cell::from).into()
     };
-    Sheet::new(&COLUMNS, parts(result).into_iter().map(row))
+    let repairs = repairs(result);
+    let work = repairs.iter().filter(|repair| repair.is_work());
+    Sheet::new(&COLUMNS, work.flat_map(|repair| repair.parts.iter().map(move |part| (repair, part))).map(row))
 }
 
 /// For each host with a finding, those that it was measured with.
@@ -184,18 +182,26 @@ fn partners(result: &Acceptance) -> HashMap<&str, BTreeSet<&str>> {
 }
 
 /// A failure clears only with the partners that showed it, so the command names them too.
-fn retest(result: &Acceptance, finding: &Finding, partners: &HashMap<&str, BTreeSet<&str>>) -> String {
+fn retest(
+    result: &Acceptance,
+    number: usize,
+    parts: &[Vec<&Finding>],
+    partners: &HashMap<&str, BTreeSet<&str>>,
+) -> Option<String> {
     let mut words = retest_of_all(result);
-    let host = finding.host.as_deref();
-    let others = host.map(|host| &partners[host]).filter(|others| (1..MOST_HOSTS_NAMED).contains(&others.len()));
-    if let Some(others) = others {
-        let mut hosts =
-            Vec::from_iter(others.iter().copied().chain(host).chain(finding.swapped_with.iter().map(|it| &*it.host)));
+    let own = BTreeSet::from_iter(parts.iter().filter_map(|part| part[0].host.as_deref()));
+    let others = BTreeSet::from_iter(own.iter().flat_map(|host| &partners[host]).copied());
+    if (1..MOST_HOSTS_NAMED).contains(&others.len()) {
+        let swapped = parts.iter().filter_map(|part| Some(&*part[0].swapped_with.as_ref()?.host));
+        let mut hosts = Vec::from_iter(others.into_iter().chain(own).chain(swapped));
         hosts.sort_by_cached_key(|host| natural_key(host));
         hosts.dedup();
         words.extend(["--hosts".into(), compress(hosts)]);
     }
-    quoted(words)
+    if !result.evidence.settings.is_a_check {
+        words.extend(["--out".into(), format!("after-repair-{number}.json")]);
+    }
+    (!needs_a_new_run(result)).then(|| quoted(words))
 }
 
 /// A retest keeps the memory of its first run.

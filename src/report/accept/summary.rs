@@ -6,10 +6,12 @@ use base::hosts::compress;
 use base::text::count;
 use judge::drift::matching;
 use judge::fabric_record::SourceKind;
+use judge::inventory::{self, Item};
 use judge::schedule::PARTNERS;
 use judge::verdict::{Acceptance, Grade, NotChecked, Remark, Verdict};
 use plan::units::show_size;
 
+use super::repairs::{repaired, repairs};
 use crate::report::Sheet;
 
 const DIPS_SHOWN: usize = 20;
@@ -53,7 +55,12 @@ pub(super) fn caveats(result: &Acceptance) -> Vec<String> {
         let since = since.map_or(String::new(), |time| format!(", the oldest measured at {}", time.to_the_second()));
         format!("This is a retest: figures from earlier runs stand for {}{since}.", count(carried().count(), "NIC"))
     });
-    [early, emulated, earlier].into_iter().flatten().chain(doubts_of_the_baseline(result)).collect()
+    let progress = result.retest.as_ref().filter(|_| !evidence.earlier_failures.is_empty()).map(|_| {
+        let repairs = repairs(result);
+        let [bad, new] = ["still bad", "new"].map(|word| repairs.iter().filter(|it| it.since == Some(word)).count());
+        format!("Since the earlier runs: {} repaired, {bad} still bad, {new} new.", repaired(result).len())
+    });
+    [early, emulated, earlier, progress].into_iter().flatten().chain(doubts_of_the_baseline(result)).collect()
 }
 
 /// Signs that it may be the wrong file.
@@ -150,6 +157,11 @@ pub(super) fn sources(result: &Acceptance) -> Vec<String> {
 
 pub(super) fn remark(Remark { text, hosts }: &Remark) -> String {
     if hosts.is_empty() { text.clone() } else { format!("{text} ({})", compress(hosts.iter().map(String::as_str))) }
+}
+
+pub(super) fn inventory(result: &Acceptance) -> Sheet {
+    let row = |Item { of, what, value, count }| vec![(count as u64).into(), of.into(), what.into(), value.into()];
+    Sheet::new(&["count", "of", "with", ""], inventory::items(&result.evidence).into_iter().map(row))
 }
 
 pub(super) fn rails(result: &Acceptance) -> Sheet {

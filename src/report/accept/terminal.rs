@@ -3,7 +3,7 @@
 use base::text::printable;
 use judge::verdict::Acceptance;
 
-use super::repairs::{Repair, labels, repairs};
+use super::repairs::{Repair, repaired, repairs};
 use super::summary::{caveats, dips, method, omission, rails, remark, sources, tally};
 use crate::report::table;
 
@@ -19,6 +19,7 @@ pub fn write(result: &Acceptance) -> String {
     let verdict = format!("Verdict: {}. {}.", result.verdict.to_string().to_uppercase(), tally(result));
     [
         if repairs.is_empty() { "Nothing to repair.\n\n".into() } else { section("Repair list", repairs) },
+        section("Repaired", repaired(result)),
         section("Not checked", result.not_checked.iter().map(omission).collect()),
         section("Dips in the soak", dips(result)),
         section("Differences between hosts", result.differences.iter().map(remark).collect()),
@@ -31,11 +32,12 @@ pub fn write(result: &Acceptance) -> String {
 }
 
 fn entry(repair: &Repair) -> Vec<String> {
-    let Repair { number, finding, .. } = repair;
-    let place = repair.place();
-    let place = if place.is_empty() { "all rails".into() } else { place.join(" ") };
+    let Repair { number, finding, since, .. } = repair;
     let indent = " ".repeat(number.to_string().len() + 2);
-    let title = format!("{number}. {} {place}: {}", finding.status.to_string().to_uppercase(), finding.part);
-    let lines = [Some(finding.evidence.clone()), labels(finding), repair.particulars(), Some(finding.action.clone())];
-    [title].into_iter().chain(lines.into_iter().flatten().map(|line| format!("{indent}{line}"))).collect()
+    let since = since.map_or(String::new(), |since| format!(" ({since})"));
+    let title = format!("{number}. {} {}{since}", finding.status.to_string().to_uppercase(), repair.title());
+    let mut actions = Vec::from_iter(repair.parts[0].iter().map(|finding| finding.action.clone()));
+    actions.dedup();
+    let lines = repair.evidence().into_iter().chain(repair.directions()).chain(actions);
+    [title].into_iter().chain(lines.map(|line| format!("{indent}{line}"))).collect()
 }

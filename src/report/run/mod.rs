@@ -8,7 +8,11 @@ use base::failure::Status;
 use engine::measure::result::RunResult;
 use engine::measure::row::{Distribution, Figures, Row};
 
-use super::{Cell, Report, Sheet};
+use engine::measure::comparison::Comparison;
+use plan::units::show_size;
+
+use super::junit::{self, Case, Outcome};
+use super::{Cell, Export, Report, Sheet};
 
 /// New columns go at the end, so that the others keep their places.
 const COLUMNS: [&[&str]; 11] = [
@@ -45,6 +49,11 @@ const COLUMNS: [&[&str]; 11] = [
 
 impl Report for RunResult {
     const KIND: &'static str = "run";
+    const EXPORTS: &'static [Export<Self>] = &[Export { extension: "xml", write: as_junit }];
+
+    fn baseline(&self) -> Option<&Comparison> {
+        self.baseline.as_ref()
+    }
 
     fn status(&self) -> Status {
         self.outcome()
@@ -89,6 +98,17 @@ impl Report for RunResult {
     fn html(&self) -> impl askama::Template {
         page::of(self)
     }
+}
+
+fn as_junit(result: &RunResult) -> anyhow::Result<String> {
+    let of_row = |row: &Row| {
+        let damaged = (row.verified == Some(false)).then(|| ("payload", "the payload was damaged".into()));
+        let trouble = damaged.or((!row.violations.is_empty()).then(|| ("limit", row.violations.join("; "))));
+        let outcome = if trouble.is_some() { Outcome::Failure } else { Outcome::Passed };
+        let swept = row.settings.swept.iter().filter_map(|it| Some(format!(", {it} {}", row.settings.value_of(*it)?)));
+        Case::new(&text::title(row), show_size(row.size) + &String::from_iter(swept), outcome, trouble)
+    };
+    junit::write("run", result.results.iter().map(of_row).chain(result.error.as_ref().map(Case::of_an_early_end)))
 }
 
 // The three groups of [`COLUMNS`] before `started`, from the last.

@@ -1,10 +1,11 @@
-//! A run as a page: what was chosen, charts against size, and the rows.
+//! A run as a page: the answer, what was chosen, charts against size, and the rows.
 
 use askama::Template;
 use base::failure::Status;
 use clap::ValueEnum;
 use engine::measure::result::RunResult;
 use engine::measure::row::{Bandwidth, Distribution, Figures, Row};
+use engine::measure::summary::Condition;
 use plan::Op;
 use plan::units::show_size;
 
@@ -18,6 +19,7 @@ use crate::report::html::Table;
 pub struct RunPage<'a> {
     class: &'static str,
     verdict: &'static str,
+    answer: Option<&'a str>,
     facts: Vec<(&'static str, String)>,
     charts: Vec<Chart>,
     sections: Vec<Section<'a>>,
@@ -32,26 +34,37 @@ struct Section<'a> {
 /// A heading's class and word.
 pub fn verdict(status: Status, has_limits: bool) -> (&'static str, &'static str) {
     match status {
-        Status::Passed => ("pass", if has_limits { "Passed" } else { "Measured" }),
+        Status::Passed if has_limits => ("pass", "Passed"),
+        Status::Passed => ("plain", "Measured"),
         Status::Failed => ("fail", "Failed"),
         _ => ("warn", "Incomplete"),
     }
 }
 
 pub fn of(result: &RunResult) -> RunPage<'_> {
-    let (class, verdict) = verdict(result.outcome(), result.limits.any());
+    let (class, verdict) = match (result.outcome(), result.summary.as_ref().map(|it| it.status)) {
+        (Status::Passed, Some(Condition::Slow)) => ("warn", "Slow"),
+        (Status::Passed, Some(Condition::Ok)) => ("pass", "Healthy"),
+        (status, _) => verdict(status, result.limits.any()),
+    };
+    let answer = result.summary.as_ref().map(|it| &*it.text);
     let warnings = result.warnings.iter().map(|warning| ("warning", warning.clone()));
     let error = result.error.iter().map(|error| ("error", error.message.clone()));
     let facts = error
+        .chain(text::grounds(result))
         .chain(text::facts(result))
+        .chain(text::class(result))
         .chain(warnings)
         .chain(text::incidents(result))
         .chain(sweeps::advice(&result.results));
     let sections = result.results.chunk_by(text::alike).map(section).collect();
-    RunPage { class, verdict, facts: facts.collect(), charts: charts(&result.results), sections }
+    RunPage { class, verdict, answer, facts: facts.collect(), charts: charts(result), sections }
 }
 
-fn charts(rows: &[Row]) -> Vec<Chart> {
+fn charts(result: &RunResult) -> Vec<Chart> {
+    let rows = &result.results;
+    let expected = result.summary.as_ref().and_then(|it| it.expected_gbps);
+    let ceiling = expected.map(|gbps| ("ceiling: what the path should carry", gbps));
     let ops = || Op::value_variants().iter().copied();
     let line = |op: Op, name: String, value: &dyn Fn(&Figures) -> Option<f64>| {
         let points = rows
@@ -85,8 +98,8 @@ fn charts(rows: &[Row]) -> Vec<Chart> {
         })
     });
     let overviews = [
-        draw("Transfers of scattered blocks in Gb/s", transfers.collect(), Scale::FromZero),
-        draw("Bandwidth in Gb/s", rates.collect(), Scale::FromZero),
+        draw("Transfers of scattered blocks in Gb/s", transfers.collect(), Scale::Under(ceiling)),
+        draw("Bandwidth in Gb/s", rates.collect(), Scale::Under(ceiling)),
         draw("Median latency in µs", medians.collect(), Scale::Logarithmic),
     ];
     let series = |row: &Row| {

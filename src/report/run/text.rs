@@ -5,10 +5,12 @@ use engine::measure::clock::ClockSource;
 use engine::measure::history::{NicDip, Point};
 use engine::measure::result::{End, RunResult};
 use engine::measure::row::{Distribution, Figures, Loss, Method, Probe, Row, RowSettings};
+use engine::measure::summary::{Control, ControlKind};
 use machine::counters::show_rises;
-use plan::units::{show_number, show_size};
+use plan::units::{show_microseconds, show_number, show_size};
 use plan::{Connect, Post, QpType, Route, Setting, Test, TransportKind, Verify};
 
+use crate::report::table::labelled_lines;
 use crate::report::{Cell, table};
 
 const NARROWEST: usize = 8;
@@ -19,11 +21,13 @@ const NOTABLE_SHARE: f64 = 0.01;
 
 /// What was chosen, as labelled lines.
 pub fn facts(result: &RunResult) -> Vec<(&'static str, String)> {
-    let ends = result
-        .ends()
-        .into_iter()
-        .flat_map(|[client, server]| [("client", describe(client)), ("server", describe(server))]);
-    let mut facts = Vec::from_iter(ends);
+    let ends = result.ends().into_iter().flat_map(|[client, server]| [("client", client), ("server", server)]);
+    let mut facts = Vec::new();
+    for (label, end) in ends {
+        facts.push((label, describe(end)));
+        let identity = join(end.identity.parts().map(|(name, value)| Some(format!("{name} {}", value?))));
+        facts.extend((!identity.is_empty()).then_some(("", identity)));
+    }
     let path = [
         (result.transport == TransportKind::Tcp).then(|| "TCP baseline, not RDMA".to_owned()),
         result.local.link_layer.map(|layer| layer.to_string()),
@@ -68,11 +72,6 @@ pub fn header(result: &RunResult) -> String {
     labelled_lines(facts(result))
 }
 
-pub fn labelled_lines(lines: Vec<(&str, String)>) -> String {
-    let width = lines.iter().map(|(label, _)| label.len()).fold(7, usize::max);
-    lines.iter().map(|(label, text)| format!("{label:<width$} {}\n", printable(text))).collect()
-}
-
 pub fn title(row: &Row) -> String {
     let op = row.op.map(|op| op.to_string()).unwrap_or_default();
     let settings = &row.settings;
@@ -104,13 +103,10 @@ pub fn title(row: &Row) -> String {
             ])
         }
         Figures::Transfer(transfer) => join([
-            Some(format!(
-                "{op} of {} in µs, until the receiver knows",
-                count(transfer.blocks as usize, "scattered block")
-            )),
+            Some(format!("{op} of {}, until the receiver knows", count(transfer.blocks as usize, "scattered block"))),
             several(Setting::Qps, "queue pairs"),
         ]),
-        Figures::Reg(registration) => format!("registering in µs, route {}", registration.route),
+        Figures::Reg(registration) => format!("registering, route {}", registration.route),
     };
     join([
         Some(traffic),
@@ -146,7 +142,7 @@ pub fn alike(a: &Row, b: &Row) -> bool {
         (Figures::Reg(a), Figures::Reg(b)) => a.route == b.route,
         _ => false,
     };
-    figures_are_alike && settings(a) == settings(b)
+    figures_are_alike && settings(a) == settings(b) && (a.repeats.len() > 1) == (b.repeats.len() > 1)
 }
 
 /// A row's columns, each under its name.
@@ -171,14 +167,14 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
     cells.extend(
         settings.swept.iter().map(|setting| ((*setting).into(), settings.value_of(*setting).map(u64::from).into())),
     );
-    let spread = |us: &Distribution| {
+    let spread = |us: &Distribution, cell: fn(Option<f64>) -> Cell| {
         let figures = [Some(us.min), Some(us.p50), us.p99, us.p99_9, Some(us.max), Some(us.mean), us.stdev];
-        ["min", "p50", "p99", "p99.9", "max", "mean", "stdev"].into_iter().zip(figures.map(Cell::from))
+        ["min", "p50", "p99", "p99.9", "max", "mean", "stdev"].into_iter().zip(figures.map(cell))
     };
     match &row.figures {
         Figures::Transfer(transfer) => {
             cells.push(("Gb/s", transfer.gbps.into()));
-            cells.extend(spread(&transfer.transfer_us));
+            cells.extend(spread(&transfer.transfer_us, Cell::time));
             cells.extend([("transfers", transfer.samples.into()), ("payload check", check.into())]);
         }
         Figures::Bw(bw) => {
@@ -196,23 +192,23 @@ pub fn cells(row: &Row) -> Vec<(&'static str, Cell)> {
             cells.extend(lost.into_iter().chain([("payload check", check.into())]));
         }
         Figures::Lat(latency) => {
-            cells.extend(spread(&latency.latency_us));
+            cells.extend(spread(&latency.latency_us, Cell::from));
             cells.push(("samples", latency.samples.into()));
             cells.extend(lost.into_iter().chain([("payload check", check.into())]));
         }
         Figures::Reg(registration) => {
-            let us = &registration.register_us;
+            let times = spread(&registration.register_us, Cell::time);
+            cells.extend(times.filter(|(name, _)| ["min", "p50", "p99", "max"].contains(name)));
             cells.extend([
-                ("min", us.min.into()),
-                ("p50", us.p50.into()),
-                ("p99", us.p99.into()),
-                ("max", us.max.into()),
-            ]);
-            cells.extend([
-                ("deregister p50", registration.deregister_us.p50.into()),
+                ("deregister p50", Cell::time(registration.deregister_us.p50)),
                 ("samples", registration.samples.into()),
             ]);
         }
+    }
+    if row.repeats.len() > 1 {
+        let [least, most] =
+            [f64::min, f64::max].map(|pick| row.repeats.iter().copied().reduce(pick).unwrap_or_default());
+        cells.push(("range of the repeats", format!("{} to {}", show_number(least), show_number(most)).into()));
     }
     cells
 }
@@ -247,13 +243,13 @@ pub fn interval(row: &Row, point: &Point) -> String {
 pub fn describe_probe(Probe { idle_us: idle, loaded_us, loaded_samples, p50_ratio, p99_ratio, .. }: &Probe) -> String {
     let Some(loaded) = loaded_us else {
         return format!(
-            "a read takes {} µs when idle, and none came back under the load; raise --duration",
-            show_number(idle.p50)
+            "a read takes {} when idle, and none came back under the load; raise --duration",
+            show_microseconds(idle.p50)
         );
     };
     let compare = |idle: Option<f64>, loaded: Option<f64>, ratio: &Option<f64>| {
-        let [idle, loaded, ratio] = [idle?, loaded?, (*ratio)?].map(show_number);
-        Some(format!("{idle} µs idle, {loaded} loaded, {ratio} times"))
+        let [idle, loaded] = [idle?, loaded?].map(show_microseconds);
+        Some(format!("{idle} idle, {loaded} loaded, {} times", show_number((*ratio)?)))
     };
     let median = compare(Some(idle.p50), Some(loaded.p50), p50_ratio).unwrap_or_default();
     let tail = compare(idle.p99, loaded.p99, p99_ratio)
@@ -281,25 +277,22 @@ fn lost_time(row: &Row) -> Option<String> {
     Some(format!("a thread was descheduled {how_long}; the figures include that time"))
 }
 
-/// Row number `at`, under a heading if it starts a table, and followed by what it missed and why it may be slow.
+/// Row number `at`, under a heading if it starts a table, and followed by what it missed.
 pub fn row(rows: &[Row], at: usize) -> String {
     let row = &rows[at];
     let earlier = &rows[..at];
     let (names, shown): (Vec<String>, Vec<String>) =
         cells(row).into_iter().map(|(name, cell)| (name.into(), cell.shown())).unzip();
-    let layout: Vec<(usize, bool)> = names.iter().map(|name| (name.len().max(NARROWEST), true)).collect();
+    let has_units = matches!(row.test(), Test::Transfer | Test::Reg);
+    let narrowest = NARROWEST + usize::from(has_units);
+    let layout: Vec<(usize, bool)> = names.iter().map(|name| (name.len().max(narrowest), true)).collect();
     let mut text = String::new();
     if earlier.last().is_none_or(|last| !alike(last, row)) {
         text = format!("\n{}\n{}", title(row), table::line(&names, &layout));
     }
     text += &table::line(&shown, &layout);
     text.extend(details(row).iter().map(|(label, line)| format!("{label:>14}: {}\n", printable(line))));
-    let is_new = |reason: &&String| !earlier.iter().any(|row| row.reasons.contains(reason));
-    let mut reasons: Vec<String> = row.reasons.iter().filter(is_new).cloned().collect();
-    if reasons.len() < row.reasons.len() {
-        reasons.push(if reasons.is_empty() { "as above" } else { "and as above" }.into());
-    }
-    for (label, lines) in [("note", &notes(row)), ("FAIL", &row.violations), ("slow", &reasons)] {
+    for (label, lines) in [("note", &notes(row)), ("FAIL", &row.violations)] {
         text.extend(lines.iter().map(|line| format!("{label:>14}: {}\n", printable(line))));
     }
     text
@@ -330,13 +323,48 @@ pub fn incidents(result: &RunResult) -> Vec<(&'static str, String)> {
         .collect()
 }
 
+/// What the packets were marked with, which only the rows know.
+pub fn class(result: &RunResult) -> Option<(&'static str, String)> {
+    let settings = &result.results.iter().find(|row| row.op.is_some())?.settings;
+    let marks = [("traffic class", settings.traffic_class), ("service level", settings.service_level)];
+    let marks = join(marks.map(|(name, value)| Some(format!("{name} {}", value?))));
+    (!marks.is_empty()).then_some(("class", marks))
+}
+
+/// The control measurements, and each reason once.
+pub fn grounds(result: &RunResult) -> Vec<(&'static str, String)> {
+    let control = |Control { what, end, gbps, .. }: &Control| {
+        let what = match what {
+            ControlKind::Again => "again",
+            ControlKind::HostMemory => "on host memory",
+            ControlKind::Loopback => "loopback",
+            ControlKind::GpuLoopback => "loopback on the GPU",
+        };
+        Some(format!("{what}{} {} Gb/s", end.map_or(String::new(), |end| format!(" at the {end}")), show_number(*gbps)))
+    };
+    let controls = join(result.summary.iter().flat_map(|it| &it.controls).map(control));
+    let mut lines = Vec::from_iter((!controls.is_empty()).then_some(("control", controls)));
+    let of_rows = result.results.iter().flat_map(|row| &row.reasons);
+    for reason in result.summary.iter().flat_map(|it| &it.reasons).chain(of_rows).map(|it| ("reason", it.clone())) {
+        if !lines.contains(&reason) {
+            lines.push(reason);
+        }
+    }
+    lines
+}
+
+/// It ends with the answer.
 pub fn footer(result: &RunResult) -> String {
-    let mut lines = [super::sweeps::advice(&result.results), incidents(result)].concat();
+    let mut lines = Vec::from_iter(class(result));
+    lines.extend([super::sweeps::advice(&result.results), incidents(result), grounds(result)].concat());
     let missed = result.results.iter().filter(|row| !row.violations.is_empty()).count();
     if missed > 0 {
         lines.push(("limits", format!("FAIL: {missed} of {} missed one", count(result.results.len(), "row"))));
     } else if result.limits.any() && result.error.is_none() {
         lines.push(("limits", "every row met them".into()));
     }
+    lines.extend(
+        result.summary.iter().map(|it| ("answer", format!("{}: {}", it.status.to_string().to_uppercase(), it.text))),
+    );
     if lines.is_empty() { String::new() } else { format!("\n{}", labelled_lines(lines)) }
 }

@@ -7,11 +7,13 @@ use askama::Template;
 use base::failure::Status;
 use base::text::count;
 use cluster::traffic::result::{FlowRate, Rounds, TrafficResult};
+use engine::measure::comparison::Comparison;
 use plan::units::{show_number, show_size};
 
 use super::html::Table;
 use super::run::page::verdict;
-use super::run::text::{describe_probe, labelled_lines};
+use super::run::text::describe_probe;
+use super::table::labelled_lines;
 use super::{Cell, Report, Sheet, table};
 use flow::describe;
 use heat_map::HeatMap;
@@ -21,7 +23,8 @@ const FLOWS_IN_TEXT: usize = 24;
 const FLOWS_IN_A_PAGE: usize = 256;
 const LINES_OF_A_KIND: usize = 8;
 
-const COLUMNS: [&str; 12] = [
+const ROUNDS: [&str; 4] = ["matrix", "dispatch", "combine", "both"];
+const COLUMNS: [&str; 16] = [
     "pattern",
     "from_host",
     "from_nic",
@@ -34,6 +37,10 @@ const COLUMNS: [&str; 12] = [
     "verified",
     "error",
     "disturbed",
+    "matrix_p50_us",
+    "dispatch_p50_us",
+    "combine_p50_us",
+    "both_p50_us",
 ];
 
 #[derive(Template)]
@@ -65,13 +72,26 @@ impl Report for TrafficResult {
         )
     }
 
+    fn baseline(&self) -> Option<&Comparison> {
+        self.baseline.as_ref()
+    }
+
+    /// Each flow's row repeats the times of the rounds.
     fn sheet(&self) -> Sheet {
+        let rounds = ROUNDS.map(|name| self.rounds.iter().find(|it| it.name == name).map(|it| it.round_us.p50));
         let row = |flow: &FlowRate| {
             let words = [&self.pattern, &flow.from.host, &flow.from.nic, &flow.to.host, &flow.to.nic].map(Cell::text);
             let rates = [flow.gbps, flow.worst_interval_gbps, flow.expected_gbps].map(Cell::from);
             let rest = [flow.verified.into(), flow.error.as_ref().map(Cell::text).into()];
             let disturbed = flow.disturbed.map(<&str>::from).into();
-            words.into_iter().chain([flow.size.into()]).chain(rates).chain(rest).chain([disturbed]).collect()
+            words
+                .into_iter()
+                .chain([flow.size.into()])
+                .chain(rates)
+                .chain(rest)
+                .chain([disturbed])
+                .chain(rounds.map(Cell::from))
+                .collect()
         };
         let last = self.error.iter().map(|error| {
             let cell = |column| match column {
@@ -151,6 +171,7 @@ fn figures(result: &TrafficResult) -> Vec<(&'static str, String)> {
                 .map(|gbps| format!("{} Gb/s{}", show_number(gbps), beside(result.expected_total_gbps, show_number))),
         ),
         ("slowest", result.slowest.and_then(|place| result.flows.get(place)).map(|flow| describe(flow) + &others)),
+        ("in common", result.slow_flows_share.clone()),
         ("fairness", result.fairness.map(|fairness| index(fairness) + &beside(result.expected_fairness, index))),
         (
             "ring",
@@ -231,17 +252,17 @@ fn tables(result: &TrafficResult, most_flows: usize) -> Vec<(String, Sheet)> {
     };
     let rounds = |rounds: &Rounds| {
         let time = &rounds.round_us;
-        let figures = [Some(rounds.bytes as f64 / 1e6), Some(time.p50), time.p99, Some(time.max), rounds.expected_us]
-            .map(Cell::from);
-        [Cell::text(&rounds.name), rounds.count.into()].into_iter().chain(figures).collect()
+        let times = [Some(time.p50), time.p99, Some(time.max), rounds.expected_us].map(Cell::time);
+        [Cell::text(&rounds.name), rounds.count.into(), (rounds.bytes as f64 / 1e6).into()]
+            .into_iter()
+            .chain(times)
+            .collect()
     };
     let flows =
         Sheet::new(&["from", "to", "Gb/s", "fair share", "% of it", "worst Gb/s", ""], places.into_iter().map(flow));
-    let rounds = Sheet::new(
-        &["round", "count", "MB", "p50 µs", "p99 µs", "max µs", "wire µs"],
-        result.rounds.iter().map(rounds),
-    );
-    [(title, flows), ("The slowest rank's time".into(), rounds)]
+    let rounds =
+        Sheet::new(&["round", "count", "MB", "p50", "p99", "max", "on the wire"], result.rounds.iter().map(rounds));
+    [("The slowest rank's time".into(), rounds), (title, flows)]
         .into_iter()
         .filter(|(_, sheet)| !sheet.rows.is_empty())
         .collect()

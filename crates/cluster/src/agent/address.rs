@@ -13,13 +13,14 @@ pub fn machine() -> Result<String> {
     Ok(format!("{} {}", boot.trim(), network.display()))
 }
 
-/// On the network that srun reached it over, or else that of the default route.
+/// On the network that ssh or srun reached it over, or else that of the default route.
 pub fn for_coordinator(interface: Option<&str>) -> Result<IpAddr> {
     if let Some(name) = interface {
         return of_interface(|found| found == name)
             .with_context(|| format!("--interface {name} is not up here, or has no address"));
     }
     towards_srun()
+        .or_else(|| std::env::var("SSH_CONNECTION").ok()?.split(' ').nth(2)?.parse().ok())
         .or_else(|| default_route().and_then(|name| of_interface(|found| found == name)))
         .or_else(|| of_interface(|name| name != "lo"))
         .context("no interface has an address that other hosts could reach; name one with --interface")

@@ -1,9 +1,10 @@
 //! The port on which an agent waits for the coordinator, when a launcher gives it no streams of its own.
 
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 
 use anyhow::Result;
-use base::net;
+use base::net::{self, Deadline};
+use base::unauthenticated::first_to_authenticate;
 use engine::protocol::greeting;
 
 use super::address;
@@ -15,6 +16,22 @@ pub struct ControlListener {
     pub address: ControlAddress,
 }
 
+/// The one connection that brings the key of this digest, or `None` if it is time to give up first.
+pub fn admit_relay(address: SocketAddr, digest: String, give_up: impl Fn() -> bool) -> Result<Option<TcpStream>> {
+    let listener = net::bind(Some(address.ip()), address.port())?;
+    let greet = move |socket: &TcpStream, _| {
+        Secret::read(Deadline::after(greeting::TIMEOUT, socket)).ok().filter(|key| key.digest() == digest).map(drop)
+    };
+    first_to_authenticate(&listener, greet, give_up).map(|(stream, ())| without_deadlines(stream)).transpose()
+}
+
+fn without_deadlines(stream: TcpStream) -> Result<TcpStream> {
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(None)?;
+    stream.set_write_timeout(None)?;
+    Ok(stream)
+}
+
 impl ControlListener {
     pub fn open(interface: Option<&str>) -> Result<Self> {
         let listener = net::bind(Some(address::for_coordinator(interface)?), 0)?;
@@ -23,11 +40,6 @@ impl ControlListener {
 
     /// The one connection that proves the key, or `None` if it is time to give up first.
     pub fn admit(self, give_up: impl Fn() -> bool) -> Result<Option<TcpStream>> {
-        let Some(stream) = greeting::admit_first(&self.listener, &self.address.key.token(), give_up) else {
-            return Ok(None);
-        };
-        stream.set_read_timeout(None)?;
-        stream.set_write_timeout(None)?;
-        Ok(Some(stream))
+        greeting::admit_first(&self.listener, &self.address.key.token(), give_up).map(without_deadlines).transpose()
     }
 }

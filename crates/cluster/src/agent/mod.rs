@@ -4,10 +4,13 @@ mod address;
 mod answers;
 mod control;
 mod pool;
+pub mod relay;
+mod serving;
 mod survey;
 pub mod worker;
 
 use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -16,14 +19,23 @@ use anyhow::{Context, Result, bail};
 use base::time::monotonic;
 use engine::protocol::greeting::PROTOCOL;
 
-use crate::protocol::{self, AgentHello, Order, Reply};
+use crate::protocol::{self, AgentHello, COORDINATOR_TIMEOUT as TIMEOUT, Order, Reply};
 use answers::Answerer;
 use control::ControlListener;
 use pool::{Pool, WorkerEvent};
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
-/// A coordinator that is silent for so long has lost its network or its power.
-const TIMEOUT: Duration = Duration::from_secs(300);
+/// How the coordinator reaches an agent.
+pub enum Contact {
+    StandardStreams,
+    /// Those carry only the hello, and the rest goes over a connection of its own.
+    Listening,
+    /// A relay calls at this address, with the key of this digest.
+    Pod {
+        address: SocketAddr,
+        digest: String,
+    },
+}
 
 enum Input {
     Order(serde_json::Result<Order>),
@@ -38,26 +50,38 @@ struct Agent {
     inputs: Sender<Input>,
     pool: Pool,
     answerer: Answerer,
+    /// Its pod's address, or else the interface that the user has named.
+    own_address: Option<IpAddr>,
+    interface: Option<String>,
 }
 
-/// With `listen`, the standard streams carry only the hello, and the rest goes over a connection of its own.
-pub fn run(listen: bool, interface: Option<String>) -> Result<()> {
+pub fn run(contact: Contact, interface: Option<String>) -> Result<()> {
     base::process::restore_name()?;
     let (inputs, inbox) = mpsc::channel();
-    let listener = listen.then(|| ControlListener::open(interface.as_deref())).transpose()?;
+    let listener =
+        matches!(contact, Contact::Listening).then(|| ControlListener::open(interface.as_deref())).transpose()?;
     let events = inputs.clone();
     let pool = Pool::new(move |event| drop(events.send(Input::Worker(event))));
-    let mut agent = Agent { inputs, pool, answerer: Answerer::default() };
+    let own_address = if let Contact::Pod { address, .. } = &contact { Some(address.ip()) } else { None };
+    let mut agent = Agent { inputs, pool, answerer: Answerer::default(), own_address, interface };
     let hello = AgentHello {
         protocol: PROTOCOL,
         version: protocol::RELEASE.into(),
         machine: address::machine()?,
         control: listener.as_ref().map(|listener| listener.address),
     };
-    let mut output: Box<dyn Write> = Box::new(std::io::stdout());
-    send(&mut output, &Reply::Hello(hello))?;
-    read_orders(std::io::stdin(), agent.inputs.clone())?;
     let mut heard = Instant::now();
+    let (input, mut output): (Box<dyn Read + Send>, Box<dyn Write>) = match contact {
+        Contact::Pod { address, digest } => {
+            let stream =
+                control::admit_relay(address, digest, || heard.elapsed() > TIMEOUT)?.context("no relay has called")?;
+            heard = Instant::now();
+            (Box::new(stream.try_clone()?), Box::new(stream))
+        }
+        _ => (Box::new(std::io::stdin()), Box::new(std::io::stdout())),
+    };
+    send(&mut output, &Reply::Hello(hello))?;
+    read_orders(input, agent.inputs.clone())?;
     if let Some(listener) = listener {
         let Some(stream) = listener.admit(|| inbox.try_recv().is_ok() || heard.elapsed() > TIMEOUT)? else {
             return Ok(());
@@ -108,6 +132,11 @@ impl Agent {
             Order::Open(rank, site) => self.pool.open(rank, site),
             Order::Rank(rank, order) => self.pool.pass_on(rank, order),
             Order::Close(ranks) => self.pool.close(ranks),
+            Order::Serve { port } => {
+                let own = self.own_address.or_else(|| address::for_coordinator(self.interface.as_deref()).ok());
+                let serving = serving::start(own.unwrap_or(Ipv4Addr::LOCALHOST.into()), port)?;
+                drop(self.inputs.send(Input::Answered(vec![Reply::Serving(serving)])));
+            }
             Order::Alive => {}
         }
         Ok(())

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use base::failure::fail;
 use engine::protocol::greeting;
-use nix::errno::Errno;
-use nix::poll::poll;
+
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::Signal;
 
-use super::slurm_step::{SlurmAgents, StepEvent};
+use super::kubernetes_job::KubernetesAgents;
+use super::shared_launcher::{SharedEvent, SharedLauncher};
+use super::slurm_step::SlurmAgents;
 use crate::launch::last_words::LastWords;
 use crate::launch::logins::Logins;
 use crate::launch::pipe::Pipe;
@@ -47,7 +48,7 @@ pub struct Links {
     open: BTreeMap<usize, AgentLink>,
     /// Launchers that have been hung up on.
     closing: Vec<Pipe>,
-    slurm: SlurmAgents,
+    shared: Option<Box<dyn SharedLauncher>>,
     connects: (Sender<PendingConnect>, Receiver<PendingConnect>),
     events: Vec<(usize, LinkEvent)>,
     spoke: Instant,
@@ -63,10 +64,15 @@ impl Links {
     pub fn new(launch: Launch) -> Self {
         Self {
             logins: Logins::new(launch.max_logins),
+            shared: match launch.launcher {
+                Launcher::Slurm => Some(Box::<SlurmAgents>::default()),
+                Launcher::Kubernetes => Some(Box::<KubernetesAgents>::default()),
+                Launcher::Ssh | Launcher::Command(..) | Launcher::Here => None,
+            },
             launch,
             open: BTreeMap::new(),
             closing: Vec::new(),
-            slurm: SlurmAgents::default(),
+
             connects: mpsc::channel(),
             events: Vec::new(),
             spoke: Instant::now(),
@@ -76,16 +82,16 @@ impl Links {
     pub fn start(&mut self, hosts: Vec<(usize, String)>) -> Result<()> {
         let needed = 3 * hosts.len() as u64 + 64;
         let (most, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        if most < needed {
+        if most < needed && self.launch.launcher != Launcher::Kubernetes {
             fail!(
                 Usage,
                 "{} hosts need {needed} open files and the hard limit is {most}; raise `ulimit -Hn`",
                 hosts.len()
             );
         }
-        if self.launch.launcher == Launcher::Slurm {
+        if let Some(shared) = &mut self.shared {
             self.open.extend(hosts.iter().map(|(host, _)| (*host, AgentLink::new(None))));
-            return self.slurm.start(&self.launch, &hosts);
+            return shared.start(&self.launch, &hosts);
         }
         for (host, name) in hosts {
             self.logins.add(host, name, Instant::now());
@@ -118,14 +124,16 @@ impl Links {
             || self.events.iter().any(|(other, _)| *other == host)
     }
 
-    /// Slurm starts all agents as one step, which takes no further task.
+    /// A shared launcher starts all its agents at once, and no further one.
     pub fn can_restart(&self, host: usize) -> bool {
-        !self.is_open(host) && self.launch.launcher != Launcher::Slurm
+        !self.is_open(host) && self.shared.is_none()
     }
 
     pub fn send(&mut self, host: usize, order: &Order) {
-        if let Some(pipe) = self.open.get_mut(&host).filter(|link| link.greeted).and_then(|link| link.pipe.as_mut()) {
-            pipe.send(protocol::encode(order).into_bytes().into());
+        let Some(link) = self.open.get_mut(&host).filter(|link| link.greeted) else { return };
+        match (&mut link.pipe, &mut self.shared) {
+            (Some(pipe), _) => pipe.send(protocol::encode(order).into_bytes().into()),
+            (None, shared) => shared.iter_mut().for_each(|shared| shared.send(host, protocol::encode(order))),
         }
     }
 
@@ -151,6 +159,7 @@ impl Links {
     /// Ends a link that is open, and gives `reason` with the link's last words.
     fn close(&mut self, host: usize, reason: &str) -> Option<String> {
         let mut link = self.open.remove(&host)?;
+        self.shared.iter_mut().for_each(|shared| shared.close(host));
         if let Some(mut pipe) = link.pipe {
             let said: Vec<String> = pipe.lines().into_iter().chain(pipe.unfinished_lines()).collect();
             for line in said.iter().filter(|line| protocol::decode::<Reply>(line).is_none()) {
@@ -174,7 +183,7 @@ impl Links {
         for host in self.wait()? {
             self.read(host);
         }
-        self.read_step()?;
+        self.read_shared()?;
         while let Ok((host, hello, pipe)) = self.connects.1.try_recv() {
             match (pipe, self.open.get_mut(&host)) {
                 (Ok(pipe), Some(link)) => {
@@ -200,22 +209,7 @@ impl Links {
         // Letting lines gather keeps the coordinator off the cores of a host that is also under test.
         std::thread::sleep(Duration::from_millis(2));
         let pipes = self.open.iter().filter_map(|(host, link)| Some((Some(*host), link.pipe.as_ref()?)));
-        let pipes = pipes.chain(self.slurm.pipe().map(|pipe| (None, pipe)));
-        let (hosts, mut waits): (Vec<_>, Vec<_>) =
-            pipes.flat_map(|(host, pipe)| pipe.waits().map(move |wait| (host, wait))).unzip();
-        while let Err(error) = poll(&mut waits, 50u8) {
-            if error != Errno::EINTR {
-                return Err(error.into());
-            }
-        }
-        let mut ready: Vec<usize> = hosts
-            .into_iter()
-            .zip(waits)
-            .filter(|(_, wait)| wait.any() != Some(false))
-            .filter_map(|(host, _)| host)
-            .collect();
-        ready.dedup();
-        Ok(ready)
+        Ok(Pipe::wait(pipes.chain(self.shared.iter().filter_map(|shared| Some((None, shared.pipe()?)))))?)
     }
 
     fn read(&mut self, host: usize) {
@@ -235,22 +229,23 @@ impl Links {
         }
     }
 
-    fn read_step(&mut self) -> Result<()> {
-        for (host, event) in self.slurm.events(&self.launch)? {
+    fn read_shared(&mut self) -> Result<()> {
+        let Some(shared) = &mut self.shared else { return Ok(()) };
+        let events = shared.events(&self.launch)?;
+        for (host, link) in self.open.iter_mut().filter(|(_, link)| !link.greeted) {
+            link.heard = shared.greeting_due_since(*host).map_or(link.heard, |since| since.max(link.heard));
+        }
+        for (host, event) in events {
             match event {
-                StepEvent::Line(line) => self.hear(host, &line),
-                StepEvent::Lost(reason) => {
+                SharedEvent::Line(line) => self.hear(host, &line),
+                SharedEvent::Lost(reason) => {
                     if let Some(reason) = self.close(host, &reason) {
                         self.report_loss(host, with_remedy(reason));
                     }
                 }
             }
         }
-        if let Some(since) = self.slurm.greeting_due_since() {
-            for link in self.open.values_mut().filter(|link| !link.greeted) {
-                link.heard = link.heard.max(since);
-            }
-        }
+
         Ok(())
     }
 
@@ -305,9 +300,9 @@ impl Links {
         let silent = self.open.iter().filter(|(_, link)| link.heard.elapsed() > timeout(link));
         let reason = |link: &AgentLink| {
             let reason = format!("no answer for {:?}", timeout(link));
-            match (link.greeted, self.slurm.pipe()) {
+            match (link.greeted, &self.shared) {
                 (true, _) => format!("{reason}: it is frozen, or cut off"),
-                (false, Some(_)) => format!("{reason} after Slurm had started it"),
+                (false, Some(_)) => format!("{reason} after it had been started"),
                 (false, None) => format!("{reason} while logging in, which must need no password"),
             }
         };
@@ -323,7 +318,7 @@ impl Drop for Links {
     fn drop(&mut self) {
         let open = std::mem::take(&mut self.open).into_values().filter_map(|link| link.pipe);
         let mut pipes: Vec<Pipe> =
-            open.chain(self.closing.drain(..)).chain(std::mem::take(&mut self.slurm).into_pipes()).collect();
+            open.chain(self.closing.drain(..)).chain(self.shared.iter_mut().flat_map(|it| it.take_pipes())).collect();
         pipes.iter_mut().for_each(Pipe::hang_up);
         let grace = if self.launch.launcher == Launcher::Here { GRACE_HERE } else { GRACE };
         for signal in [Signal::SIGTERM, Signal::SIGKILL] {

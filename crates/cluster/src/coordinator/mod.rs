@@ -2,14 +2,19 @@
 
 mod agents;
 mod clocks;
+mod kubernetes_job;
+mod launched_server;
 mod links;
+mod pod_watch;
 mod progress;
 mod rank_table;
 mod ranks;
 mod reading;
 mod rounds;
+mod shared_launcher;
 mod slurm_step;
 mod soak_log;
 
 pub use agents::{CheckTerms, Coordinator};
+pub use launched_server::LaunchedServer;
 pub use ranks::ClusterRanks;

@@ -9,30 +9,25 @@ use base::hosts::{compress, node};
 use base::text::{natural_key, say};
 use plan::units::show_duration;
 
+use super::shared_launcher::{SharedEvent, SharedLauncher};
 use crate::launch::Launch;
 use crate::launch::pipe::Pipe;
 use crate::launch::slurm::{self, Heard, SrunStep};
-
-pub enum StepEvent {
-    /// A line from the host's agent.
-    Line(String),
-    Lost(String),
-}
 
 #[derive(Default)]
 pub struct SlurmAgents {
     step: Option<SrunStep>,
     /// The hosts of the step, by their nodes' names.
     hosts: HashMap<String, usize>,
-    events: Vec<(usize, StepEvent)>,
+    events: Vec<(usize, SharedEvent)>,
     /// Steps that were given up and told to end.
     abandoned: Vec<Pipe>,
     /// When sinfo was last asked about nodes that are slow to begin.
     asked: Option<Instant>,
 }
 
-impl SlurmAgents {
-    pub fn start(&mut self, launch: &Launch, hosts: &[(usize, String)]) -> Result<()> {
+impl SharedLauncher for SlurmAgents {
+    fn start(&mut self, launch: &Launch, hosts: &[(usize, String)]) -> Result<()> {
         self.hosts.clear();
         if hosts.is_empty() {
             return Ok(());
@@ -51,31 +46,30 @@ impl SlurmAgents {
         Ok(())
     }
 
-    pub fn pipe(&self) -> Option<&Pipe> {
+    fn pipe(&self) -> Option<&Pipe> {
         self.step.as_ref().map(|step| &step.pipe)
     }
 
-    pub fn into_pipes(self) -> impl Iterator<Item = Pipe> {
-        self.abandoned.into_iter().chain(self.step.map(|step| step.pipe))
+    fn take_pipes(&mut self) -> Vec<Pipe> {
+        self.abandoned.drain(..).chain(self.step.take().map(|step| step.pipe)).collect()
     }
 
-    /// When the agents' time to greet began. Until every task has begun, that is always now.
-    pub fn greeting_due_since(&self) -> Option<Instant> {
+    fn greeting_due_since(&self, _: usize) -> Option<Instant> {
         self.step.as_ref().map(|step| if step.is_launched() { step.last_progress } else { Instant::now() })
     }
 
-    pub fn events(&mut self, launch: &Launch) -> Result<Vec<(usize, StepEvent)>> {
+    fn events(&mut self, launch: &Launch) -> Result<Vec<(usize, SharedEvent)>> {
         if let Some(step) = &mut self.step {
             for (node, heard) in step.heard() {
                 let event = match heard {
-                    Heard::Line(line) => StepEvent::Line(line),
-                    Heard::Ended(status) => StepEvent::Lost(format!("its agent ended with status {status}")),
+                    Heard::Line(line) => SharedEvent::Line(line),
+                    Heard::Ended(status) => SharedEvent::Lost(format!("its agent ended with status {status}")),
                 };
                 self.events.extend(self.hosts.get(&node).map(|host| (*host, event)));
             }
             if step.is_launched() && step.pipe.is_closed() {
                 let reason = step.last_words.after("srun ended");
-                self.events.extend(self.hosts.drain().map(|(_, host)| (host, StepEvent::Lost(reason.clone()))));
+                self.events.extend(self.hosts.drain().map(|(_, host)| (host, SharedEvent::Lost(reason.clone()))));
             }
         }
         if let Some(lost) = self.lost_before_launch(launch) {
@@ -83,9 +77,11 @@ impl SlurmAgents {
         }
         Ok(std::mem::take(&mut self.events))
     }
+}
 
+impl SlurmAgents {
     /// The nodes to give up, with the reason for each, once the step can no longer begin on all.
-    fn lost_before_launch(&mut self, launch: &Launch) -> Option<HashMap<String, StepEvent>> {
+    fn lost_before_launch(&mut self, launch: &Launch) -> Option<HashMap<String, SharedEvent>> {
         let step = self.step.as_mut().filter(|step| !step.is_launched())?;
         let waited = step.last_progress.elapsed();
         let is_time_to_ask = self.asked.is_none_or(|asked| asked.elapsed() > launch.greeting_timeout());
@@ -115,7 +111,7 @@ impl SlurmAgents {
         None
     }
 
-    fn start_again_without(&mut self, mut lost: HashMap<String, StepEvent>, launch: &Launch) -> Result<()> {
+    fn start_again_without(&mut self, mut lost: HashMap<String, SharedEvent>, launch: &Launch) -> Result<()> {
         let mut alive = Vec::new();
         for (node, host) in self.hosts.drain() {
             match lost.remove(&node) {
@@ -132,12 +128,12 @@ impl SlurmAgents {
     }
 }
 
-fn lost_to_state(state: &str) -> StepEvent {
-    StepEvent::Lost(format!("Slurm says that it is {state}; try --launch ssh"))
+fn lost_to_state(state: &str) -> SharedEvent {
+    SharedEvent::Lost(format!("Slurm says that it is {state}; try --launch ssh"))
 }
 
 /// Which of the `late` nodes are to blame for a step that is over.
-fn not_started(step: &SrunStep, mut late: Vec<&str>, launch: &Launch) -> HashMap<String, StepEvent> {
+fn not_started(step: &SrunStep, mut late: Vec<&str>, launch: &Launch) -> HashMap<String, SharedEvent> {
     // Where srun names some, the others may only have been in their prolog when it gave up.
     if late.iter().any(|node| step.failed.contains(*node)) {
         late.retain(|node| step.failed.contains(*node));
@@ -148,5 +144,5 @@ fn not_started(step: &SrunStep, mut late: Vec<&str>, launch: &Launch) -> HashMap
         "Slurm did not start its agent".into()
     };
     let reason = step.last_words.after(&reason);
-    late.into_iter().map(|node| (node.into(), StepEvent::Lost(reason.clone()))).collect()
+    late.into_iter().map(|node| (node.into(), SharedEvent::Lost(reason.clone()))).collect()
 }

@@ -1,6 +1,7 @@
 //! How an agent is started on a host.
 
 pub mod gres;
+pub mod kubernetes;
 pub(super) mod last_words;
 pub(super) mod logins;
 pub(super) mod pipe;
@@ -15,13 +16,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use kubernetes::PodOptions;
 pub use slurm::allocation;
+
+const USUAL_PROLOG_TIMEOUT: Duration = Duration::from_secs(600);
+const USUAL_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Launcher {
     Ssh,
     /// One step for all hosts.
     Slurm,
+    /// A pod on each node.
+    Kubernetes,
     /// A command that takes the remote command as ssh does, as it was typed and in words.
     Command(String, Vec<String>),
     /// This very program, on this machine.
@@ -44,14 +51,25 @@ pub struct Launch {
     pub timeout: Duration,
     /// How many logins may be under way at once.
     pub max_logins: usize,
-    /// How long Slurm may take to start the agents on nodes that it has granted.
+    /// How long Slurm may take to start the agents on nodes that it has granted, and Kubernetes to start a pod.
     pub prolog_timeout: Duration,
+    pub pods: PodOptions,
+    /// No run lasts longer. A caller adds what the user has asked to be measured.
+    pub lifetime: Duration,
 }
 
 impl Launch {
     pub fn here(timeout: Duration) -> Self {
-        let binary = Binary::At(String::new());
-        Self { launcher: Launcher::Here, binary, interface: None, timeout, max_logins: 1, prolog_timeout: timeout }
+        Self {
+            launcher: Launcher::Here,
+            binary: Binary::At(String::new()),
+            interface: None,
+            timeout,
+            max_logins: 1,
+            prolog_timeout: USUAL_PROLOG_TIMEOUT,
+            pods: PodOptions::default(),
+            lifetime: USUAL_LIFETIME,
+        }
     }
 
     /// Logging in takes longer than answering.
@@ -96,11 +114,12 @@ impl FromStr for Launcher {
         match (text, shlex::split(text)) {
             ("ssh", _) => Ok(Launcher::Ssh),
             ("slurm" | "srun", _) => Ok(Launcher::Slurm),
+            ("kubernetes", _) => Ok(Launcher::Kubernetes),
             (_, None) => Err("its quotes do not match".into()),
             (_, Some(words)) if words.iter().any(|word| word.contains("{host}")) => {
                 Ok(Launcher::Command(text.into(), words))
             }
-            _ => Err("give ssh, slurm, or a command with {host} in it, as in 'ssh -p 2222 {host}'".into()),
+            _ => Err("give ssh, slurm, kubernetes, or a command with {host} in it, as in 'ssh -p 2222 {host}'".into()),
         }
     }
 }
@@ -110,6 +129,7 @@ impl fmt::Display for Launcher {
         match self {
             Launcher::Ssh => f.write_str("ssh"),
             Launcher::Slurm => f.write_str("slurm"),
+            Launcher::Kubernetes => f.write_str("kubernetes"),
             Launcher::Command(text, _) => f.write_str(text),
             Launcher::Here => f.write_str("no launcher"),
         }

@@ -9,8 +9,9 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
 use base::process::{end_with_parent, without_terminal};
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::poll::{PollFd, PollFlags};
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
@@ -53,8 +54,30 @@ impl Pipe {
         Ok(Self { child: None, input: unblocked(stream)?, unsent: VecDeque::new(), outputs })
     }
 
+    /// To whoever started this process.
+    pub fn over_standard_streams() -> io::Result<Self> {
+        let outputs = vec![(unblocked(io::stdin().as_fd().try_clone_to_owned()?)?, Vec::new())];
+        let input = unblocked(io::stdout().as_fd().try_clone_to_owned()?)?;
+        Ok(Self { child: None, input, unsent: VecDeque::new(), outputs })
+    }
+
+    /// Waits a moment, and gives the numbers of the pipes that have something to read or room to write.
+    pub fn wait<'p>(pipes: impl Iterator<Item = (Option<usize>, &'p Pipe)>) -> io::Result<Vec<usize>> {
+        let (numbers, mut waits): (Vec<_>, Vec<_>) =
+            pipes.flat_map(|(number, pipe)| pipe.waits().map(move |wait| (number, wait))).unzip();
+        while let Err(error) = poll(&mut waits, 50u8) {
+            if error != Errno::EINTR {
+                return Err(error.into());
+            }
+        }
+        let ready = numbers.into_iter().zip(waits).filter(|(_, wait)| wait.any() != Some(false));
+        let mut ready = Vec::from_iter(ready.filter_map(|(number, _)| number));
+        ready.dedup();
+        Ok(ready)
+    }
+
     pub fn send(&mut self, bytes: Arc<[u8]>) {
-        self.unsent.push_back((bytes, 0));
+        self.unsent.extend((!bytes.is_empty()).then_some((bytes, 0)));
         self.flush();
     }
 
@@ -75,7 +98,7 @@ impl Pipe {
         moved
     }
 
-    pub fn waits(&self) -> impl Iterator<Item = PollFd<'_>> {
+    fn waits(&self) -> impl Iterator<Item = PollFd<'_>> {
         let readable =
             self.outputs.iter().filter_map(|(file, _)| Some(PollFd::new(file.as_ref()?.as_fd(), PollFlags::POLLIN)));
         let input = self.input.as_ref().filter(|_| !self.unsent.is_empty());

@@ -2,10 +2,12 @@
 //!
 //! A [`pattern`] gives a set of flows, which run as one step.
 
+mod common;
 mod flows;
 pub mod matrix;
 pub mod moe;
 pub mod pattern;
+mod repeats;
 mod request;
 pub mod result;
 mod run;
@@ -110,6 +112,7 @@ fn measure(
         to: id(flow.to).clone(),
         size: set.size(place, &settings),
         gbps: None,
+        repeats: Vec::new(),
         worst_interval_gbps: None,
         expected_gbps,
         worst_undisturbed_gbps: None,
@@ -125,8 +128,23 @@ fn measure(
             .then(|| format!("{} had no partner on their rails", count(alone, "NIC"))),
     );
 
-    let run = Run { fleet: &fleet, set: &set, posted: &posted, shape: &shape, request, result };
-    let losses = run.measure(ClusterRanks::new(coordinator, journal, &fleet))?;
+    result.versions = judge::inventory::versions(journal.evidence());
+    let (mut repeats, mut outcome) = (Vec::new(), Ok(Vec::new()));
+    let is_whole = |repeat: &TrafficResult| repeat.total_gbps.is_some();
+    while repeats.len() < request.repeat as usize
+        && repeats.iter().all(is_whole)
+        && outcome.as_ref().is_ok_and(Vec::is_empty)
+    {
+        let mut repeat = result.clone();
+        let run = Run { fleet: &fleet, set: &set, posted: &posted, shape: &shape, request, result: &mut repeat };
+        outcome = run.measure(ClusterRanks::new(coordinator, journal, &fleet));
+        repeat.sum_up();
+        repeat.judge();
+        repeats.push(repeat);
+    }
+    *result = repeats::merged(&repeats);
+    let losses = outcome?;
+    result.slow_flows_share = common::of_slow_flows(&result.flows, |flow| shape.links(flow));
     if matches!(request.pattern, Pattern::Ring) {
         let whole = |flow: &FlowRate| flow.gbps.filter(|_| !result.cut_short && flow.error.is_none());
         result.bus_gbps = bus_gbps(&set, result.flows.iter().map(whole));

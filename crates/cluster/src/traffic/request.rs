@@ -11,4 +11,5 @@ pub struct Request {
     pub probe: Option<Class>,
     pub rounds: Option<u32>,
     pub limits: Limits,
+    pub repeat: u32,
 }

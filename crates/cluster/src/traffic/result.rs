@@ -1,7 +1,10 @@
 //! What `traffic` gives.
 
+use std::collections::BTreeMap;
+
 use base::failure::Status;
 use base::time::Timestamp;
+use engine::measure::comparison::Comparison;
 use engine::measure::row::{Distribution, Probe};
 use judge::evidence::{Failure, NicId};
 use judge::settings::Settings;
@@ -14,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::moe::Moe;
 
 /// A flow under this share of what it should get is called slow.
-pub const SLOW_SHARE: f64 = 0.9;
+pub const SLOW_SHARE: f64 = plan::HEALTHY_PERCENT / 100.0;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct TrafficResult {
@@ -33,12 +36,17 @@ pub struct TrafficResult {
     pub hosts: Vec<String>,
     pub flows: Vec<FlowRate>,
     pub total_gbps: Option<f64>,
+    /// `total_gbps` in each repeat. The other figures are those of the median repeat, or of one that failed.
+    #[serde(default)]
+    pub repeats: Vec<f64>,
     pub expected_total_gbps: Option<f64>,
     /// Jain's index of the flows' rates: 1 when all are equal.
     pub fairness: Option<f64>,
     pub expected_fairness: Option<f64>,
     /// The place in `flows` of the one with the least of what it should get.
     pub slowest: Option<usize>,
+    /// What the slow flows have in common, in words. Null if none is slow, or if nothing sets them apart.
+    pub slow_flows_share: Option<String>,
     /// For a ring, the bus bandwidth to expect of an all-reduce: the sum of each rail's slowest flow.
     pub bus_gbps: Option<f64>,
     pub expected_bus_gbps: Option<f64>,
@@ -55,6 +63,12 @@ pub struct TrafficResult {
     pub counters: Vec<NicCounters>,
     /// Set when NICs are software, so that the figures are not those of hardware.
     pub emulated: Option<String>,
+    /// The hosts' firmware, drivers and kernels. Where they differ, it has each.
+    #[serde(default)]
+    pub versions: BTreeMap<String, String>,
+    /// How it stands against the `--baseline` of `report`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Comparison>,
     pub notes: Vec<String>,
     pub limits: Limits,
     pub violations: Vec<String>,
@@ -72,6 +86,8 @@ pub struct FlowRate {
     /// Of its messages.
     pub size: u64,
     pub gbps: Option<f64>,
+    #[serde(default)]
+    pub repeats: Vec<f64>,
     pub worst_interval_gbps: Option<f64>,
     /// The worst of the intervals in which no thread lost its CPU. `--min-interval-gbps` judges it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -94,6 +110,9 @@ pub struct Rounds {
     pub bytes: u64,
     /// The slowest rank's time.
     pub round_us: Distribution,
+    /// Its median in each repeat.
+    #[serde(default)]
+    pub repeats: Vec<f64>,
     /// What the busiest port or link needs for its bytes.
     pub expected_us: Option<f64>,
 }
@@ -229,7 +248,9 @@ impl TrafficResult {
     }
 
     pub fn outcome(&self) -> Status {
-        let has_failed = self.verified == Some(false) || !self.violations.is_empty();
+        let has_failed = self.verified == Some(false)
+            || !self.violations.is_empty()
+            || self.baseline.iter().any(|baseline| baseline.under_the_baseline().next().is_some());
         let is_incomplete = !self.missing.is_empty() || !self.untested.is_empty() && !has_failed;
         let of_errors = self.error.iter().map(Failure::status).chain(is_incomplete.then_some(Status::Incomplete));
         of_errors.chain(has_failed.then_some(Status::Failed)).max().unwrap_or(Status::Passed)
@@ -252,6 +273,7 @@ mod tests {
             to: nic,
             size: 1 << 20,
             gbps: Some(gbps),
+            repeats: Vec::new(),
             worst_interval_gbps: Some(0.0),
             worst_undisturbed_gbps,
             disturbed,

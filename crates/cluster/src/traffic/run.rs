@@ -138,6 +138,7 @@ fn rounds(name: &str, nanoseconds: &[u64], bytes: u64, expected_us: Option<f64>)
         count: samples.count(),
         bytes,
         round_us: samples.distribution(1e-3)?,
+        repeats: Vec::new(),
         expected_us,
     })
 }

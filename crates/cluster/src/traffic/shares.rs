@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use base::statistics::fair_shares;
-use fabric::graph::{Crossing, LinkKind, Payload};
+use fabric::graph::{Crossing, LinkKind, Payload, show_link};
 use fabric::routes::Routes;
 use fabric::siblings;
 use judge::evidence::{Evidence, LinkLayer};
@@ -29,6 +29,8 @@ enum Resource<'a> {
 pub struct Shape {
     /// By flow, the resources that it takes.
     taken: Vec<Vec<usize>>,
+    /// By flow, the links between switches that it is known to load.
+    links: Vec<Vec<String>>,
     /// By resource, in Gb/s.
     capacities: Vec<f64>,
     /// How many flows may cross links between switches that are not known.
@@ -88,6 +90,8 @@ impl Shape {
                 }
             }
             let crossings = path.iter().flat_map(|(path, payload)| path.loaded(*payload));
+            let named = |crossing: Crossing| show_link(&wiring.graph.ends(crossing));
+            shape.links.push(crossings.clone().map(named).collect());
             needs.extend(crossings.map(|crossing| (Resource::Link(crossing), link(&crossing))));
             shape.unplaced += usize::from(path.is_none() && !wiring.are_beside(flow.from, flow.to));
             let place = |(resource, gbps): (_, Option<f64>)| {
@@ -100,6 +104,10 @@ impl Shape {
             shape.taken.push(taken);
         }
         shape
+    }
+
+    pub fn links(&self, flow: usize) -> &[String] {
+        &self.links[flow]
     }
 
     /// By flow, its max-min fair share. `paces` are the most that each sends.

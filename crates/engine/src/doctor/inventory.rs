@@ -139,7 +139,7 @@ impl ListedNic {
             pci: nic.function.as_ref().map(|function| function.address.clone()),
             place: nic.function.as_ref().map(pci::Function::place),
             numa_node: nic.numa_node(),
-            firmware: nic.folder.text("fw_ver").or(device.map(|device| device.firmware())),
+            firmware: probe.firmware(nic),
             board: nic.folder.text("board_id"),
             guid: nic
                 .folder

@@ -95,6 +95,8 @@ fn attempt(memory: &Memory, nic: &str, writes: bool, route: Register, map: &Pair
         options: PathOptions { timeout: TIMEOUT, ..PathOptions::default() },
         sweeps: vec![if writes { few(Op::Write, 64 << 10) } else { few(Op::Send, 4 << 10) }, few(Op::Read, 64 << 10)],
         limits: Limits::default(),
+        repeat: 1,
+        diagnoses: false,
     };
     loopback::run(&[plan], map, &mut ())
 }

@@ -18,7 +18,7 @@ use plan::{PathOptions, Placement, Register, Role, Route};
 use verbs::path::Path;
 use verbs::{Device, PortAttributes, ProtectionDomain};
 
-use crate::measure::result::End;
+use crate::measure::result::{End, EndIdentity};
 use crate::memory::{Allocator, Registrar, reachable_pool, routes};
 use crate::transport::rdma::RdmaTransport;
 use machine::counters::Sampler;
@@ -68,6 +68,15 @@ impl Endpoint {
         request.huge_pages = placement.huge_pages;
         request.pcie_mapping = placement.pcie_mapping;
         request.numa_node = placement.numa_node.or(nic.and_then(Nic::numa_node));
+        let details = if placement.kind() == Kind::Host { Vec::new() } else { backend.details() };
+        let runtime = details.into_iter().find(|(name, _)| *name == "version");
+        let identity = EndIdentity {
+            nic_model: nic.and_then(Nic::model),
+            firmware: nic.and_then(|nic| probe.firmware(nic)),
+            driver: nic.and_then(Nic::driver),
+            kernel: machine::checks::host::settings(&probe.machine).remove("kernel"),
+            gpu_runtime: runtime.map(|(_, version)| format!("{} {version}", placement.kind())),
+        };
         let allocator = Allocator::new(backend, request);
         let claim = Claim::new(&probe.machine.sysfs, nic, threads as usize, &placement.cpus, peer_cpus)?;
         let end = End {
@@ -85,6 +94,7 @@ impl Endpoint {
                 .map(|nic| probe.machine.route(nic, gpu.as_ref().and_then(|gpu| probe.machine.gpu(gpu))))
                 .unwrap_or_default(),
             cpus: claim.cpus.clone(),
+            identity,
             ..End::default()
         };
         let mut endpoint = Self {
@@ -154,6 +164,7 @@ impl Endpoint {
         let device = self.device().filter(|_| is_offered);
         let device = device.ok_or_else(|| failure!(Protocol, "the peer chose {name}, which was not offered"))?;
         self.end.emulated = device.is_software().then(|| "software NIC".into());
+        self.end.moves_data_with_cpu = device.driver.moves_data_with_cpu;
         self.register_with(device)
     }
 
@@ -212,6 +223,7 @@ fn describe_port(transport: &RdmaTransport, end: &mut End) {
     let port = &transport.near().port;
     let address = &transport.near().address;
     end.rate_gbps = port.rate_gbps;
+    end.lid = Some(port.lid).filter(|lid| *lid != 0);
     end.link_layer = Some(port.link_layer);
     end.registration = Some(transport.registrar.route);
     if transport.path.global {

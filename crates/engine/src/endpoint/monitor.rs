@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
+use machine::checks::Check;
 use machine::counters::{Counters, Rise, Sampler};
 use serde::{Deserialize, Serialize};
 use verbs::Device;
@@ -18,7 +19,7 @@ pub struct Diagnostics {
     pub counters: Option<Counters>,
     pub events: Vec<String>,
     /// What is wrong with this end's machine.
-    pub faults: Vec<String>,
+    pub faults: Vec<Check>,
 }
 
 impl Diagnostics {

@@ -2,6 +2,7 @@
 
 mod matrix;
 mod placement;
+mod repeats;
 mod timing;
 
 use std::collections::BTreeMap;
@@ -11,8 +12,10 @@ use base::time::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::comparison::Comparison;
 use super::row::Distribution;
 pub use matrix::{CopyPlan, measure};
+pub use repeats::merged;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct CopyResult {
@@ -24,6 +27,9 @@ pub struct CopyResult {
     pub latencies: Vec<CopyLatency>,
     /// The pairs of cards that have no direct link, and so no rows.
     pub unlinked: Vec<Way>,
+    /// How it stands against the `--baseline` of `report`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Comparison>,
     /// Why it ended early, or the first wrong byte.
     pub error: Option<Failure>,
 }
@@ -62,6 +68,11 @@ pub struct CopyRow {
     pub method: String,
     /// Whether the target held the source's bytes after each window.
     pub verified: bool,
+    /// Its Gb/s in each repeat. Its other figures are those of the median repeat.
+    #[serde(default)]
+    pub repeats: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub both_ways_repeats: Vec<f64>,
 }
 
 /// The copies that ended inside one window. Each byte counts once, also within a card.
@@ -84,4 +95,7 @@ pub struct CopyLatency {
     pub latency_us: Distribution,
     pub method: String,
     pub verified: bool,
+    /// Its median in each repeat.
+    #[serde(default)]
+    pub repeats: Vec<f64>,
 }

@@ -3,10 +3,11 @@
 mod atomics;
 pub mod cells;
 pub mod clock;
+pub mod comparison;
 pub mod copy;
 pub mod cpu_poster;
 mod dips;
-pub mod drift;
+
 pub mod history;
 pub mod latency;
 mod lossy;
@@ -27,6 +28,7 @@ pub mod send_window;
 mod sender;
 pub mod series;
 pub mod stop;
+pub mod summary;
 pub mod task;
 #[cfg(test)]
 mod tests;

@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 use verbs::LinkLayer;
 
 use crate::measure::clock::{Clock, ClockSource};
+use crate::measure::comparison::Comparison;
 use crate::measure::row::Row;
+use crate::measure::summary::Summary;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RunResult {
@@ -33,6 +35,11 @@ pub struct RunResult {
     /// How long the run could go without progress.
     pub timeout_seconds: Option<f64>,
     pub results: Vec<Row>,
+    /// Null in the results of releases before 0.3.0.
+    pub summary: Option<Summary>,
+    /// How it stands against the `--baseline` of `report`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Comparison>,
     pub warnings: Vec<String>,
     /// Why the run ended early.
     pub error: Option<Failure>,
@@ -58,6 +65,13 @@ pub struct End {
     pub rate_gbps: Option<f64>,
     /// Set when the NIC is software, so that the figures are not those of hardware.
     pub emulated: Option<String>,
+    /// The NIC is a kernel's software, whose speed is that of the CPU whatever rate its port states.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub moves_data_with_cpu: bool,
+    pub identity: EndIdentity,
+    /// On InfiniBand.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lid: Option<u16>,
     /// Null on InfiniBand when packets go by LID alone.
     pub gid_index: Option<u8>,
     pub gid: Option<String>,
@@ -88,6 +102,31 @@ pub struct End {
     pub events: Vec<String>,
 }
 
+/// What a vendor asks for. Null is unknown.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct EndIdentity {
+    pub nic_model: Option<String>,
+    pub firmware: Option<String>,
+    pub driver: Option<String>,
+    pub kernel: Option<String>,
+    pub gpu_runtime: Option<String>,
+}
+
+impl EndIdentity {
+    /// Each under its name.
+    pub fn parts(&self) -> [(&'static str, Option<&String>); 5] {
+        let Self { nic_model, firmware, driver, kernel, gpu_runtime } = self;
+        [
+            ("NIC", nic_model),
+            ("firmware", firmware),
+            ("driver", driver),
+            ("kernel", kernel),
+            ("GPU runtime", gpu_runtime),
+        ]
+        .map(|(name, value)| (name, value.as_ref()))
+    }
+}
+
 impl RunResult {
     pub fn new(transport: TransportKind, limits: Limits) -> Self {
         Self {
@@ -102,6 +141,8 @@ impl RunResult {
             limits,
             timeout_seconds: None,
             results: Vec::new(),
+            summary: None,
+            baseline: None,
             warnings: Vec::new(),
             error: None,
         }
@@ -113,6 +154,12 @@ impl RunResult {
             true => vec![[&self.local, &self.remote]],
             false => self.per_nic.iter().map(|ends| [&ends.local, &ends.remote]).collect(),
         }
+    }
+
+    /// Its traffic never reaches a cable.
+    pub fn is_within_one_port(&self) -> bool {
+        let [near, far] = [&self.local, &self.remote].map(|end| (&end.host, &end.nic, end.port, &end.gid, end.lid));
+        near == far
     }
 
     /// The slower port's.

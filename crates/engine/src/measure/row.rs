@@ -35,8 +35,13 @@ pub struct Row {
     pub checked_bytes: u64,
     /// The limits that this row missed.
     pub violations: Vec<String>,
-    /// Why it may be well under its ceiling, the likeliest first.
+    /// The `reasons` of the summary, in the row that it rests on.
     pub reasons: Vec<String>,
+    /// Its Gb/s or its median time in each repeat. Its other figures are those of the median repeat, or of one that failed.
+    #[serde(default)]
+    pub repeats: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reverse_repeats: Vec<f64>,
 }
 
 /// The messages of a row over UC or UD, or the exchanges of its ping-pong. A bandwidth counts only what arrived.
@@ -259,6 +264,8 @@ impl Row {
             checked_bytes: 0,
             violations: Vec::new(),
             reasons: Vec::new(),
+            repeats: Vec::new(),
+            reverse_repeats: Vec::new(),
         }
     }
 
@@ -278,6 +285,14 @@ impl Row {
         }
     }
 
+    /// In Gb/s, or for a latency and a registration the median in microseconds.
+    pub fn main_figure(&self) -> f64 {
+        match &self.figures {
+            Figures::Bw(Bandwidth { gbps, .. }) | Figures::Transfer(Transfer { gbps, .. }) => *gbps,
+            Figures::Lat(Latency { latency_us: us, .. }) | Figures::Reg(Registration { register_us: us, .. }) => us.p50,
+        }
+    }
+
     /// With several NICs, the part of each.
     pub fn per_nic(&self) -> &[NicPart] {
         match &self.figures {
@@ -286,7 +301,7 @@ impl Row {
         }
     }
 
-    /// Notes each limit that this row misses. What a limit needs and was not measured misses it, unless the row was
+    /// Notes each limit that this row misses in any repeat. What a limit needs and was not measured misses it, unless the row was
     /// cut short.
     pub fn judge(&mut self, limits: &Limits) {
         let was_starved = matches!(&self.figures, Figures::Bw(bw) if bw.worst_interval_gbps.is_some());
@@ -300,6 +315,8 @@ impl Row {
                 (value < least).then(|| format!("{name} of {} Gb/s is under {flag} {least}", show_number(value)))
             }
         };
+        let worst = |pick: fn(f64, f64) -> f64| self.repeats.iter().copied().fold(self.main_figure(), pick);
+        let least_gbps = Some(worst(f64::min));
         let missed = match &self.figures {
             Figures::Bw(bw) => {
                 let floor = limits.min_gbps;
@@ -308,16 +325,22 @@ impl Row {
                 let worst = bw.worst_interval_gbps.zip(reverse).map(|(forward, reverse)| forward.min(reverse));
                 let worst = bw.worst_undisturbed_gbps.or(worst.filter(|_| worst >= limits.min_interval_gbps));
                 vec![
-                    under("bandwidth", Some(bw.gbps), "--min-gbps", floor),
-                    under("reverse bandwidth", bw.reverse_gbps, "--min-gbps", floor.filter(|_| self.settings.bidir)),
+                    under("bandwidth", least_gbps, "--min-gbps", floor),
+                    under(
+                        "reverse bandwidth",
+                        self.reverse_repeats.iter().copied().chain(bw.reverse_gbps).reduce(f64::min),
+                        "--min-gbps",
+                        floor.filter(|_| self.settings.bidir),
+                    ),
                     under("worst interval", worst, "--min-interval-gbps", limits.min_interval_gbps),
                 ]
             }
-            Figures::Lat(Latency { latency_us: Distribution { p50, .. }, .. }) => {
+            Figures::Lat(_) => {
+                let p50 = &worst(f64::max);
                 let over = |most| format!("median latency of {} µs is over --max-latency {most}us", show_number(*p50));
                 vec![limits.max_latency_us.filter(|most| p50 > most).map(over)]
             }
-            Figures::Transfer(transfer) => vec![under("bandwidth", Some(transfer.gbps), "--min-gbps", limits.min_gbps)],
+            Figures::Transfer(_) => vec![under("bandwidth", least_gbps, "--min-gbps", limits.min_gbps)],
             Figures::Reg(_) => Vec::new(),
         };
         self.violations = missed.into_iter().flatten().collect();

@@ -21,6 +21,13 @@ impl Allocator {
         Ok(Self::new(backends::open(Kind::Host)?, Request::default()))
     }
 
+    /// On the same NUMA node.
+    pub fn for_host_memory(&self) -> Result<Self> {
+        let mut host = Self::host()?;
+        host.request.numa_node = self.request.numa_node;
+        Ok(host)
+    }
+
     /// The same, with dma-bufs that a peer reaches over PCIe and not over the CPU's coherent link.
     pub fn with_pcie_mapping(&self) -> Self {
         let mut mapped = self.clone();

@@ -85,9 +85,9 @@ impl Registrar {
         Ok(())
     }
 
-    /// For small buffers of host memory beside the payload.
+    /// For host memory near the same NIC.
     pub fn for_host_memory(&self) -> Result<Self> {
-        Ok(Self { domain: self.domain.clone(), allocator: Allocator::host()?, route: Route::Host })
+        Ok(Self { domain: self.domain.clone(), allocator: self.allocator.for_host_memory()?, route: Route::Host })
     }
 
     /// For messages of up to `message` bytes.

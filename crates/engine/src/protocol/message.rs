@@ -3,13 +3,14 @@
 use base::failure::Failure;
 use machine::ceiling::Ceiling;
 use plan::Memory;
-use plan::{PathOptions, Placement};
+use plan::{FlowSpec, PathOptions, Placement};
 use serde::{Deserialize, Serialize};
 use verbs::path::{Offer, Path};
 
 use crate::endpoint::Diagnostics;
 use crate::measure::result::End;
 use crate::measure::row::Row;
+use crate::measure::summary::{Control, ControlKind, Summary};
 use crate::rank::{Answer, Order};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,7 +31,10 @@ pub enum Message {
     Measured(Box<Row>),
     Inspect,
     Diagnostics(Diagnostics),
-    Finish(Option<Ceiling>),
+    /// A control measurement at the server, and what it gave.
+    Loopback(ControlKind, Box<FlowSpec>),
+    LoopbackDone(Option<Control>),
+    Finish(Option<Ceiling>, Box<Summary>),
 
     /// Between two programs in perftest mode: the bytes of one of its steps, in hexadecimal.
     Step(String),

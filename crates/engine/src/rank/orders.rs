@@ -101,8 +101,8 @@ pub struct EndPlan {
     pub spec: FlowSpec,
     /// `None` where the rank has only one peer, which it knows.
     pub peer: Option<Introduction>,
-    /// The flow carries no payload, and so uses host memory at both ends.
-    pub is_control: bool,
+    /// It uses host memory at both ends, whatever memory their ranks have.
+    pub is_in_host_memory: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

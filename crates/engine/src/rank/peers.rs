@@ -74,11 +74,11 @@ impl Site {
     pub(super) fn way(&self, plan: &EndPlan) -> Result<Way> {
         let (offer, registrar, peer) = match (&self.peers, &plan.peer) {
             (Peers::One(transport), _) if plan.role == self.endpoint.role => {
-                return Ok(Way {
-                    transport: transport.clone(),
-                    allocator: self.endpoint.allocator.clone(),
-                    warning: None,
-                });
+                let (transport, allocator) = match plan.is_in_host_memory {
+                    true => transport.for_host_memory()?,
+                    false => (transport.clone(), self.endpoint.allocator.clone()),
+                };
+                return Ok(Way { transport, allocator, warning: None });
             }
             #[cfg(test)]
             (Peers::ByRole(transports), _) => {
@@ -96,11 +96,11 @@ impl Site {
             Role::Client => path::choose(offer, &peer.offer, &options),
             Role::Server => path::choose(&peer.offer, offer, &options),
         }?;
-        let registrar = if plan.is_control { registrar.for_host_memory()? } else { registrar.clone() };
+        let registrar = if plan.is_in_host_memory { registrar.for_host_memory()? } else { registrar.clone() };
         let allocator = registrar.allocator.clone();
         let mut transport =
             RdmaTransport::new(registrar, path, plan.role, options, self.endpoint.placement.pkey_index)?;
-        transport.peer_on_device = peer.is_on_device && !plan.is_control;
+        transport.peer_on_device = peer.is_on_device && !plan.is_in_host_memory;
         let warning = transport.join_partition(None, &peer.pkeys)?;
         Ok(Way { transport: Arc::new(transport), allocator, warning })
     }

@@ -20,7 +20,7 @@ use base::unauthenticated::UnauthenticatedClients;
 use super::locks::{self, MAX_CLIENTS, Slot};
 use super::watchdog;
 use crate::protocol::frame;
-use crate::protocol::greeting::{self, Token};
+use crate::protocol::greeting::{self, TOKEN_VARIABLE, Token};
 use crate::protocol::message::Message;
 
 /// Unauthenticated clients cannot fill the log faster than this.
@@ -81,7 +81,15 @@ impl Listener {
 
     fn receive(&self, socket: Arc<TcpStream>, address: SocketAddr) {
         let caller = address.ip().to_canonical();
-        let served = greeting::admit(&socket, self.token.as_ref(), || self.slot(&socket)).and_then(|slot| {
+        let slot = || match self.token.is_some() || net::is_nearby(caller, &net::interface_addresses()) {
+            true => self.slot(&socket),
+            false => fail!(
+                Token,
+                "without a token, only private addresses and the server's own subnets are admitted, and {caller} is neither; \
+                 set {TOKEN_VARIABLE} to one secret at both ends, or use `client --launch ssh`"
+            ),
+        };
+        let served = greeting::admit(&socket, self.token.as_ref(), slot).and_then(|slot| {
             let Some(slot) = slot else { return Ok(()) };
             let mut command = (self.command)(Slot::new(&self.lock_file, slot.1));
             let mut child = command.stdin(OwnedFd::from(socket.try_clone()?)).spawn().map_err(|error| {

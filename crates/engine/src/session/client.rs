@@ -1,22 +1,26 @@
 //! The client's half of a run. Each row is a step, with one flow for each of the client's NICs.
 
+use std::collections::BTreeMap;
 use std::net::TcpStream;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use anyhow::Result;
+use backends::Kind;
 use base::failure::{Code, Failure, fail, failure};
 use base::interrupt;
 use base::time::Timestamp;
 use machine::pairing::PairMap;
 use plan::{Abilities, FlowSpec, Plan, PlannedRow, Register};
 
+use super::answer::{self, Inquiry};
 use super::link::Link;
-use super::{merge, reasons};
+use super::{controls, diagnosis, expectation, merge, reasons, repeats};
 use crate::measure::history::{History, NicDip, Point};
 use crate::measure::registration;
 use crate::measure::result::RunResult;
 use crate::measure::row::{Figures, Row};
+use crate::measure::summary::Summary;
 use crate::memory::{Registrar, routes};
 use crate::protocol::greeting::{self, Token};
 use crate::protocol::message::Message;
@@ -33,6 +37,8 @@ pub trait Observer {
     /// With `--interval`, while the row runs. `history` has this point or this dip already.
     fn point(&mut self, _point: &Point, _history: &History) {}
     fn dip(&mut self, _dip: &NicDip, _history: &History) {}
+    /// A row has been measured, and has more repeats to come.
+    fn repeated(&mut self) {}
     /// The result has a new last row.
     fn measured(&mut self, _result: &RunResult) {}
 }
@@ -49,6 +55,9 @@ struct Client<'a> {
     /// By link: its two ends and its ceiling, and no rows.
     parts: Vec<RunResult>,
     rows: Vec<Row>,
+    /// By row of the result, the repeats of those that are not yet whole.
+    pending: BTreeMap<usize, Vec<Row>>,
+    summary: Option<Summary>,
     warnings: Vec<String>,
     /// Of the row that is running.
     history: History,
@@ -99,9 +108,13 @@ fn attempt(
     warnings: Vec<String>,
 ) -> (RunResult, Option<usize>) {
     let (sender, answers) = mpsc::channel();
-    let (links, parts, rows) = Default::default();
-    let mut client = Client { plans, observer, links, answers, parts, rows, warnings, history: History::default() };
+    let (links, parts, rows, pending, summary, history) = Default::default();
+    let mut client = Client { plans, observer, links, answers, parts, rows, pending, summary, warnings, history };
     let outcome = client.open(pairs, connect, &sender).and_then(|rows| client.measure_all(&rows));
+    std::mem::take(&mut client.pending).into_values().for_each(|repeats| client.publish(repeats));
+    if outcome.is_err() && !client.rows.is_empty() {
+        client.summary = Some(Summary::unknown("The run ended early, so the link is not judged."));
+    }
     let unanswered = outcome.as_ref().err().filter(|(link, error)| {
         matches!(Failure::of(error).code, Code::Completion | Code::NoPath)
             && client.rows.is_empty()
@@ -120,6 +133,7 @@ impl Client<'_> {
     fn result(&self) -> RunResult {
         RunResult {
             results: self.rows.clone(),
+            summary: self.summary.clone(),
             warnings: self.warnings.clone(),
             ..merge::ends(&self.parts, self.plans.len())
         }
@@ -202,15 +216,63 @@ impl Client<'_> {
     }
 
     fn measure_all(&mut self, rows: &[PlannedRow]) -> Result<(), LinkError> {
-        rows.iter().filter_map(PlannedRow::flow).try_for_each(|spec| self.measure(spec))?;
-        for number in 0..self.links.len() {
-            self.links[number].finish(&mut self.parts[number]).map_err(|error| self.give_up((number, error)))?;
+        let specs = Vec::from_iter(rows.iter().filter_map(PlannedRow::flow));
+        for repeat in 0..u64::from(self.plans[0].repeat) {
+            for (place, spec) in specs.iter().enumerate() {
+                // Memory that is used again must not hold the pattern that this repeat expects.
+                let seed = spec.seed.wrapping_add(2 * repeat * rows.len() as u64);
+                self.measure(place, FlowSpec { seed, ..*spec })?;
+            }
+        }
+        let mut inquiry = Inquiry::default();
+        let inquired = self.inquire(&mut inquiry);
+        let summary = self.summary.insert(answer::summary(&self.rows, &self.parts, inquiry)).clone();
+        if let Some(slow) = expectation::standing(&self.rows, &self.parts).map(|it| it.place) {
+            self.rows[slow].reasons = summary.reasons.clone();
+        }
+        match inquired.map_err(|error| self.give_up(error)) {
+            Ok(()) => (0..self.links.len()).try_for_each(|number| {
+                let finished = self.links[number].finish(&mut self.parts[number], &summary);
+                finished.map_err(|error| self.give_up((number, error)))
+            })?,
+            // The rows are whole, and only limits and their own payloads decide the exit status.
+            Err((_, error)) if !interrupt::raised() => self.warn([format!("a control measurement failed: {error:#}")]),
+            Err(error) => return Err(error),
         }
         let registrar = std::mem::take(&mut self.links).into_iter().next().and_then(|link| link.registrar);
         registrar.map_or(Ok(()), |registrar| self.register(&registrar, rows)).map_err(|error| (0, error))
     }
 
-    fn measure(&mut self, spec: FlowSpec) -> Result<(), LinkError> {
+    /// If the result is slow, asks both machines what they saw, and runs the controls on the slowest NIC.
+    fn inquire(&mut self, inquiry: &mut Inquiry) -> Result<(), LinkError> {
+        let Some(slow) = expectation::standing(&self.rows, &self.parts).filter(|it| !it.is_healthy()) else {
+            return Ok(());
+        };
+        let (nic, part, link) = (slow.nic, &self.parts[slow.nic], &self.links[slow.nic]);
+        inquiry.diagnostics = link.inspect().map_err(|error| (nic, error))?;
+        let is_open = self.plans[0].diagnoses && expectation::port_trained_low(part).is_none();
+        let Some(expected_gbps) = expectation::gbps(part).filter(|_| is_open) else { return Ok(()) };
+        let spec = controls::spec(slow, &link.guarantees.abilities).map_err(|error| (nic, error))?;
+        let path = diagnosis::Path {
+            least_gbps: expectation::HEALTHY_SHARE * expected_gbps,
+            on_device: [self.plans[nic].local.kind(), link.peer_memory].map(|memory| memory != Kind::Host),
+            is_loopback: part.is_within_one_port(),
+        };
+        let conclusion = diagnosis::locate(path, |what, end| {
+            let spec = FlowSpec { seed: spec.seed.wrapping_add(2 * inquiry.controls.len() as u64), ..spec };
+            let control = match end {
+                Some(end) => self.links[nic].loopback(end, what, spec)?,
+                None => Some(controls::measure(self, [2 * nic, 2 * nic + 1], spec, (what, None))?),
+            };
+            inquiry.controls.extend(control);
+            interrupt::check().map(|()| control)
+        });
+        inquiry.conclusion = Some(conclusion.map_err(|error| (nic, error))?);
+        Ok(())
+    }
+
+    /// One repeat of the row at `place`.
+    fn measure(&mut self, place: usize, spec: FlowSpec) -> Result<(), LinkError> {
         self.observer.starting(&PlannedRow::Flow(spec));
         let flows = Vec::from_iter((0..self.links.len()).map(|link| Flow { ranks: [2 * link, 2 * link + 1], spec }));
         let mut step = Step::new(self, &flows);
@@ -232,7 +294,7 @@ impl Client<'_> {
             outcomes.into_iter().zip(&self.parts).map(|(it, part)| Some(with_shares(it.row?, part))).collect();
         let cut_short = match rows {
             Some(rows) if rows.iter().all(|row| !row.cut_short) => {
-                self.conclude(&spec, rows).map_err(|error| self.give_up(error))?;
+                self.conclude(place, &spec, rows).map_err(|error| self.give_up(error))?;
                 None
             }
             rows => rows,
@@ -242,27 +304,21 @@ impl Client<'_> {
         // A series tells when the error came.
         let was_interrupted = interrupt::raised() || self.links.iter().any(|link| link.channel.peer_was_interrupted());
         if let Some(rows) = cut_short.filter(|_| was_interrupted || !self.history.series.is_empty()) {
-            self.keep(&rows);
+            self.keep(place, &rows);
         }
         Err(error)
     }
 
-    /// Finds out why a row is slow, keeps it, and gives each server its part.
-    fn conclude(&mut self, spec: &FlowSpec, mut rows: Vec<Row>) -> Result<(), LinkError> {
-        let mut inspected = Ok(());
-        for (number, row) in rows.iter_mut().enumerate().filter(|(_, row)| reasons::is_slow(row)) {
-            // The row is kept even if the server cannot be asked.
-            match self.links[number].inspect() {
-                Ok(diagnostics) => row.reasons = reasons::explain(row, &self.parts[number], &diagnostics),
-                Err(error) => inspected = inspected.and(Err((number, error))),
-            }
-        }
+    /// Keeps a repeat, and after the last gives each server its part.
+    fn conclude(&mut self, place: usize, spec: &FlowSpec, mut rows: Vec<Row>) -> Result<(), LinkError> {
         self.warn(rows.iter().flat_map(|row| reasons::caveats(spec, row)));
-        self.keep(&rows);
-        inspected?;
+        self.keep(place, &rows);
+        let Some(whole) = self.rows.get(place) else { return Ok(()) };
         // With one NIC the server's copy is the judged one, without the series: no frame holds hours of that.
-        if let [row] = &mut rows[..] {
-            self.judge(row);
+        match &mut rows[..] {
+            [row] if spec.interval.is_some() => self.judge(row),
+            [row] => *row = whole.clone(),
+            _ => {}
         }
         let send = |(number, row): (usize, Row)| {
             self.links[number].channel.send(Message::Measured(Box::new(row))).map_err(|error| (number, error))
@@ -275,8 +331,8 @@ impl Client<'_> {
         row.judge(&self.plans[0].limits);
     }
 
-    /// Adds the NICs' rows to the result as one.
-    fn keep(&mut self, rows: &[Row]) {
+    /// Takes the NICs' rows as one repeat of the row at `place`.
+    fn keep(&mut self, place: usize, rows: &[Row]) {
         let mut row = merge::row(rows, &self.parts);
         if let Figures::Bw(bandwidth) = &mut row.figures {
             let further_dips = bandwidth.history.further_dips;
@@ -284,7 +340,16 @@ impl Client<'_> {
             bandwidth.history.further_dips = further_dips;
         }
         self.judge(&mut row);
-        self.rows.push(row);
+        let repeats = self.pending.entry(place).or_default();
+        repeats.push(row);
+        match repeats.len() == self.plans[0].repeat as usize {
+            true => self.pending.remove(&place).into_iter().for_each(|repeats| self.publish(repeats)),
+            false => self.observer.repeated(),
+        }
+    }
+
+    fn publish(&mut self, repeats: Vec<Row>) {
+        self.rows.extend(repeats::merged(repeats));
         let result = self.result();
         self.observer.measured(&result);
     }
@@ -302,12 +367,13 @@ impl Client<'_> {
                     continue;
                 }
             };
-            for planned in &rows {
+            let first = self.rows.len();
+            for (place, planned) in (0..plan.repeat).flat_map(|_| (first..).zip(&rows)) {
                 if let PlannedRow::Register { size, length } = **planned {
                     self.observer.starting(planned);
                     let started = Some(Timestamp::now());
                     let row = registration::measure(&registrar, size, length, plan.options.relaxed_ordering)?;
-                    self.keep(&[Row { started, ..row }]);
+                    self.keep(place, &[Row { started, ..row }]);
                     interrupt::check()?;
                 }
             }

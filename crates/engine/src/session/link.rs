@@ -10,12 +10,14 @@ use base::interrupt;
 use machine::ceiling::Ceiling;
 use machine::cpus;
 use machine::pairing::PairMap;
-use plan::{Memory, Placement, Plan, Role};
+use plan::{FlowSpec, Memory, Placement, Plan, Role};
 use verbs::path::Offer;
 
 use super::connection::OpenEnd;
+use super::controls;
 use crate::endpoint::{Candidates, Diagnostics, Endpoint};
 use crate::measure::result::RunResult;
+use crate::measure::summary::{Control, ControlKind, Summary};
 use crate::memory::Registrar;
 use crate::protocol::channel::Channel;
 use crate::protocol::message::{Grant, Message, Request, take};
@@ -81,8 +83,17 @@ impl Link {
         Ok([own, take!(self.channel.receive()?, Message::Diagnostics(theirs) => theirs)])
     }
 
-    pub fn finish(&self, result: &mut RunResult) -> Result<()> {
-        let answer = self.channel.exchange(Message::Finish(result.ceiling.clone()))?;
+    /// A control measurement at one end. `None` if the NIC there cannot run it.
+    pub fn loopback(&self, end: Role, what: ControlKind, spec: FlowSpec) -> Result<Option<Control>> {
+        if end == Role::Client {
+            return Ok(controls::loopback(&self.endpoint, what, spec).ok());
+        }
+        let answer = self.channel.exchange(Message::Loopback(what, Box::new(spec)))?;
+        Ok(take!(answer, Message::LoopbackDone(control) => control))
+    }
+
+    pub fn finish(&self, result: &mut RunResult, summary: &Summary) -> Result<()> {
+        let answer = self.channel.exchange(Message::Finish(result.ceiling.clone(), Box::new(summary.clone())))?;
         take!(answer, Message::Diagnostics(theirs) => theirs).note_in(&mut result.remote);
         self.endpoint.monitor.diagnostics().note_in(&mut result.local);
         Ok(())

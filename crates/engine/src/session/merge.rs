@@ -7,7 +7,6 @@ use plan::Role;
 use crate::measure::history::History;
 use crate::measure::result::{Ends, RunResult};
 use crate::measure::row::{Bandwidth, Figures, Loss, NicPart, Probe, Row, RowSettings, Transfer};
-use crate::session::reasons::SLOW_SHARE;
 
 /// Windows that start together and differ by less than this are one. Each closes at a completion of its own.
 const SAME_WINDOW: f64 = 0.98;
@@ -19,14 +18,23 @@ pub fn ends(parts: &[RunResult], nics: usize) -> RunResult {
     }
     RunResult {
         per_nic: parts.iter().map(|part| Ends { local: part.local.clone(), remote: part.remote.clone() }).collect(),
-        ceiling: shared_ceiling(parts).map(|(ceiling, _)| ceiling),
+        ceiling: shared_ceiling(parts),
         ..parts[0].clone()
     }
 }
 
-/// With each NIC's fair share of it.
-fn shared_ceiling(parts: &[RunResult]) -> Option<(Ceiling, Vec<f64>)> {
-    let mut capacities = parts.iter().map(|part| Some(part.ceiling.as_ref()?.gbps)).collect::<Option<Vec<f64>>>()?;
+fn shared_ceiling(parts: &[RunResult]) -> Option<Ceiling> {
+    shared_limit(parts, |part| Some(part.ceiling.as_ref()?.gbps), 1.0).map(|(ceiling, _)| ceiling)
+}
+
+/// What all NICs carry together, with each one's fair share. `own` is the limit of one alone, and a PCIe link counts
+/// with `pcie_share` of its rate.
+pub fn shared_limit(
+    parts: &[RunResult],
+    own: fn(&RunResult) -> Option<f64>,
+    pcie_share: f64,
+) -> Option<(Ceiling, Vec<f64>)> {
+    let mut capacities = parts.iter().map(own).collect::<Option<Vec<f64>>>()?;
     let alone: f64 = capacities.iter().sum();
     let mut links: Vec<String> = Vec::new();
     let mut crossed = Vec::new();
@@ -37,7 +45,7 @@ fn shared_ceiling(parts: &[RunResult]) -> Option<(Ceiling, Vec<f64>)> {
                 .route
                 .iter()
                 .filter(|link| link.is_real)
-                .map(|link| (format!("the PCIe link of {}", link.device), link.gbps));
+                .map(|link| (format!("the PCIe link of {}", link.device), pcie_share * link.gbps));
             let port = end
                 .rate_gbps
                 .zip(end.nic.as_ref())
@@ -128,7 +136,7 @@ pub fn row(rows: &[Row], parts: &[RunResult]) -> Row {
     if let [only] = rows {
         return only.clone();
     }
-    let shared = shared_ceiling(parts);
+    let ceiling = shared_ceiling(parts);
     let (mut streams, mut transfers) = (Vec::new(), Vec::new());
     for row in rows {
         match &row.figures {
@@ -137,17 +145,10 @@ pub fn row(rows: &[Row], parts: &[RunResult]) -> Row {
             Figures::Lat(_) | Figures::Reg(_) => {}
         }
     }
-    let ceiling = shared.as_ref().map(|(ceiling, _)| ceiling);
+    let ceiling = ceiling.as_ref();
     let figures =
         transfer(&transfers, parts).map_or_else(|| Figures::Bw(bandwidth(&streams, parts, ceiling)), Figures::Transfer);
 
-    // A NIC that has its share of a link is not slow.
-    let is_slow =
-        |nic: &usize| shared.as_ref().is_none_or(|(_, shares)| rows[*nic].gbps() < Some(SLOW_SHARE * shares[*nic]));
-    let name = |nic: usize| parts[nic].local.nic.as_deref().unwrap_or_default();
-    let reasons = (0..rows.len())
-        .filter(is_slow)
-        .flat_map(|nic| rows[nic].reasons.iter().map(move |reason| format!("{}: {reason}", name(nic))));
     let losses = |of: fn(&Row) -> Option<Loss>| rows.iter().filter_map(of).reduce(Loss::plus);
     let worst_check = |verified: &Option<bool>| verified.map_or(1, |is_intact| 2 * u8::from(is_intact));
     Row {
@@ -163,7 +164,7 @@ pub fn row(rows: &[Row], parts: &[RunResult]) -> Row {
         cut_short: rows.iter().any(|row| row.cut_short),
         verified: rows.iter().map(|row| row.verified).min_by_key(worst_check).flatten(),
         checked_bytes: rows.iter().map(|row| row.checked_bytes).sum(),
-        reasons: reasons.collect(),
+
         ..rows[0].clone()
     }
 }

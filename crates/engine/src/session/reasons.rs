@@ -1,18 +1,15 @@
 //! What must be said beside a row: where it is not all that was asked for, and why it is well under its ceiling.
 
+use machine::checks::{Check, CheckId};
 use machine::counters::{Class, Meaning, Rise};
 use machine::pairing::Distance;
 use plan::units::{show_number, show_size};
-use plan::{FlowSpec, Length, QpType, Verify};
+use plan::{FlowSpec, Length, QpType, Role};
 
 use crate::endpoint::Diagnostics;
 use crate::measure::result::{End, RunResult};
 use crate::measure::row::{Figures, Row};
-
-/// Smaller messages are bound by the message rate, not by the path.
-const LARGE_BYTES: u64 = 64 << 10;
-/// A healthy path reaches about nine tenths of a PCIe ceiling, which counts no packet headers.
-pub(super) const SLOW_SHARE: f64 = 0.8;
+use crate::measure::summary::Suspect;
 
 /// The two ends start within some tenths of a millisecond of each other.
 const LEAST_OVERLAP_SECONDS: f64 = 0.02;
@@ -34,38 +31,59 @@ pub fn caveats(plan: &FlowSpec, row: &Row) -> Vec<String> {
     lowered.into_iter().chain(brief).chain(short).collect()
 }
 
-pub fn is_slow(row: &Row) -> bool {
-    let Figures::Bw(bandwidth) = &row.figures else { return false };
-    let slower = bandwidth.reverse_gbps.map_or(1.0, |reverse| (reverse / bandwidth.gbps).min(1.0));
-    let under = bandwidth.ceiling_share.is_some_and(|share| share * slower < SLOW_SHARE);
-    let is_limited = row.settings.rate_gbps.is_some_and(|limit| bandwidth.gbps * slower >= SLOW_SHARE * limit);
-    under && !is_limited && row.size >= LARGE_BYTES && row.settings.verify != Some(Verify::Every)
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cause {
+    Part(Suspect),
+    /// It slows host memory and a GPU's alike.
+    Pcie,
+    /// It follows from a slow part anywhere further on.
+    BackPressure,
+    /// The run's own flags.
+    Settings,
+}
+
+pub struct Reason {
+    pub cause: Cause,
+    /// Where it was seen.
+    end: Option<Role>,
+    text: String,
+}
+
+impl Reason {
+    /// Whether it may explain this suspect. The network shows at either end.
+    pub fn bears_on(&self, suspect: Suspect, end: Option<Role>) -> bool {
+        let is_there = self.end.zip(end).is_none_or(|(own, end)| own == end);
+        match self.cause {
+            Cause::Part(own) => own == suspect && is_there,
+            Cause::Pcie => matches!(suspect, Suspect::Slot | Suspect::GpuPath) && is_there,
+            Cause::BackPressure => suspect == Suspect::Network,
+            Cause::Settings => false,
+        }
+    }
 }
 
 /// What was seen to go wrong comes first, then what is set up badly, then what follows from either, and then the flags
 /// that cost speed.
-pub fn explain(row: &Row, result: &RunResult, [client, server]: &[Diagnostics; 2]) -> Vec<String> {
-    let mut reasons = by_end(observed(row, client), observed(row, server));
-    reasons.extend(by_end(arranged(&result.local, client), arranged(&result.remote, server)));
-    reasons.extend(by_end(held_back(client), held_back(server)));
-    reasons.extend(chosen(row, result));
-    if reasons.is_empty() {
-        let on_device = result.local.accelerator.is_some() || result.remote.accelerator.is_some();
-        let next = match on_device {
-            true => "repeat with --mem host --peer-mem host: if that is fast, the GPU's PCIe path is to blame",
-            false => "run `loopback` on each end: if both are fast, the cable or the switch is to blame",
-        };
-        reasons.push(format!("nothing that either machine shows explains it; {next}"));
-    }
-    reasons
+pub fn explain(row: &Row, result: &RunResult, [client, server]: &[Diagnostics; 2]) -> Vec<Reason> {
+    let at = |end, found: Vec<(Cause, String)>| found.into_iter().map(move |(cause, text)| Reason { cause, end, text });
+    let by_end = |client, server| at(Some(Role::Client), client).chain(at(Some(Role::Server), server));
+    by_end(observed(row, client), observed(row, server))
+        .chain(by_end(arranged(&result.local, client), arranged(&result.remote, server)))
+        .chain(by_end(held_back(client), held_back(server)))
+        .chain(at(None, chosen(row, result)))
+        .collect()
 }
 
 /// What both ends have in common is said once.
-fn by_end(client: Vec<String>, server: Vec<String>) -> Vec<String> {
-    let place = |reason: &String| if server.contains(reason) { "at both ends" } else { "on the client" };
-    let of_server = server.iter().filter(|reason| !client.contains(reason));
-    let of_client = client.iter().map(|reason| format!("{}: {reason}", place(reason)));
-    of_client.chain(of_server.map(|reason| format!("on the server: {reason}"))).collect()
+pub fn in_words(reasons: &[Reason]) -> Vec<String> {
+    let is_at = |end, text: &str| reasons.iter().any(|it| it.end == Some(end) && it.text == text);
+    let words = |Reason { end, text, .. }: &Reason| match end {
+        None => Some(text.clone()),
+        Some(end) if !is_at(end.other(), text) => Some(format!("on the {end}: {text}")),
+        Some(Role::Client) => Some(format!("at both ends: {text}")),
+        Some(Role::Server) => None,
+    };
+    reasons.iter().filter_map(words).collect()
 }
 
 /// InfiniBand counts every wait for credits, whatever holds the traffic back further on.
@@ -80,10 +98,9 @@ fn with_counters(meaning: &str, diagnostics: &Diagnostics, shows_it: impl Fn(&Ri
     (!evidence.is_empty()).then(|| format!("{meaning} ({})", evidence.join(", ")))
 }
 
-fn held_back(diagnostics: &Diagnostics) -> Vec<String> {
-    let meaning =
-        "back-pressure held the port up: the receiver's PCIe or GPU path, or a link on the way, is slower or shared";
-    Vec::from_iter(with_counters(meaning, diagnostics, is_wait_for_credits))
+fn held_back(diagnostics: &Diagnostics) -> Vec<(Cause, String)> {
+    let meaning = "back-pressure held the port up: something further on is slower or shared";
+    Vec::from_iter(with_counters(meaning, diagnostics, is_wait_for_credits).map(|text| (Cause::BackPressure, text)))
 }
 
 /// A message waited in the queues for longer than the ACK timeout, so a resend need not mean a loss.
@@ -92,7 +109,7 @@ fn outlasts_ack_timeout(row: &Row) -> Option<bool> {
     Some(f64::from(bandwidth.in_flight?) / bandwidth.mpps > row.settings.ack_timeout_us?)
 }
 
-fn observed(row: &Row, diagnostics: &Diagnostics) -> Vec<String> {
+fn observed(row: &Row, diagnostics: &Diagnostics) -> Vec<(Cause, String)> {
     let resent = match outlasts_ack_timeout(row) {
         _ if row.settings.qp_type == Some(QpType::Srd) => "SRD sent packets again: its paths are congested or impaired",
         Some(true) => {
@@ -109,16 +126,24 @@ fn observed(row: &Row, diagnostics: &Diagnostics) -> Vec<String> {
         (Class::Congestion, "the fabric is congested; check other traffic, ECN and --tclass"),
     ];
     let of_class = |(class, meaning): (Class, &str)| {
-        with_counters(meaning, diagnostics, |rise| {
-            rise.class == class && !is_wait_for_credits(rise) && !rise.is_routine()
-        })
+        let shows_it = |rise: &Rise| rise.class == class && !is_wait_for_credits(rise) && !rise.is_routine();
+        let cause = match class {
+            Class::Pcie => Cause::Pcie,
+            Class::Receiver => Cause::Part(Suspect::Cpu),
+            _ => Cause::Part(Suspect::Network),
+        };
+        Some((cause, with_counters(meaning, diagnostics, shows_it)?))
     };
     let events =
         (!diagnostics.events.is_empty()).then(|| format!("the NIC reported: {}", diagnostics.events.join(", ")));
-    events.into_iter().chain(meanings.into_iter().filter_map(of_class)).collect()
+    events
+        .map(|text| (Cause::Part(Suspect::Network), text))
+        .into_iter()
+        .chain(meanings.into_iter().filter_map(of_class))
+        .collect()
 }
 
-fn arranged(end: &End, diagnostics: &Diagnostics) -> Vec<String> {
+fn arranged(end: &End, diagnostics: &Diagnostics) -> Vec<(Cause, String)> {
     let apart = end.distance.filter(|distance| matches!(distance, Distance::Root | Distance::Numa | Distance::Far));
     let apart = apart.map(|distance| {
         format!(
@@ -126,11 +151,18 @@ fn arranged(end: &End, diagnostics: &Diagnostics) -> Vec<String> {
             distance.words()
         )
     });
-    let pointed = |fault: &String| format!("{fault}; `doctor` has the fix");
-    diagnostics.faults.iter().map(pointed).chain(apart).collect()
+    let pointed = |Check { id, subject, evidence, accelerator_only, .. }: &Check| {
+        let cause = match id {
+            CheckId::Bond | CheckId::Arp | CheckId::TrafficClass => Cause::Part(Suspect::Network),
+            _ if *accelerator_only => Cause::Part(Suspect::GpuPath),
+            _ => Cause::Pcie,
+        };
+        (cause, format!("{id} {subject}: {evidence}; `doctor` has the fix"))
+    };
+    diagnostics.faults.iter().map(pointed).chain(apart.map(|text| (Cause::Part(Suspect::GpuPath), text))).collect()
 }
 
-fn chosen(row: &Row, result: &RunResult) -> Vec<String> {
+fn chosen(row: &Row, result: &RunResult) -> Vec<(Cause, String)> {
     let Figures::Bw(bandwidth) = &row.figures else { return Vec::new() };
     let uneven =
         bandwidth.worst_undisturbed_gbps.zip(bandwidth.best_interval_gbps).filter(|(worst, best)| *worst < best / 2.0);
@@ -143,8 +175,7 @@ fn chosen(row: &Row, result: &RunResult) -> Vec<String> {
     });
     let settings = &row.settings;
     let in_flight = bandwidth.in_flight.map_or(u64::MAX, u64::from);
-    let one_port = (&result.local.host, &result.local.nic, result.local.port)
-        == (&result.remote.host, &result.remote.nic, result.remote.port);
+    let one_port = result.is_within_one_port();
     let unfilled = bandwidth.round_trip_seconds.filter(|seconds| in_flight as f64 / seconds < 1.25e6 * bandwidth.mpps);
     let unfilled = unfilled.map(|seconds| {
         format!(
@@ -152,48 +183,53 @@ fn chosen(row: &Row, result: &RunResult) -> Vec<String> {
             show_number(seconds * 1e3)
         )
     });
-    let was_off_cpu = bandwidth.starved_share().is_some_and(|share| share > (1.0 - SLOW_SHARE) / 2.0);
     let by_flags = [
-        (was_off_cpu, "other work took this run's CPU; stop that, or choose a free CPU with --cpu"),
-        (settings.bidir && one_port, "both directions share one NIC's PCIe link"),
         (in_flight.saturating_mul(row.size) < 1 << 20, "under 1 MiB was in flight; raise --depth"),
         (bandwidth.seconds < 0.005, "the row lasted under 5 ms; raise --iters or --duration"),
-        (
-            row.loss.is_some_and(|loss| 10 * loss.lost > loss.sent),
-            "messages were lost; if no counter shows why, the receiver fell behind",
-        ),
         (
             settings.qps == Some(1) && !one_port && settings.qp_type != Some(QpType::Srd),
             "one queue pair takes one path through the fabric; try --qps 4",
         ),
-        (settings.relaxed_ordering == Some(false), "relaxed ordering is off, which costs much on some CPUs"),
     ];
-    uneven
-        .into_iter()
-        .chain(unfilled)
-        .chain(by_flags.into_iter().filter(|(holds, _)| *holds).map(|(_, reason)| reason.into()))
-        .collect()
+    let of_parts = [
+        (
+            row.disturbed.is_some(),
+            Cause::Part(Suspect::Cpu),
+            "other work took this run's CPU; stop that, or choose a free CPU with --cpu",
+        ),
+        (
+            row.loss.is_some_and(|loss| 10 * loss.lost > loss.sent),
+            Cause::Part(Suspect::Network),
+            "messages were lost; if no counter shows why, the receiver fell behind",
+        ),
+        (
+            settings.relaxed_ordering == Some(false),
+            Cause::Pcie,
+            "relaxed ordering is off, which costs much on some CPUs",
+        ),
+    ];
+    let fixed = of_parts.into_iter().chain(by_flags.map(|(holds, text)| (holds, Cause::Settings, text)));
+    let computed =
+        [uneven.map(|text| (Cause::Part(Suspect::Network), text)), unfilled.map(|text| (Cause::Settings, text))];
+    computed.into_iter().flatten().chain(fixed.filter(|it| it.0).map(|(_, cause, text)| (cause, text.into()))).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use machine::checks::{Health, Subject, found};
     use machine::counters::Counters;
     use plan::{Limits, Op, TransportKind};
 
     use super::*;
     use crate::measure::row::{Bandwidth, RowSettings};
 
-    fn saw(name: &str, meaning: Meaning, faults: &[&str]) -> Diagnostics {
+    fn saw(name: &str, meaning: Meaning) -> Diagnostics {
         let counters = Counters { rose: vec![Rise::new(name, meaning, 7)], unknown: Vec::new() };
-        Diagnostics {
-            counters: Some(counters),
-            events: Vec::new(),
-            faults: faults.iter().map(|fault| fault.to_string()).collect(),
-        }
+        Diagnostics { counters: Some(counters), ..Diagnostics::default() }
     }
 
     /// Of a row with 512 messages in flight.
-    fn reasons(mpps: f64, ends: [Diagnostics; 2]) -> Vec<String> {
+    fn reasons(mpps: f64, ends: [Diagnostics; 2]) -> Vec<Reason> {
         let bandwidth = Bandwidth { seconds: 1.0, mpps, in_flight: Some(512), ..Bandwidth::default() };
         let settings = RowSettings { ack_timeout_us: Some(67e3), ..RowSettings::default() };
         let row = Row::new(Some(Op::Write), 1 << 20, Figures::Bw(bandwidth), settings);
@@ -202,15 +238,21 @@ mod tests {
 
     #[test]
     fn a_wait_for_credits_is_back_pressure_and_follows_the_receivers_slot() {
-        let narrow = Diagnostics { faults: vec!["pcie-link mlx5_0: x8 of x16".into()], ..Diagnostics::default() };
-        let found = reasons(0.02, [saw("port_xmit_wait", Meaning::CreditWait, &[]), narrow]);
+        let narrow = found(Health::Fail, "x8 of x16", "").about(CheckId::PcieLink, Subject::Nic("mlx5_0".into()));
+        let narrow = Diagnostics { faults: vec![narrow], ..Diagnostics::default() };
+        let reasons = reasons(0.02, [saw("port_xmit_wait", Meaning::CreditWait), narrow]);
+        let bearing = |suspect, end| Vec::from_iter(reasons.iter().map(|it| it.bears_on(suspect, end)));
+        assert_eq!(bearing(Suspect::Slot, Some(Role::Server)), [true, false]);
+        assert_eq!(bearing(Suspect::Slot, Some(Role::Client)), [false, false]);
+        assert_eq!(bearing(Suspect::Network, None), [false, true]);
+        let found = in_words(&reasons);
         assert_eq!((found.len(), &*found[0]), (2, "on the server: pcie-link mlx5_0: x8 of x16; `doctor` has the fix"));
         assert!(found[1].starts_with("on the client: back-pressure") && found[1].ends_with("(port_xmit_wait +7)"));
     }
 
     #[test]
     fn what_both_ends_show_is_said_once_and_a_resend_is_not_always_the_cables() {
-        let at = |mpps| reasons(mpps, [(); 2].map(|()| saw("duplicate_request", Meaning::Retransmit, &[])));
+        let at = |mpps| in_words(&reasons(mpps, [(); 2].map(|()| saw("duplicate_request", Meaning::Retransmit))));
         assert!(matches!(&at(0.02)[..], [only] if only.starts_with("at both ends: packets were lost or sent again")));
         assert!(at(0.002)[0].contains("raise --ack-timeout"));
     }

@@ -14,6 +14,7 @@ use plan::{Limits, MAX_ROWS, MAX_THREADS, Memory, NicChoice, PathOptions, Placem
 use verbs::path::Offer;
 
 use super::connection::{OpenEnd, choose_path, memory_needed};
+use super::controls::{self, CONTROL_BYTES};
 use crate::endpoint::{Candidates, Endpoint};
 use crate::measure::result::RunResult;
 use crate::measure::stop::StopSignal;
@@ -193,7 +194,7 @@ impl Serving<'_> {
         let endpoint = self.endpoint.insert(site.endpoint.clone());
         let budget = Budget {
             ends: MOST_FLOWS,
-            bytes: self.wanted.buffer_bytes.saturating_add(PROBE_BYTES),
+            bytes: self.wanted.buffer_bytes.saturating_add(PROBE_BYTES).max(CONTROL_BYTES),
             threads: self.wanted.threads,
         };
         let ((sender, answers), this_thread) = (mpsc::channel(), std::thread::current());
@@ -226,8 +227,12 @@ impl Serving<'_> {
                 }
                 Some(Message::Measured(row)) if self.result.results.len() < MAX_ROWS => self.result.results.push(*row),
                 Some(Message::Inspect) => channel.send(Message::Diagnostics(endpoint.inspect()))?,
+                Some(Message::Loopback(what, spec)) => {
+                    channel.send(Message::LoopbackDone(controls::loopback(endpoint, what, *spec).ok()))?
+                }
                 Some(message) => {
-                    self.result.ceiling = take!(message, Message::Finish(ceiling) => ceiling);
+                    (self.result.ceiling, self.result.summary) =
+                        take!(message, Message::Finish(ceiling, summary) => (ceiling, Some(*summary)));
                     let diagnostics = endpoint.monitor.diagnostics();
                     diagnostics.clone().note_in(&mut self.result.remote);
                     return channel.send(Message::Diagnostics(diagnostics));

@@ -30,6 +30,8 @@ pub struct Step<'r> {
     pub(super) collector: Collector,
     /// How many flows report points.
     pub(super) live_flows: usize,
+    /// Its flows use host memory, whatever memory their ranks have.
+    pub is_in_host_memory: bool,
     /// When one rank is lost, every flow is ended.
     pub needs_every_rank: bool,
     /// The same when one flow fails.
@@ -75,6 +77,7 @@ impl<'r> Step<'r> {
             by_rank: BTreeMap::new(),
             collector: Collector::default(),
             live_flows: 0,
+            is_in_host_memory: false,
             needs_every_rank: false,
             needs_every_flow: false,
             is_closing: false,

@@ -34,6 +34,8 @@ pub struct FlowOutcome {
     pub granted: Granted,
     /// Of the client's port and the server's, once the step has been inspected.
     pub diagnostics: [Diagnostics; 2],
+    /// The end whose queues ran empty for longer, if any did.
+    pub starved_end: Option<Role>,
     pub emulated: Option<String>,
     pub warnings: Vec<String>,
 }
@@ -44,7 +46,11 @@ pub(super) fn outcome(state: &FlowState, probe: Option<&FlowState>, ranks: [&Ran
     let cause = mismatch.or(state.cause().map(|(role, failure)| (role, failure.clone())));
     let is_damaged = cause.as_ref().is_some_and(|(_, failure)| failure.code == Code::Mismatch);
     let introduction = ranks[0].introduction.as_ref();
+    let Measured { throughputs, starved_seconds, .. } = &state.measured;
+    let [client, server] =
+        [0, 1].map(|side| throughputs[side].map_or(0.0, |sent| sent.starved_seconds).max(starved_seconds[side]));
     FlowOutcome {
+        starved_end: (client + server > 0.0).then_some(if client >= server { Role::Client } else { Role::Server }),
         row: row(state, probe, is_damaged),
         cause,
         client_failure: state.ends[0].failure.clone(),

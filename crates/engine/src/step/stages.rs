@@ -100,6 +100,7 @@ impl Step<'_> {
     fn connect_anew(&mut self, flows: &[FlowId]) -> Result<()> {
         let introductions: BTreeMap<_, _> =
             self.by_rank.iter().map(|(rank, it)| (*rank, it.introduction.clone())).collect();
+        let is_in_host_memory = self.is_in_host_memory;
         let plan = |flow, state: &FlowState, side: usize| {
             let peer = introductions[&state.flow.ranks[1 - side]].clone();
             Some(EndPlan {
@@ -107,7 +108,7 @@ impl Step<'_> {
                 role: ROLES[side],
                 spec: state.flow.spec,
                 peer,
-                is_control: state.purpose == Purpose::Barrier,
+                is_in_host_memory: is_in_host_memory || state.purpose == Purpose::Barrier,
             })
         };
         flows.iter().for_each(|flow| self.flows[*flow].has_ends = true);

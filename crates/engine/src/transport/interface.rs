@@ -12,6 +12,7 @@ use verbs::{MrKeys, QueueId, RemoteAddr, Rendezvous};
 use super::guarantees::Guarantees;
 use crate::measure::poster::Poster;
 use crate::measure::stop::StopSignal;
+use crate::memory::Allocator;
 
 /// One end's way to one peer. Each flow connects queues of its own, so a size is measured alike alone and in a sweep.
 pub trait Transport: Send + Sync {
@@ -22,6 +23,11 @@ pub trait Transport: Send + Sync {
 
     /// Makes this end of a flow, for which `buffer` is laid out. Gives what the peer must be told.
     fn prepare(self: Arc<Self>, spec: &FlowSpec, buffer: &Arc<dyn Buffer>) -> Result<(Address, Connect)>;
+
+    /// The same way between host buffers, and what allocates those.
+    fn for_host_memory(&self) -> Result<(Arc<dyn Transport>, Allocator)> {
+        base::fail!(Unsupported, "this transport keeps its kind of memory")
+    }
 }
 
 /// Connects an end that has been prepared to the peer's address.

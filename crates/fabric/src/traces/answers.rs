@@ -67,9 +67,20 @@ impl Answers {
         if obstacle.is_none() {
             answers.find_mates(&indices);
             let longest = answers.traces.iter().map(|trace| trace.hops.len()).max();
-            answers.obstacle = (longest == Some(2) && answers.mate_bits.is_none()).then_some(Obstacle::Overlay);
+            answers.obstacle = (longest == Some(2) && !answers.leaves_are_cabled()).then_some(Obstacle::Overlay);
         }
         answers
+    }
+
+    /// Over a cable between two leaves, its one end answers on the way there and its other on the way back. The ends of
+    /// tunnels may have neighbouring addresses too, but each answers every other leaf.
+    fn leaves_are_cabled(&self) -> bool {
+        let far_ends = self.traces.iter().filter_map(|trace| Some((trace.from, trace.to, (*trace.hops.get(1)?)?)));
+        let far_ends = HashSet::<_>::from_iter(far_ends);
+        let is_cabled = |(from, to, hop): &&(usize, usize, Hop)| {
+            self.mates[*hop as usize].is_some_and(|mate| far_ends.contains(&(*to, *from, mate)))
+        };
+        2 * far_ends.iter().filter(is_cabled).count() > far_ends.len()
     }
 
     /// The two ends of a cable share a /31 or a /30. Which it is, if either, most of the links decide.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use base::text::count;
 use fabric::cabling::PlannedCable;
+use fabric::graph::End;
 
 use crate::cabling::{Compared, Comparison};
 use crate::case::Case;
@@ -37,7 +38,13 @@ pub fn against_the_plan(case: &Case) -> Vec<Claim> {
             }
             Comparison::AsPlanned | Comparison::NamedOtherwise(_) | Comparison::Unchecked => return None,
         };
-        Some(Claim { labels: Some(row.labels.clone()), ..claim.basis(Basis::Wiring).against(ExpectedFrom::Ordered) })
+        let planned = End { switch: row.switch.clone(), port: row.port.clone(), ..End::default() };
+        let planned = Some(planned).filter(|_| claim.cause == Cause::Miswired);
+        Some(Claim {
+            planned,
+            labels: Some(row.labels.clone()),
+            ..claim.basis(Basis::Wiring).against(ExpectedFrom::Ordered)
+        })
     };
     case.compared.iter().filter_map(claim).collect()
 }

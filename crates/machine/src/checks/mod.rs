@@ -29,9 +29,8 @@ pub fn on_path(scope: &Scope, busy: &[&Gpu]) -> Vec<Check> {
     .concat()
 }
 
-/// What is wrong between one NIC and one GPU or host memory, the worst first, for a run that is slow. Each fault
-/// comes without its fix, which `doctor` gives.
-pub fn faults_on_path(machine: &Machine, nic: &str, gpu: Option<&str>) -> Vec<String> {
+/// What is wrong between one NIC and one GPU or host memory, the worst first, for a run that is slow.
+pub fn faults_on_path(machine: &Machine, nic: &str, gpu: Option<&str>) -> Vec<Check> {
     let nic = machine.nic(nic);
     let gpu = gpu.and_then(|gpu| machine.gpu(gpu));
     let scope = Scope {
@@ -45,5 +44,5 @@ pub fn faults_on_path(machine: &Machine, nic: &str, gpu: Option<&str>) -> Vec<St
         [on_path(&scope, &[]), bond::members(&scope), network::arp(&scope), network::traffic_classes(&scope)].concat();
     faults.retain(|check| check.status >= Health::Warn);
     faults.sort_by_key(|check| std::cmp::Reverse(check.status));
-    faults.iter().map(|check| format!("{} {}: {}", check.id, check.subject, check.evidence)).collect()
+    faults
 }

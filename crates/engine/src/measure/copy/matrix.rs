@@ -18,6 +18,7 @@ use super::{Card, CopyLatency, CopyResult, CopyRow, Way};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
 
+#[derive(Clone)]
 pub struct CopyPlan {
     pub backend: Arc<dyn Backend>,
     /// Indices of the backend's devices.
@@ -176,7 +177,16 @@ impl Matrix {
         let way = self.way(way);
         let method = loaded.copier.method();
         let verified = self.verify(&loaded)?;
-        lock(&self.result).latencies.push(CopyLatency { way, size, started, samples, latency_us, method, verified });
+        lock(&self.result).latencies.push(CopyLatency {
+            way,
+            size,
+            started,
+            samples,
+            latency_us,
+            method,
+            verified,
+            repeats: Vec::new(),
+        });
         Ok(())
     }
 
@@ -206,7 +216,9 @@ impl Matrix {
         let way = self.way(way);
         let method = loaded.copier.method();
         let verified = self.verify(&loaded)?;
-        lock(&self.result).results.push(CopyRow { way, size, started, one_way, both_ways: None, method, verified });
+        let (both_ways, repeats, both_ways_repeats) = Default::default();
+        let row = CopyRow { way, size, started, one_way, both_ways, method, verified, repeats, both_ways_repeats };
+        lock(&self.result).results.push(row);
         Ok(loaded)
     }
 }

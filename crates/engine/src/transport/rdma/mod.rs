@@ -24,11 +24,12 @@ use verbs::{
 use super::{Address, Connected, Granted, Guarantees, RdmaAddress, Transport};
 use crate::measure::cpu_poster::CpuPoster;
 use crate::measure::stop::StopSignal;
-use crate::memory::Registrar;
+use crate::memory::{Allocator, Registrar};
 use partition::{PkeyTable, partition_of};
 pub use queues::{RdmaQueues, RemoteBuffers};
 pub use requests::RemoteArea;
 
+#[derive(Clone)]
 pub struct RdmaTransport {
     pub registrar: Registrar,
     pub path: Path,
@@ -329,6 +330,12 @@ impl RdmaTransport {
 impl Transport for RdmaTransport {
     fn guarantees(&self) -> Guarantees {
         guarantees::of(&self.path, self.qp_type, self.peer_on_device)
+    }
+
+    fn for_host_memory(&self) -> Result<(Arc<dyn Transport>, Allocator)> {
+        let registrar = self.registrar.for_host_memory()?;
+        let allocator = registrar.allocator.clone();
+        Ok((Arc::new(Self { registrar, peer_on_device: false, ..self.clone() }), allocator))
     }
 
     fn waits_for_peer(&self) -> bool {

@@ -1,0 +1,75 @@
+//! What a run comes to, as it is saved: whether the link is healthy, and if not, where to look.
+
+use base::words::words;
+use plan::Role;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+words! {
+    Condition { Ok, Slow, Unknown }
+
+    Suspect {
+        /// What lies between a NIC and its GPU.
+        GpuPath,
+        /// A NIC, or its PCIe path.
+        Slot,
+        /// A cable or a switch.
+        Network,
+        Cpu,
+    }
+
+    ControlKind {
+        /// The same path and memory again, with large messages and full queues.
+        Again,
+        /// The same path, on host memory at both ends.
+        HostMemory,
+        /// One NIC to itself, on host memory.
+        Loopback,
+        /// One NIC to itself, on its GPU's memory.
+        GpuLoopback,
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Summary {
+    /// It decides no exit status.
+    pub status: Condition,
+    /// Null unless the control measurements single it out.
+    pub suspect: Option<Suspect>,
+    /// Null where the suspect is at both ends, or between them.
+    pub end: Option<Role>,
+    pub text: String,
+    /// The best bandwidth. Of several operations it is that of the slowest.
+    pub gbps: Option<f64>,
+    /// What the ports' rates and healthy PCIe links carry.
+    pub expected_gbps: Option<f64>,
+    pub controls: Vec<Control>,
+    /// What the machines show that may explain a slow result, less what the controls rule out.
+    pub reasons: Vec<String>,
+}
+
+/// A short measurement that follows a slow result.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Control {
+    pub what: ControlKind,
+    /// Where a loopback ran.
+    pub end: Option<Role>,
+    pub gbps: f64,
+    /// The share of its time in which a thread was descheduled and its queues ran empty, and at which end.
+    pub starved_share: f64,
+    pub starved_end: Option<Role>,
+}
+
+impl Summary {
+    pub fn unknown(text: &str) -> Self {
+        let (suspect, end, gbps, expected_gbps, controls, reasons) = Default::default();
+        Self { status: Condition::Unknown, suspect, end, text: text.into(), gbps, expected_gbps, controls, reasons }
+    }
+}
+
+impl Control {
+    /// The most that the path can carry, whatever the CPU cost.
+    pub fn most_gbps(&self) -> f64 {
+        self.gbps / (1.0 - self.starved_share)
+    }
+}

@@ -1,0 +1,95 @@
+//! What a run's path should carry, and how its rows stand against that.
+
+use machine::ceiling::{PCIE_PAYLOAD_SHARE, payload_gbps};
+use plan::{HEALTHY_PERCENT, Role, Verify};
+
+use super::merge;
+use crate::measure::result::RunResult;
+use crate::measure::row::{Figures, Row};
+
+pub const HEALTHY_SHARE: f64 = HEALTHY_PERCENT / 100.0;
+/// Smaller messages are bound by the message rate, not by the path.
+pub const LARGE_BYTES: u64 = 64 << 10;
+
+/// A row against the expectation, by the NIC and the direction that do worst in it.
+#[derive(Clone, Copy)]
+pub struct Standing<'r> {
+    pub row: &'r Row,
+    /// Among the result's rows.
+    pub place: usize,
+    pub nic: usize,
+    pub gbps: f64,
+    pub expected_gbps: f64,
+}
+
+/// The end whose port runs slower than that of the same model of NIC at the other end.
+pub fn port_trained_low(part: &RunResult) -> Option<Role> {
+    let [near, far] = [&part.local, &part.remote];
+    let are_alike = near.identity.nic_model.as_ref()? == far.identity.nic_model.as_ref()?;
+    let (near, far) = near.rate_gbps.zip(far.rate_gbps)?;
+    (are_alike && near != far).then_some(if near < far { Role::Client } else { Role::Server })
+}
+
+/// Of one NIC alone: the payload rate of the ports, or of the narrowest PCIe link when that is in order.
+pub fn gbps(part: &RunResult) -> Option<f64> {
+    let ends = [&part.local, &part.remote];
+    if ends.iter().any(|end| end.moves_data_with_cpu) {
+        return None;
+    }
+    let (near, far) = part.local.rate_gbps.zip(part.remote.rate_gbps)?;
+    let rate = if port_trained_low(part).is_some() { near.max(far) } else { near.min(far) };
+    // Only EFA has no MTU, and its rate is all payload.
+    let port = payload_gbps(rate, part.local.link_layer?, part.mtu.unwrap_or(1));
+    let links = ends.iter().flat_map(|end| &end.route).filter(|link| link.is_believed(Some(rate)));
+    Some(links.map(|link| PCIE_PAYLOAD_SHARE * link.gbps).fold(port, f64::min))
+}
+
+/// Of each NIC, while all of them run.
+pub fn shares(parts: &[RunResult]) -> Option<Vec<f64>> {
+    match parts {
+        [only] => Some(vec![gbps(only)?]),
+        _ => merge::shared_limit(parts, gbps, PCIE_PAYLOAD_SHARE).map(|(_, shares)| shares),
+    }
+}
+
+impl<'r> Standing<'r> {
+    fn of((place, row): (usize, &'r Row), shares: &[f64]) -> Option<Self> {
+        let reverse = if let Figures::Bw(bandwidth) = &row.figures { bandwidth.reverse_gbps } else { None };
+        let forward = row.gbps()?;
+        let slower = reverse.map_or(1.0, |reverse| (reverse / forward).min(1.0));
+        let of_nic = |(nic, expected_gbps): (usize, &f64)| {
+            let gbps = slower * row.per_nic().get(nic).map_or(forward, |part| part.gbps);
+            Self { row, place, nic, gbps, expected_gbps: *expected_gbps }
+        };
+        shares.iter().enumerate().map(of_nic).min_by(|a, b| a.share().total_cmp(&b.share()))
+    }
+
+    pub fn share(&self) -> f64 {
+        self.gbps / self.expected_gbps
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.share() >= HEALTHY_SHARE
+    }
+}
+
+/// Whether a healthy path would have let it reach the limit.
+fn tries_to_fill(row: &Row, parts: &[RunResult]) -> bool {
+    let is_held = row.settings.rate_gbps.is_some_and(|limit| row.gbps() >= Some(HEALTHY_SHARE * limit));
+    let shares_its_slot = row.settings.bidir && parts.iter().any(RunResult::is_within_one_port);
+    matches!(row.figures, Figures::Bw(_))
+        && row.size >= LARGE_BYTES
+        && row.settings.verify != Some(Verify::Every)
+        && !is_held
+        && !shares_its_slot
+}
+
+/// The best row of the operation that does worst. `None` if no row shows what the path carries.
+pub fn standing<'r>(rows: &'r [Row], parts: &[RunResult]) -> Option<Standing<'r>> {
+    let shares = shares(parts)?;
+    let all = rows.iter().enumerate().filter(|(_, row)| !row.cut_short).filter_map(|row| Standing::of(row, &shares));
+    let telling = Vec::from_iter(all.filter(|it| it.is_healthy() || tries_to_fill(it.row, parts)));
+    let by_share = |a: &&Standing, b: &&Standing| a.share().total_cmp(&b.share());
+    let best_of_its_op = |own: &Standing| telling.iter().filter(|it| it.row.op == own.row.op).max_by(by_share);
+    telling.iter().filter_map(best_of_its_op).min_by(by_share).copied()
+}

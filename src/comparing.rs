@@ -1,0 +1,223 @@
+//! What a comparison takes from each kind of result.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use base::hosts::compress;
+use cluster::traffic::result::TrafficResult;
+use engine::measure::comparison::{Comparison, Side, Subject, Unit};
+use engine::measure::copy::{CopyResult, Way};
+use engine::measure::result::{End, RunResult};
+use engine::measure::row::{Figures, Row};
+use judge::survey::OWN_VERSION;
+use plan::{Role, Test};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::report::Report;
+use crate::report::json::Head;
+
+pub trait Comparable: Report {
+    fn side(&self) -> Side;
+
+    /// Why its figures may not be those of the parts, as a predicate of its name.
+    fn caveats(&self) -> Vec<String>;
+
+    fn sides(results: [&Self; 2]) -> [Side; 2] {
+        results.map(Self::side)
+    }
+}
+
+/// `names` are those of the results' files.
+pub fn compare<R: Comparable>(results: [(&Head, &R); 2], names: [String; 2], max_drop_percent: f64) -> Comparison {
+    let mut sides = R::sides(results.map(|(_, body)| body));
+    for (side, (head, _)) in sides.iter_mut().zip(results) {
+        side.facts.insert(OWN_VERSION.into(), head.version.clone());
+    }
+    let names = [0, 1].map(|side| results[side].0.label.clone().unwrap_or_else(|| names[side].clone()));
+    let of_side =
+        |side: usize| results[side].1.caveats().into_iter().map(move |it| format!("{} {it}", ["A", "B"][side]));
+    Comparison { caveats: (0..2).flat_map(of_side).collect(), ..Comparison::new(names, sides, max_drop_percent) }
+}
+
+/// Results of earlier releases have one figure, and no list of repeats.
+fn repeats_or(repeats: &[f64], only: f64) -> Vec<f64> {
+    if repeats.is_empty() { vec![only] } else { repeats.into() }
+}
+
+/// The fields of `settings` that have a value, by their names in JSON.
+fn fields(settings: &impl Serialize) -> impl Iterator<Item = (String, String)> {
+    let Ok(Value::Object(fields)) = serde_json::to_value(settings) else { unreachable!("settings are structures") };
+    let given =
+        fields.into_iter().filter(|(_, value)| !value.is_null() && value.as_array().is_none_or(|all| !all.is_empty()));
+    given.map(|(name, value)| (name, value.as_str().map_or(value.to_string(), String::from)))
+}
+
+/// A name that has several values has them all.
+fn joined(facts: impl IntoIterator<Item = (String, String)>) -> BTreeMap<String, String> {
+    let mut all: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    facts.into_iter().for_each(|(name, value)| _ = all.entry(name).or_default().insert(value));
+    all.into_iter().map(|(name, values)| (name, Vec::from_iter(values).join(", "))).collect()
+}
+
+fn of_end(role: Role, end: &End) -> impl Iterator<Item = (String, String)> {
+    let placed = [
+        ("host", end.host.clone()),
+        ("port", end.nic.clone().map(|nic| format!("{nic}:{}", end.port.unwrap_or(1)))),
+        ("port's Gb/s", end.rate_gbps.map(|gbps| gbps.to_string())),
+        ("GID type", end.gid_type.clone()),
+        ("memory", end.memory.clone()),
+        ("GPU", end.accelerator.clone()),
+        ("pool", end.pool.clone()),
+        ("registration", end.registration.map(|route| route.to_string())),
+        ("huge pages", Some(end.huge_pages.to_string())),
+        ("Data Direct", end.data_direct.clone()),
+    ];
+    let identity = end.identity.parts().map(|(name, value)| (name, value.cloned()));
+    placed.into_iter().chain(identity).filter_map(move |(name, value)| Some((format!("{role} {name}"), value?)))
+}
+
+/// A row has two under `--bidir`.
+pub fn figures_of_row(row: &Row) -> Vec<(Subject, Vec<f64>)> {
+    let settings = &row.settings;
+    let swept = settings.swept.iter().filter_map(|it| Some(format!("{it} {}", settings.value_of(*it)?)));
+    let (own, reverse) = match &row.figures {
+        Figures::Reg(registration) => (Some(registration.route.to_string()), None),
+        Figures::Bw(bandwidth) => (None, bandwidth.reverse_gbps),
+        Figures::Transfer(transfer) => (Some(format!("of {}", transfer.blocks)), None),
+        Figures::Lat(_) => (None, None),
+    };
+    let subject = |direction: Option<&str>| {
+        let words = Vec::from_iter(swept.clone().chain(own.clone()).chain(direction.map(String::from)));
+        let unit = if row.gbps().is_some() { Unit::Gbps } else { Unit::Microseconds };
+        Subject {
+            op: row.op,
+            test: row.test(),
+            size: row.size,
+            variant: (!words.is_empty()).then(|| words.join(", ")),
+            unit,
+        }
+    };
+    let reverse = reverse.map(|gbps| (subject(Some("reverse")), repeats_or(&row.reverse_repeats, gbps)));
+    [(subject(None), repeats_or(&row.repeats, row.main_figure()))].into_iter().chain(reverse).collect()
+}
+
+fn common_caveats(is_emulated: bool, ended_early: bool, is_damaged: bool, disturbed: usize) -> Vec<String> {
+    let caveats = [
+        is_emulated.then(|| "is from an emulated NIC, and not from hardware".into()),
+        ended_early.then(|| "ended early".into()),
+        is_damaged.then(|| "has a damaged payload".into()),
+        (disturbed > 0).then(|| format!("lost a CPU in {}", base::text::count(disturbed, "figure"))),
+    ];
+    caveats.into_iter().flatten().collect()
+}
+
+impl Comparable for RunResult {
+    fn side(&self) -> Side {
+        let rows = || self.results.iter().filter(|row| !row.cut_short && row.verified != Some(false));
+        let of_ends =
+            self.ends().into_iter().flat_map(|[near, far]| of_end(Role::Client, near).chain(of_end(Role::Server, far)));
+        let of_path = [
+            ("transport", Some(self.transport.to_string())),
+            ("connect", self.connect.map(|connect| connect.to_string())),
+            ("mtu", self.mtu.map(|mtu| mtu.to_string())),
+        ];
+        let of_path = of_path.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
+        Side { figures: rows().flat_map(figures_of_row).collect(), facts: joined(of_ends.chain(of_path)) }
+    }
+
+    fn caveats(&self) -> Vec<String> {
+        common_caveats(
+            self.local.emulated.is_some() || self.remote.emulated.is_some(),
+            self.error.is_some(),
+            self.results.iter().any(|row| row.verified == Some(false)),
+            self.results.iter().filter(|row| row.disturbed.is_some()).count(),
+        )
+    }
+
+    /// Of the rows' settings, only those that differ between like rows count, since many follow from the size.
+    fn sides(runs: [&Self; 2]) -> [Side; 2] {
+        let by_subject = |run: &RunResult| {
+            BTreeMap::from_iter(
+                run.results
+                    .iter()
+                    .map(|row| (figures_of_row(row).remove(0).0, BTreeMap::from_iter(fields(&row.settings)))),
+            )
+        };
+        let settings = runs.map(by_subject);
+        let mut sides = runs.map(Self::side);
+        for (own, side) in sides.iter_mut().enumerate() {
+            let differing = settings[own].iter().flat_map(|(subject, fields)| {
+                let other = settings[1 - own].get(subject);
+                fields.iter().filter(move |(name, value)| other.is_some_and(|other| other.get(*name) != Some(value)))
+            });
+            side.facts.extend(joined(differing.map(|(name, value)| (name.clone(), value.clone()))));
+        }
+        sides
+    }
+}
+
+impl Comparable for CopyResult {
+    fn side(&self) -> Side {
+        let subject = |test, Way { from, to }: &Way, size, how: &str| Subject {
+            op: None,
+            test,
+            size,
+            variant: Some(format!("{from} to {to}{how}")),
+            unit: if test == Test::Bw { Unit::Gbps } else { Unit::Microseconds },
+        };
+        let rates = self.results.iter().filter(|row| row.verified).flat_map(|row| {
+            let both = row.both_ways.map(|rate| (", both ways", repeats_or(&row.both_ways_repeats, rate.gbps)));
+            let all = [("", repeats_or(&row.repeats, row.one_way.gbps))].into_iter().chain(both);
+            all.map(|(how, repeats)| (subject(Test::Bw, &row.way, row.size, how), repeats))
+        });
+        let times = self.latencies.iter().filter(|row| row.verified);
+        let times =
+            times.map(|row| (subject(Test::Lat, &row.way, row.size, ""), repeats_or(&row.repeats, row.latency_us.p50)));
+        let of_cards = self.cards.iter().flat_map(|card| [("GPU", Some(&card.name)), ("pool", card.pool.as_ref())]);
+        let facts = of_cards.chain(self.results.iter().map(|row| ("method", Some(&row.method))));
+        let facts = facts.filter_map(|(name, value)| Some((name.into(), value?.clone())));
+        let of_runtime = self.runtime.iter().map(|(name, value)| (format!("runtime {name}"), value.clone()));
+        Side { figures: rates.chain(times).collect(), facts: joined(facts.chain(of_runtime)) }
+    }
+
+    fn caveats(&self) -> Vec<String> {
+        let is_damaged = self.results.iter().any(|row| !row.verified) || self.latencies.iter().any(|row| !row.verified);
+        common_caveats(false, self.error.is_some() && !is_damaged, is_damaged, 0)
+    }
+}
+
+impl Comparable for TrafficResult {
+    fn side(&self) -> Side {
+        let subject = |test, what: &str| Subject {
+            op: Some(self.settings.op()),
+            test,
+            size: self.flows.iter().map(|flow| flow.size).max().unwrap_or(self.settings.size),
+            variant: Some(format!("{}, {what}", self.pattern)),
+            unit: if test == Test::Bw { Unit::Gbps } else { Unit::Microseconds },
+        };
+        let mut figures = Vec::new();
+        if let Some(total) = self.total_gbps {
+            let flows = self.flows.iter().map(|flow| repeats_or(&flow.repeats, flow.gbps.unwrap_or(0.0)));
+            let slowest = flows.reduce(|least, own| least.iter().zip(own).map(|(least, own)| least.min(own)).collect());
+            figures.push((subject(Test::Bw, "all flows"), repeats_or(&self.repeats, total)));
+            figures.extend(slowest.map(|slowest| (subject(Test::Bw, "slowest flow"), slowest)));
+        }
+        let rounds = self.rounds.iter();
+        figures.extend(rounds.map(|it| (subject(Test::Lat, &it.name), repeats_or(&it.repeats, it.round_us.p50))));
+        let own = [
+            ("hosts", Some(compress(self.hosts.iter().map(String::as_str)))),
+            ("flows", Some(self.flows.len().to_string())),
+            ("seed", Some(self.seed.to_string())),
+            ("rate_gbps", self.rate_gbps.map(|gbps| gbps.to_string())),
+        ];
+        let own = own.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
+        let facts = fields(&self.settings).chain(self.moe.iter().flat_map(fields)).chain(self.versions.clone());
+        Side { figures, facts: joined(facts.chain(own)) }
+    }
+
+    fn caveats(&self) -> Vec<String> {
+        let disturbed = self.flows.iter().filter(|flow| flow.disturbed.is_some()).count();
+        let ended_early = self.error.is_some() || !self.missing.is_empty();
+        common_caveats(self.emulated.is_some(), ended_early, self.verified == Some(false), disturbed)
+    }
+}

@@ -19,11 +19,35 @@ use crate::report::json::Head;
 pub trait Comparable: Report {
     fn side(&self) -> Side;
 
-    /// Why its figures may not be those of the parts, as a predicate of its name.
-    fn caveats(&self) -> Vec<String>;
+    fn caveats(&self) -> Caveats;
 
     fn sides(results: [&Self; 2]) -> [Side; 2] {
         results.map(Self::side)
+    }
+}
+
+/// Why a result's figures may not be those of the parts.
+pub struct Caveats {
+    is_emulated: bool,
+    ended_early: bool,
+    is_damaged: bool,
+    /// The figures in which a thread lost its CPU.
+    disturbed: usize,
+}
+
+impl Caveats {
+    fn fault(&self) -> Option<&'static str> {
+        if self.is_damaged { Some("has a damaged payload") } else { self.ended_early.then_some("ended early") }
+    }
+
+    /// As predicates of its name.
+    fn words(&self) -> impl Iterator<Item = String> + use<> {
+        let words = [
+            self.is_emulated.then(|| "is from an emulated NIC, and not from hardware".into()),
+            self.fault().map(String::from),
+            (self.disturbed > 0).then(|| format!("lost a CPU in {}", base::text::count(self.disturbed, "figure"))),
+        ];
+        words.into_iter().flatten()
     }
 }
 
@@ -34,9 +58,13 @@ pub fn compare<R: Comparable>(results: [(&Head, &R); 2], names: [String; 2], max
         side.facts.insert(OWN_VERSION.into(), head.version.clone());
     }
     let names = [0, 1].map(|side| results[side].0.label.clone().unwrap_or_else(|| names[side].clone()));
-    let of_side =
-        |side: usize| results[side].1.caveats().into_iter().map(move |it| format!("{} {it}", ["A", "B"][side]));
-    Comparison { caveats: (0..2).flat_map(of_side).collect(), ..Comparison::new(names, sides, max_drop_percent) }
+    let of_side = |side: usize| results[side].1.caveats().words().map(move |it| format!("{} {it}", ["A", "B"][side]));
+    let incomplete = results[1].1.caveats().fault().map(|fault| format!("B {fault}"));
+    Comparison {
+        incomplete,
+        caveats: (0..2).flat_map(of_side).collect(),
+        ..Comparison::new(names, sides, max_drop_percent)
+    }
 }
 
 /// Results of earlier releases have one figure, and no list of repeats.
@@ -101,16 +129,6 @@ pub fn figures_of_row(row: &Row) -> Vec<(Subject, Vec<f64>)> {
     [(subject(None), repeats_or(&row.repeats, row.main_figure()))].into_iter().chain(reverse).collect()
 }
 
-fn common_caveats(is_emulated: bool, ended_early: bool, is_damaged: bool, disturbed: usize) -> Vec<String> {
-    let caveats = [
-        is_emulated.then(|| "is from an emulated NIC, and not from hardware".into()),
-        ended_early.then(|| "ended early".into()),
-        is_damaged.then(|| "has a damaged payload".into()),
-        (disturbed > 0).then(|| format!("lost a CPU in {}", base::text::count(disturbed, "figure"))),
-    ];
-    caveats.into_iter().flatten().collect()
-}
-
 impl Comparable for RunResult {
     fn side(&self) -> Side {
         let rows = || self.results.iter().filter(|row| !row.cut_short && row.verified != Some(false));
@@ -125,13 +143,13 @@ impl Comparable for RunResult {
         Side { figures: rows().flat_map(figures_of_row).collect(), facts: joined(of_ends.chain(of_path)) }
     }
 
-    fn caveats(&self) -> Vec<String> {
-        common_caveats(
-            self.local.emulated.is_some() || self.remote.emulated.is_some(),
-            self.error.is_some(),
-            self.results.iter().any(|row| row.verified == Some(false)),
-            self.results.iter().filter(|row| row.disturbed.is_some()).count(),
-        )
+    fn caveats(&self) -> Caveats {
+        Caveats {
+            is_emulated: self.local.emulated.is_some() || self.remote.emulated.is_some(),
+            ended_early: self.error.is_some(),
+            is_damaged: self.results.iter().any(|row| row.verified == Some(false)),
+            disturbed: self.results.iter().filter(|row| row.disturbed.is_some()).count(),
+        }
     }
 
     /// Of the rows' settings, only those that differ between like rows count, since many follow from the size.
@@ -180,9 +198,9 @@ impl Comparable for CopyResult {
         Side { figures: rates.chain(times).collect(), facts: joined(facts.chain(of_runtime)) }
     }
 
-    fn caveats(&self) -> Vec<String> {
+    fn caveats(&self) -> Caveats {
         let is_damaged = self.results.iter().any(|row| !row.verified) || self.latencies.iter().any(|row| !row.verified);
-        common_caveats(false, self.error.is_some() && !is_damaged, is_damaged, 0)
+        Caveats { is_emulated: false, ended_early: self.error.is_some(), is_damaged, disturbed: 0 }
     }
 }
 
@@ -215,9 +233,14 @@ impl Comparable for TrafficResult {
         Side { figures, facts: joined(facts.chain(own)) }
     }
 
-    fn caveats(&self) -> Vec<String> {
+    fn caveats(&self) -> Caveats {
         let disturbed = self.flows.iter().filter(|flow| flow.disturbed.is_some()).count();
         let ended_early = self.error.is_some() || !self.missing.is_empty();
-        common_caveats(self.emulated.is_some(), ended_early, self.verified == Some(false), disturbed)
+        Caveats {
+            is_emulated: self.emulated.is_some(),
+            ended_early,
+            is_damaged: self.verified == Some(false),
+            disturbed,
+        }
     }
 }

@@ -21,7 +21,7 @@ Examples:
   rdma-gpu-bench client node2 --repeat 5 --label before --out a.json
   rdma-gpu-bench compare a.json b.json --out both.html --out junit.xml
 
-Exit status: 1 where B is worse than A by over --max-drop and noise does not account for it, and else 0.";
+Exit status: 1 where B is worse than A by over --max-drop and noise does not account for it; else 3 where B ended early or has a damaged payload; and else 0.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]

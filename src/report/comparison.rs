@@ -33,7 +33,11 @@ impl Report for Comparison {
     const EXPORTS: &'static [Export<Self>] = &[Export { extension: "xml", write: as_junit }];
 
     fn status(&self) -> Status {
-        if self.rows.iter().any(|row| self.is_a_regression(row)) { Status::Failed } else { Status::Passed }
+        match self.rows.iter().any(|row| self.is_a_regression(row)) {
+            true => Status::Failed,
+            false if self.incomplete.is_some() => Status::Incomplete,
+            false => Status::Passed,
+        }
     }
 
     fn text(&self) -> String {
@@ -70,7 +74,7 @@ impl Report for Comparison {
 
     fn html(&self) -> impl Template {
         let class = match self.rows.iter().any(|row| matches!(row.verdict, Trend::Worse | Trend::Unclear)) {
-            _ if self.status() == Status::Failed => "fail",
+            _ if self.status() != Status::Passed => "fail",
             true => "warn",
             false => "pass",
         };
@@ -145,7 +149,8 @@ fn facts(comparison: &Comparison) -> Vec<(&'static str, String)> {
 }
 
 fn interval(row: &ComparedRow) -> Option<String> {
-    row.interval_percent.map(|[low, high]| format!("{low:+.1}% to {high:+.1}%"))
+    let bound = |percent: f64| if percent > 1000.0 { "over +1000%".into() } else { format!("{percent:+.1}%") };
+    row.interval_percent.map(|[low, high]| format!("{} to {}", bound(low), bound(high)))
 }
 
 fn rows(comparison: &Comparison) -> Sheet {
@@ -176,6 +181,9 @@ fn answer(comparison: &Comparison) -> String {
     let regressions = rows.iter().filter(|row| comparison.is_a_regression(row));
     match regressions.max_by(|a, b| a.drop_percent().total_cmp(&b.drop_percent())) {
         Some(worst) => format!("FAIL. {tally} The worst is {}: {}.", worst.subject.name(), miss(comparison, worst)),
+        None if comparison.incomplete.is_some() => {
+            format!("INCOMPLETE: {}. {tally}", comparison.incomplete.as_deref().unwrap_or_default())
+        }
         None if rows.iter().any(|row| row.interval_percent.is_none()) => {
             format!("{tally} One repeat cannot tell a change from noise; measure both with --repeat 5.")
         }
@@ -215,5 +223,5 @@ fn as_junit(comparison: &Comparison) -> anyhow::Result<String> {
     let lone = lone_rows(comparison).map(|(subject, side)| {
         Case::new(&subject.kind(), show_size(subject.size), Outcome::Skipped, Some(("", format!("only {side} has it"))))
     });
-    junit::write("compare", shared.chain(lone))
+    junit::write("compare", shared.chain(lone).chain(comparison.incomplete.iter().map(Case::of_an_early_end)))
 }

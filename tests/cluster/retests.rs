@@ -83,6 +83,22 @@ fn findings_stand_when_no_host_can_be_reached() {
 }
 
 #[test]
+fn a_partner_that_has_gone_bad_is_not_vouched_for_by_its_old_figures() {
+    let first = failed(cluster(&[((3, 0), Defect::Cable(0.5))]));
+    let clean = cluster(&[]).retest(&first, &EVERYTHING);
+    let mut ends = clean.evidence.measurements.iter().map(|it| place(&it.to.host, &it.to.nic));
+    let partner = ends.find(|(host, nic)| *host != 3 && *nic == 0).unwrap();
+    let mut later = cluster(&[(partner, Defect::Cable(0.5))]);
+    let second = later.retest(&first, &EVERYTHING);
+    let is_misleading =
+        |it: &Finding| it.status == Grade::Fail && it.host.is_none() || it.evidence.contains("fine with others");
+    assert!(!second.findings.is_empty() && !second.findings.iter().any(is_misleading), "{:#?}", second.findings);
+    let third = later.retest(&second, &EVERYTHING);
+    let failures = third.findings.iter().map(|it| Some(place(it.host.as_ref()?, it.nic.as_ref()?)));
+    assert_eq!(Vec::from_iter(failures), [Some(partner)], "{:#?}", third.findings);
+}
+
+#[test]
 fn a_retest_says_what_is_repaired_what_is_still_bad_and_what_is_new() {
     let [repaired, still_bad, knocked] = [(3, 0), (9, 0), (3, 1)].map(|place| (place, Defect::Cable(0.5)));
     let hosts = |findings: Vec<&Finding>| {

@@ -49,7 +49,8 @@ fn a_ring_names_its_slow_flow_in_every_format() {
     assert!(saved("ring.html").contains("class=\"is-fail\" title=\"n2 model_0 to n3 model_0: "));
     assert!(saved("ring.csv").lines().nth(2).unwrap().starts_with("ring,n2,model_0,n3,model_0,1048576,"));
     let text = model.lab.run_without_nic("report ring.json --min-gbps 20").exits(0).stdout;
-    assert!(text.contains("slowest  n2 model_0 to n3 model_0: "), "{text}");
+    assert!(text.contains("slowest   n2 model_0 to n3 model_0: "), "{text}");
+    assert!(text.contains("the slow flow goes from n2 model_0, into n3 model_0, and no other flow does"), "{text}");
 }
 
 #[test]

@@ -59,6 +59,9 @@ fn a_comparison_names_the_change_the_settings_and_the_lone_rows_in_every_format(
     with_repeats(&lab, "once.json", "--size 4K", &[50.0]);
     compare("a.json once.json").exits(0).says("-50.0%").says("1 unclear").says("--repeat 5");
     lab.run_without_nic("report once.json --baseline a.json").exits(1).says("50.0% slower");
+    lab.run("corrupt=5000", &format!("{BRIEF} --test bw --size 8,8K --out damaged.json")).exits(1);
+    compare("a.json damaged.json --out d.xml").exits(3).says("INCOMPLETE: B has a damaged payload");
+    assert!(text("d.xml").contains(r#"errors="1""#));
     with_repeats(&lab, "other.json", "--size 16", &[1.0]);
     compare("a.json other.json").exits(2).says("no row");
 }

@@ -95,6 +95,23 @@ fn summary(near: &str, far: &str, flags: &str) -> Value {
 }
 
 #[test]
+fn a_rows_settings_excuse_a_steady_rate_on_one_nic_and_nothing_else() {
+    let of = |nic: &str, flags: &str| {
+        let flags = format!("loopback --test bw --size 512K --duration 300ms --format json {flags}");
+        Lab::new().run(&format!("gbps=100 {nic}"), &flags).exits(0).json()["summary"].take()
+    };
+    assert_eq!(of("latency=2000", "--depth 1 --qps 1")["status"], "ok");
+    assert_eq!(of("latency=2000 nics=2 nap=500", "--depth 1 --qps 1 --nic all")["status"], "unknown");
+    assert_ne!(of("stall=150000 stall_at=3000", "")["status"], "ok");
+}
+
+#[test]
+fn a_slow_gpu_path_does_not_hide_a_slow_cable() {
+    let it = summary("device=25 cable=50", "", "--mem mlu");
+    assert!(it["suspect"] == "gpu-path" && it["text"].as_str().unwrap().contains("under the limit too"), "{it}");
+}
+
+#[test]
 fn a_slow_run_names_its_part_and_its_end_and_exits_as_its_limits_say() {
     for (near, far, flags, expected) in [
         ("cable=93", "", "--mem mlu", json!(["ok", null, null, 0])),

@@ -56,6 +56,8 @@ pub struct Comparison {
     /// The rows that the other result lacks.
     pub only_in_a: Vec<Subject>,
     pub only_in_b: Vec<Subject>,
+    /// Why B may lack rows through a fault of its own. The comparison then does not pass.
+    pub incomplete: Option<String>,
     /// What a reader must know before trusting the figures.
     pub caveats: Vec<String>,
 }
@@ -108,8 +110,27 @@ fn margin(samples: &[Vec<f64>; 2], confidence: f64) -> Option<f64> {
     Some(StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(f64::midpoint(1.0, confidence)) * (a + b).sqrt())
 }
 
+/// Without the one that lies ten times further from the others than they do from each other. Noise seldom makes such a
+/// one among five or more.
+fn without_a_stray(repeats: &[f64]) -> Vec<f64> {
+    let mut all = repeats.to_vec();
+    all.sort_by(f64::total_cmp);
+    match all[..] {
+        [least, second, _, .., _, most] if second - least > 10.0 * (most - second) => all[1..].into(),
+        [least, _, _, .., second, most] if most - second > 10.0 * (second - least) => all[..all.len() - 1].into(),
+        _ => all,
+    }
+}
+
 impl ComparedRow {
+    /// One stray repeat widens the interval, and must not hide a drop that all the others show.
     fn new(subject: Subject, repeats: [&[f64]; 2], confidence: f64, max_drop: f64) -> Self {
+        let [a, b] = repeats.map(without_a_stray);
+        let [all, steady] = [repeats, [&a, &b]].map(|it| Self::of(subject.clone(), it, confidence, max_drop));
+        if (all.verdict, steady.verdict) == (Trend::Unclear, Trend::Worse) { steady } else { all }
+    }
+
+    fn of(subject: Subject, repeats: [&[f64]; 2], confidence: f64, max_drop: f64) -> Self {
         // A row that moved nothing is far worse than any other, and must not poison the sums.
         let logarithms = repeats.map(|all| Vec::from_iter(all.iter().map(|figure| figure.max(1e-12).ln())));
         let [a, b] = logarithms.each_ref().map(|all| all.iter().mean());
@@ -163,7 +184,7 @@ impl Comparison {
         };
         let changes = names_of_facts.into_iter().map(change).filter(|change| change.from != change.to).collect();
         let rows = shared.into_iter().map(row).collect();
-        Self { names, max_drop_percent, rows, changes, only_in_a, only_in_b, caveats: Vec::new() }
+        Self { names, max_drop_percent, rows, changes, only_in_a, only_in_b, incomplete: None, caveats: Vec::new() }
     }
 
     /// It is worse by more than the limit, and noise does not account for that.
@@ -238,6 +259,8 @@ mod tests {
         assert_eq!(of(&around(100.0), &around(99.5)), (Trend::Same, false, false));
         assert_eq!(of(&around(100.0), &around(110.0)), (Trend::Better, false, false));
         assert_eq!(of(&around(100.0), &[60.0, 120.0, 80.0]), (Trend::Unclear, false, false));
+        assert_eq!(of(&around(100.0), &[50.0, 50.1, 5.0, 49.9, 50.0]), (Trend::Worse, true, true));
+        assert_eq!(of(&around(100.0), &[100.0, 100.1, 5.0, 99.9, 100.0]), (Trend::Unclear, false, false));
         assert_eq!(of(&[100.0; 3], &[0.0; 3]), (Trend::Worse, true, true));
     }
 

@@ -5,6 +5,8 @@ use plan::Role;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::row::Row;
+
 words! {
     Condition { Ok, Slow, Unknown }
 
@@ -41,6 +43,8 @@ pub struct Summary {
     pub text: String,
     /// The best bandwidth. Of several operations it is that of the slowest.
     pub gbps: Option<f64>,
+    /// The place in `results` of the row that is judged.
+    pub row: Option<usize>,
     /// What the ports' rates and healthy PCIe links carry.
     pub expected_gbps: Option<f64>,
     pub controls: Vec<Control>,
@@ -62,8 +66,24 @@ pub struct Control {
 
 impl Summary {
     pub fn unknown(text: &str) -> Self {
-        let (suspect, end, gbps, expected_gbps, controls, reasons) = Default::default();
-        Self { status: Condition::Unknown, suspect, end, text: text.into(), gbps, expected_gbps, controls, reasons }
+        let (suspect, end, gbps, row, expected_gbps, controls, reasons) = Default::default();
+        Self {
+            status: Condition::Unknown,
+            suspect,
+            end,
+            text: text.into(),
+            gbps,
+            row,
+            expected_gbps,
+            controls,
+            reasons,
+        }
+    }
+
+    pub fn give_reasons_to(&self, rows: &mut [Row]) {
+        if let Some(row) = self.row.and_then(|place| rows.get_mut(place)) {
+            row.reasons = self.reasons.clone();
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use super::reasons::{self, Cause, Reason};
 use crate::endpoint::Diagnostics;
 use crate::measure::result::RunResult;
 use crate::measure::row::{Figures, Row};
-use crate::measure::summary::{Condition, Control, Summary, Suspect};
+use crate::measure::summary::{Condition, Control, ControlKind, Summary, Suspect};
 
 /// What was learned after a slow result.
 #[derive(Default)]
@@ -29,6 +29,7 @@ pub fn summary(rows: &[Row], parts: &[RunResult], inquiry: Inquiry) -> Summary {
     let row = standing.map(|it| it.row).or(best);
     let mut summary = Summary {
         gbps: row.and_then(Row::gbps),
+        row: standing.map(|it| it.place),
         expected_gbps: expectation::shares(parts).map(|shares| shares.iter().sum()),
         ..Summary::unknown("")
     };
@@ -105,25 +106,35 @@ fn explain(summary: &mut Summary, standing: Standing, parts: &[RunResult], inqui
             // The run's own settings may have cost more on top of that.
             let has_lost_more = CLEARLY_BETTER * standing.gbps <= controls[0].gbps;
             reasons.retain(|it| it.bears_on(suspect, end) || has_lost_more && it.cause == Cause::Settings);
-            format!("{slow}, and {}", blame(suspect, end, part.is_within_one_port()))
-        }
-        (_, Some(Conclusion::Healthy)) if parts.len() > 1 => {
-            format!(
-                "{slow}, but alone that NIC is healthy. Look for what the NICs share: a PCIe switch, memory, or a link between switches."
-            )
+            let least_gbps = HEALTHY_SHARE * expectation::gbps(part).unwrap_or(0.0);
+            let is_slow_too = |it: &Control| it.what == ControlKind::HostMemory && it.most_gbps() < least_gbps;
+            let second = match suspect == Suspect::GpuPath && controls.iter().any(is_slow_too) {
+                true => " Host memory is under the limit too; find that second cause with --mem host.",
+                false => "",
+            };
+            format!("{slow}, and {}{second}", blame(suspect, end, part.is_within_one_port()))
         }
         (_, Some(Conclusion::Healthy)) => {
             let again = format!("a control measurement reached {} Gb/s", show_number(controls[0].gbps));
-            let starved = if let Figures::Bw(bandwidth) = &row.figures { bandwidth.starved_share() } else { None };
-            let lost_its_cpu = standing.share() / (1.0 - starved.unwrap_or(0.0)) >= HEALTHY_SHARE;
-            if lost_its_cpu || row.size < CONTROL_SIZE || reasons.iter().any(|it| it.cause == Cause::Settings) {
-                summary.status = Condition::Ok;
-                reasons.retain(is_of_the_run);
-                let cause = if lost_its_cpu { "a lost CPU" } else { "their size or their settings" };
-                format!("The link is healthy all the same, since {again}: the rows were held back by {cause}.")
-            } else {
-                summary.status = Condition::Unknown;
-                format!("{slow}, but {again}, so the cause comes and goes. Watch it with --interval 1s --duration 10m.")
+            match (excuse(standing, &reasons), parts.len()) {
+                (Some(excuse), 1) => {
+                    summary.status = Condition::Ok;
+                    reasons.retain(is_of_the_run);
+                    format!("The link is healthy all the same, since {again}: the rows were held back by {excuse}.")
+                }
+                (None, 1) => {
+                    summary.status = Condition::Unknown;
+                    format!(
+                        "{slow}, but {again}, so the cause comes and goes. Watch it with --interval 1s --duration 10m."
+                    )
+                }
+                (Some(excuse), _) => {
+                    summary.status = Condition::Unknown;
+                    format!("{slow}, but alone that NIC is healthy, and the rows may have been held back by {excuse}.")
+                }
+                (None, _) => format!(
+                    "{slow}, but alone that NIC is healthy. Look for what the NICs share: a PCIe switch, memory, or a link between switches."
+                ),
             }
         }
         (_, Some(Conclusion::Open)) => {
@@ -134,6 +145,16 @@ fn explain(summary: &mut Summary, standing: Standing, parts: &[RunResult], inqui
     };
     (summary.controls, summary.reasons) = (controls, reasons::in_words(&reasons));
     text
+}
+
+/// What may have held a row back on a healthy path. A size or a setting does that evenly.
+fn excuse(standing @ Standing { row, .. }: Standing, reasons: &[Reason]) -> Option<&'static str> {
+    let starved = if let Figures::Bw(bandwidth) = &row.figures { bandwidth.starved_share() } else { None };
+    if standing.share() / (1.0 - starved.unwrap_or(0.0)) >= HEALTHY_SHARE {
+        return Some("a lost CPU");
+    }
+    let is_modest = row.size < CONTROL_SIZE || reasons.iter().any(|it| it.cause == Cause::Settings);
+    (is_modest && reasons::swing(row).is_none()).then_some("their size or their settings")
 }
 
 fn blame(suspect: Suspect, end: Option<Role>, is_loopback: bool) -> String {

@@ -227,9 +227,7 @@ impl Client<'_> {
         let mut inquiry = Inquiry::default();
         let inquired = self.inquire(&mut inquiry);
         let summary = self.summary.insert(answer::summary(&self.rows, &self.parts, inquiry)).clone();
-        if let Some(slow) = expectation::standing(&self.rows, &self.parts).map(|it| it.place) {
-            self.rows[slow].reasons = summary.reasons.clone();
-        }
+        summary.give_reasons_to(&mut self.rows);
         match inquired.map_err(|error| self.give_up(error)) {
             Ok(()) => (0..self.links.len()).try_for_each(|number| {
                 let finished = self.links[number].finish(&mut self.parts[number], &summary);
@@ -257,6 +255,7 @@ impl Client<'_> {
             least_gbps: expectation::HEALTHY_SHARE * expected_gbps,
             on_device: [self.plans[nic].local.kind(), link.peer_memory].map(|memory| memory != Kind::Host),
             is_loopback: part.is_within_one_port(),
+            has_like_nics: expectation::has_like_nics(part),
         };
         let conclusion = diagnosis::locate(path, |what, end| {
             let spec = FlowSpec { seed: spec.seed.wrapping_add(2 * inquiry.controls.len() as u64), ..spec };

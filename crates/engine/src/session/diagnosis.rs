@@ -17,6 +17,8 @@ pub struct Path {
     pub on_device: [bool; 2],
     /// Both ends are one port, so no cable is involved.
     pub is_loopback: bool,
+    /// They are of one model, so their loopbacks should be equally fast.
+    pub has_like_nics: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,7 +32,7 @@ pub enum Conclusion {
 
 /// `measure` gives `None` for a loopback that its NIC cannot run.
 pub fn locate(
-    Path { least_gbps, on_device, is_loopback }: Path,
+    Path { least_gbps, on_device, is_loopback, has_like_nics }: Path,
     mut measure: impl FnMut(ControlKind, Option<Role>) -> Result<Option<Control>>,
 ) -> Result<Conclusion> {
     let Some(mut slow) = measure(ControlKind::Again, None)? else { return Ok(Conclusion::Open) };
@@ -71,13 +73,14 @@ pub fn locate(
     }
     let ends = at_each_end(ControlKind::Loopback, &mut measure)?;
     // Some NICs send to themselves far slower than to a cable. Their loopbacks then say nothing of their slots.
-    let bounds_the_path = |control: &Control| CLEARLY_BETTER * control.most_gbps() >= slow.gbps;
+    let are_bounds = ends.iter().flatten().all(|control| CLEARLY_BETTER * control.most_gbps() >= slow.gbps);
     Ok(match ends.map(|it| is_as_slow(&it?, &slow)) {
         [Some(false), Some(false)] => Conclusion::Found(Suspect::Network, None),
-        [Some(true), Some(true)] if ends.iter().flatten().all(bounds_the_path) => {
-            Conclusion::Found(Suspect::Slot, None)
+        [Some(true), Some(true)] if are_bounds => Conclusion::Found(Suspect::Slot, None),
+        verdicts => {
+            let end = only(verdicts).filter(|_| are_bounds || has_like_nics);
+            end.map_or(Conclusion::Open, |end| Conclusion::Found(Suspect::Slot, Some(end)))
         }
-        verdicts => only(verdicts).map_or(Conclusion::Open, |end| Conclusion::Found(Suspect::Slot, Some(end))),
     })
 }
 
@@ -111,7 +114,12 @@ mod tests {
         Parts { network: 100.0, slots: [100.0; 2], gpus: [Some(100.0); 2], loopbacks: [Some(100.0); 2], lost: 0.0 };
 
     fn conclusion(Parts { network, slots, gpus, loopbacks, lost }: Parts) -> Conclusion {
-        let path = Path { least_gbps: 90.0, on_device: gpus.map(|gpu| gpu.is_some()), is_loopback: false };
+        let path = Path {
+            least_gbps: 90.0,
+            on_device: gpus.map(|gpu| gpu.is_some()),
+            is_loopback: false,
+            has_like_nics: false,
+        };
         let mut count = 0;
         let measure = |what, end: Option<Role>| {
             count += 1;
@@ -161,5 +169,6 @@ mod tests {
         assert_eq!(conclusion(Parts { loopbacks: [Some(70.0); 2], ..cable }), Found(Suspect::Network, None));
         assert_eq!(conclusion(Parts { loopbacks: [Some(30.0); 2], ..cable }), Open);
         assert_eq!(conclusion(Parts { loopbacks: [Some(100.0), None], ..cable }), Open);
+        assert_eq!(conclusion(Parts { loopbacks: [Some(25.0), Some(100.0)], ..cable }), Open);
     }
 }

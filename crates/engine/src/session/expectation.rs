@@ -22,12 +22,14 @@ pub struct Standing<'r> {
     pub expected_gbps: f64,
 }
 
+pub fn has_like_nics(part: &RunResult) -> bool {
+    part.local.identity.nic_model.is_some() && part.local.identity.nic_model == part.remote.identity.nic_model
+}
+
 /// The end whose port runs slower than that of the same model of NIC at the other end.
 pub fn port_trained_low(part: &RunResult) -> Option<Role> {
-    let [near, far] = [&part.local, &part.remote];
-    let are_alike = near.identity.nic_model.as_ref()? == far.identity.nic_model.as_ref()?;
-    let (near, far) = near.rate_gbps.zip(far.rate_gbps)?;
-    (are_alike && near != far).then_some(if near < far { Role::Client } else { Role::Server })
+    let (near, far) = part.local.rate_gbps.zip(part.remote.rate_gbps)?;
+    (has_like_nics(part) && near != far).then_some(if near < far { Role::Client } else { Role::Server })
 }
 
 /// Of one NIC alone: the payload rate of the ports, or of the narrowest PCIe link when that is in order.

@@ -162,11 +162,15 @@ fn arranged(end: &End, diagnostics: &Diagnostics) -> Vec<(Cause, String)> {
     diagnostics.faults.iter().map(pointed).chain(apart.map(|text| (Cause::Part(Suspect::GpuPath), text))).collect()
 }
 
+/// The worst and the best interval, if they lie far apart.
+pub fn swing(row: &Row) -> Option<(f64, f64)> {
+    let Figures::Bw(bandwidth) = &row.figures else { return None };
+    bandwidth.worst_undisturbed_gbps.zip(bandwidth.best_interval_gbps).filter(|(worst, best)| *worst < best / 2.0)
+}
+
 fn chosen(row: &Row, result: &RunResult) -> Vec<(Cause, String)> {
     let Figures::Bw(bandwidth) = &row.figures else { return Vec::new() };
-    let uneven =
-        bandwidth.worst_undisturbed_gbps.zip(bandwidth.best_interval_gbps).filter(|(worst, best)| *worst < best / 2.0);
-    let uneven = uneven.map(|(worst, best)| {
+    let uneven = swing(row).map(|(worst, best)| {
         format!(
             "the rate swung from {} to {} Gb/s: the link flaps, or other traffic comes and goes",
             show_number(worst),

@@ -233,6 +233,7 @@ impl Serving<'_> {
                 Some(message) => {
                     (self.result.ceiling, self.result.summary) =
                         take!(message, Message::Finish(ceiling, summary) => (ceiling, Some(*summary)));
+                    self.result.summary.iter().for_each(|it| it.give_reasons_to(&mut self.result.results));
                     let diagnostics = endpoint.monitor.diagnostics();
                     diagnostics.clone().note_in(&mut self.result.remote);
                     return channel.send(Message::Diagnostics(diagnostics));

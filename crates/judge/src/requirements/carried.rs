@@ -96,7 +96,9 @@ pub fn doubt_if_new(case: &Case, claim: &mut Claim) {
     if !case.evidence.open_findings.iter().filter(|open| open.finding.status == Grade::Fail).any(is_known) {
         (claim.grade, claim.is_unconfirmed) = (Grade::Untested, true);
         claim.evidence += "; a retest of some hosts cannot confirm that";
-        claim.action = Some("Run `accept --retest` on this result with no host or NIC left out.".into());
+        claim.action = Some(
+            "Run `accept --retest` on this result, which measures all NICs in doubt; leave no host or NIC out.".into(),
+        );
     }
 }
 

@@ -356,7 +356,18 @@ fn of_links(case: &Case, suspect: &Suspect) -> Claim {
     } else {
         None
     };
+    // A partner in a retest may have no proof but that of the earlier run.
+    let has_only_missed = |nic: &usize| {
+        let mut new = case.of_nic(*nic).filter(|(_, it)| !it.is_earlier && it.flow.from != it.flow.to);
+        case.is_narrow && new.all(|(_, it)| it.figure(suspect.aspect) < Some(suspect.typical().bar.limit))
+    };
+    let ends = distinct(valid().flat_map(|miss| case.flows[miss.flows[0]].ends()));
     let evidence = match &suspect.candidates[..] {
+        _ if links.is_empty() && ends.iter().any(has_only_missed) => format!(
+            "{flows} fell short on paths that no source tells, as with {}; {} passed earlier, and may have gone bad since",
+            on_its_path(case, suspect),
+            case.hosts_of(ends.iter().copied().filter(has_only_missed))
+        ),
         _ if links.is_empty() => format!(
             "{flows} fell short on paths that no source tells, as with {}; their ends, on {}, are fine with others",
             on_its_path(case, suspect),

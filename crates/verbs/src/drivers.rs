@@ -247,12 +247,15 @@ const DRIVERS: &[Driver] = &[
         },
         ..GENERIC
     },
-    // Soft-RoCE and soft-iWARP.
+    Driver { name: "rxe", vendor_ids: &[0xff_ffff], is_software: true, moves_data_with_cpu: true, ..GENERIC },
     Driver {
-        name: "software",
-        vendor_ids: &[0xff_ffff, 0x62_6d74],
+        name: "siw",
+        vendor_ids: &[0x62_6d74],
         is_software: true,
         moves_data_with_cpu: true,
+        // It copies so short a payload by its user's address, even if its kernel thread has just taken the queue over.
+        // That fails the request, unless it is inline.
+        inline: InlineDefaults { bandwidth: 32, ..GENERIC.inline },
         ..GENERIC
     },
     // A device that claims no maker.
@@ -284,7 +287,7 @@ mod tests {
     #[test]
     fn a_driver_is_found_by_either_kind_of_id() {
         let by_vendor = [0x02c9, 0x1d0f, 0x19e5, 0xff_ffff, 0x1234].map(|id| Driver::by_vendor_id(id).name);
-        assert_eq!(by_vendor, ["mlx5", "efa", "hns", "software", "generic"]);
+        assert_eq!(by_vendor, ["mlx5", "efa", "hns", "rxe", "generic"]);
         // The last is Amazon's ENA, which has no RDMA.
         let ids = [(0x15b3, 0x1021), (0x1d0f, 0xefa2), (0x1d0f, 0xec20)];
         assert_eq!(ids.map(|(vendor, device)| Driver::by_pci_ids(vendor, device).name), ["mlx5", "efa", "generic"]);

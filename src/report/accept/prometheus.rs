@@ -53,29 +53,21 @@ pub fn write(result: &Acceptance) -> String {
         times.max().map(|time| (String::new(), time.since(Timestamp::from_unix(Duration::ZERO)).as_secs() as f64));
     // The label keeps a check's series apart from those of a cluster's run in the same folder.
     let command = if result.evidence.settings.is_a_check { labels(&[("command", "check")]) } else { String::new() };
-    let family = |name, help, samples: Vec<Sample>| family(name, help, &command, samples.into_iter());
     [
-        family("timestamp_seconds", "When the run surveyed its hosts.", Vec::from_iter(time)),
-        family("verdict", "1 for the verdict that was reached.", Vec::from_iter(verdict)),
-        family("nics", "NICs by status.", Vec::from_iter(counts)),
-        family("findings", "Entries of the repair list.", Vec::from_iter(findings)),
-        family("not_checked", "What the verdict says nothing of.", Vec::from_iter(not_checked)),
-        family("link_findings", "Those of them that lie between switches.", Vec::from_iter(links)),
-        family(
-            "links",
-            "Known links between switches, by whether flows crossed them both ways.",
-            Vec::from_iter(coverage),
-        ),
-        family("nic_status", "1 for the status that each NIC has.", Vec::from_iter(statuses)),
-        family("nic_bytes_per_second", "Payload rate with good partners.", Vec::from_iter(rates)),
-        family("nic_loopback_bytes_per_second", "Payload rate from a NIC to itself.", Vec::from_iter(loopbacks)),
-        family("nic_latency_seconds", "Median round trip of an RDMA read.", Vec::from_iter(latencies)),
-        family(
-            "nic_disturbed",
-            "1 if a thread lost its CPU in one of the NIC's measurements.",
-            Vec::from_iter(disturbed),
-        ),
+        ("timestamp_seconds", "When the run surveyed its hosts.", Vec::from_iter(time)),
+        ("verdict", "1 for the verdict that was reached.", Vec::from_iter(verdict)),
+        ("nics", "NICs by status.", Vec::from_iter(counts)),
+        ("findings", "Entries of the repair list.", Vec::from_iter(findings)),
+        ("not_checked", "What the verdict says nothing of.", Vec::from_iter(not_checked)),
+        ("link_findings", "Those of them that lie between switches.", Vec::from_iter(links)),
+        ("links", "Known links between switches, by whether flows crossed them both ways.", Vec::from_iter(coverage)),
+        ("nic_status", "1 for the status that each NIC has.", Vec::from_iter(statuses)),
+        ("nic_bytes_per_second", "Payload rate with good partners.", Vec::from_iter(rates)),
+        ("nic_loopback_bytes_per_second", "Payload rate from a NIC to itself.", Vec::from_iter(loopbacks)),
+        ("nic_latency_seconds", "Median round trip of an RDMA read.", Vec::from_iter(latencies)),
+        ("nic_disturbed", "1 if a thread lost its CPU in one of the NIC's measurements.", Vec::from_iter(disturbed)),
     ]
+    .map(|(name, help, samples)| family(name, help, &command, samples))
     .concat()
 }
 
@@ -84,13 +76,13 @@ fn bytes_per_second(gbps: f64) -> f64 {
 }
 
 /// Nothing, if it has no sample. Each has the `common` labels after its own.
-fn family(name: &str, help: &str, common: &str, samples: impl Iterator<Item = Sample>) -> String {
+fn family(name: &str, help: &str, common: &str, samples: Vec<Sample>) -> String {
     let name = format!("rdma_gpu_bench_{name}");
     let line = |(own, value): Sample| {
         let comma = if own.is_empty() || common.is_empty() { "" } else { "," };
         format!("{name}{{{own}{comma}{common}}} {value}\n")
     };
-    let samples: String = samples.map(line).collect();
+    let samples: String = samples.into_iter().map(line).collect();
     if samples.is_empty() { samples } else { format!("# HELP {name} {help}\n# TYPE {name} gauge\n{samples}") }
 }
 

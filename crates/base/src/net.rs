@@ -170,15 +170,18 @@ pub fn is_nearby(caller: IpAddr, own: &[InterfaceAddress]) -> bool {
         }
         IpAddr::V6(ip) => ip.is_unique_local() || ip.is_unicast_link_local(),
     };
-    let common_bits = |own: IpAddr| match (own, caller) {
-        (IpAddr::V4(own), IpAddr::V4(caller)) => Some((own.to_bits() ^ caller.to_bits()).leading_zeros()),
-        (IpAddr::V6(own), IpAddr::V6(caller)) => Some((own.to_bits() ^ caller.to_bits()).leading_zeros()),
-        _ => None,
-    };
-    let is_on = |own: &InterfaceAddress| {
-        common_bits(own.ip).zip(own.prefix).is_some_and(|(bits, prefix)| bits >= prefix.into())
-    };
+    let is_on = |own: &InterfaceAddress| own.prefix.is_some_and(|prefix| share_a_subnet(own.ip, caller, prefix));
     caller.is_loopback() || is_private || own.iter().any(is_on)
+}
+
+/// They are of one family, and have the same first `prefix` bits.
+pub fn share_a_subnet(a: IpAddr, b: IpAddr, prefix: u8) -> bool {
+    let common_bits = match (a, b) {
+        (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+        (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+        _ => return false,
+    };
+    common_bits >= prefix.into()
 }
 
 /// Every address in this network namespace.

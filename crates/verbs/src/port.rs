@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::{fmt, mem};
 
 use anyhow::{Context, Result};
-use base::net::interface_addresses;
+use base::net::{interface_addresses, share_a_subnet};
 use base::words::words;
 use nix::errno::Errno;
 use plan::QpType;
@@ -163,12 +163,7 @@ impl Address {
     }
 
     pub fn shares_subnet(&self, other: &Address) -> bool {
-        let differing = match (self.ip, other.ip) {
-            (Some(IpAddr::V4(a)), Some(IpAddr::V4(b))) => u128::from(a.to_bits() ^ b.to_bits()) << 96,
-            (Some(IpAddr::V6(a)), Some(IpAddr::V6(b))) => a.to_bits() ^ b.to_bits(),
-            _ => return false,
-        };
-        self.prefix.is_some_and(|prefix| differing.leading_zeros() >= prefix.into())
+        self.ip.zip(other.ip).zip(self.prefix).is_some_and(|((a, b), prefix)| share_a_subnet(a, b, prefix))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use base::net::interface_addresses;
+use base::net::{interface_addresses, share_a_subnet};
 use verbs::{GidType, LinkLayer};
 
 use super::Health::{Fail, Unknown, Warn};
@@ -116,9 +116,8 @@ pub fn arp(scope: &Scope) -> Vec<Check> {
         ports.filter(|(nic, port)| is_roce(nic, port)).filter_map(|(nic, port)| attach(nic, port)).collect();
     scope.of_ports(CheckId::Arp, |nic, port| {
         let own = all.iter().find(|it| it.port == format!("{}:{}", nic.name, port.number))?;
-        let shares = |other: &&Attachment| {
-            (other.ip.to_bits() ^ own.ip.to_bits()).leading_zeros() >= own.prefix.unwrap_or(USUAL_PREFIX).into()
-        };
+        let shares =
+            |other: &&Attachment| share_a_subnet(own.ip.into(), other.ip.into(), own.prefix.unwrap_or(USUAL_PREFIX));
         Some(match all.iter().filter(|other| other.ip != own.ip).find(shares) {
             Some(other) => shared_subnet(own, other),
             None if own.prefix.is_none() && all.len() > 1 => found(

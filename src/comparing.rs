@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use base::hosts::compress;
+use cluster::collective::result::CollectiveResult;
 use cluster::traffic::result::TrafficResult;
 use engine::measure::comparison::{Comparison, Side, Subject, Unit};
 use engine::measure::copy::{CopyResult, Way};
@@ -201,6 +202,43 @@ impl Comparable for CopyResult {
     fn caveats(&self) -> Caveats {
         let is_damaged = self.results.iter().any(|row| !row.verified) || self.latencies.iter().any(|row| !row.verified);
         Caveats { is_emulated: false, ended_early: self.error.is_some(), is_damaged, disturbed: 0 }
+    }
+}
+
+impl Comparable for CollectiveResult {
+    fn side(&self) -> Side {
+        let figures = self.results.iter().filter(|row| row.verified).flat_map(|row| {
+            row.placements().map(|(name, placed)| {
+                let variant = Some(format!("{} {name}", self.collective));
+                (
+                    Subject { op: None, test: Test::Bw, size: row.size, variant, unit: Unit::Gbps },
+                    placed.repeats.clone(),
+                )
+            })
+        });
+        let own = [
+            ("hosts", Some(compress(self.hosts.iter().map(String::as_str)))),
+            ("ranks", Some(self.ranks.to_string())),
+            ("library", self.library.clone()),
+            ("transport", self.transport.map(|transport| transport.to_string())),
+            ("NICs", Some(compress(self.nics.iter().map(String::as_str))).filter(|nics| !nics.is_empty())),
+            ("GPUDirect", self.gpudirect.map(|it| it.to_string())),
+            ("iters", Some(self.iterations.to_string())),
+        ];
+        let own = own.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
+        Side {
+            figures: figures.collect(),
+            facts: joined(own.chain(self.settings.clone()).chain(self.versions.clone())),
+        }
+    }
+
+    fn caveats(&self) -> Caveats {
+        Caveats {
+            is_emulated: self.emulated.is_some(),
+            ended_early: self.error.is_some(),
+            is_damaged: self.results.iter().any(|row| !row.verified),
+            disturbed: self.results.iter().flat_map(|row| row.placements()).filter(|(_, it)| it.is_disturbed()).count(),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::buffer::Buffer;
 use crate::copy::{Copier, CopyRequest};
-use crate::device::Device;
+use crate::device::{Device, LinkPorts};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kind::Kind;
 
@@ -43,6 +43,12 @@ pub trait Backend: Send + Sync {
 
     /// The accelerators that the runtime sees. The host has none.
     fn devices(&self) -> &[Device];
+
+    /// What the vendor's management library says of a card's links, where the runtime's [`Device::links`] do not tell them
+    /// from PCIe. `None` if there is no such library, or if it does not know the card.
+    fn link_ports(&self, _device: usize) -> Option<LinkPorts> {
+        None
+    }
 
     /// A buffer whose contents are undefined: it may hold another tenant's data.
     fn allocate(&self, request: &Request) -> Result<Box<dyn Buffer>>;

@@ -18,6 +18,8 @@ pub struct Descriptor {
     pub takes_engine_count: bool,
     /// A ConnectX-8 can reach its cards through a Data Direct function.
     pub has_data_direct: bool,
+    /// Its runtime does not tell its own links between cards from PCIe, and only [`link_ports`](crate::Backend::link_ports) does.
+    pub needs_a_library_for_links: bool,
     /// How to learn whether a job is using a card, without making a context on it. `None` for the host.
     pub usage: Option<UsageSource>,
     /// The key under which perftest's JSON gives the card's index, if it does.
@@ -31,6 +33,8 @@ pub struct Descriptor {
     console_devices: &'static [u16],
     /// By vendor and device.
     coherent_cards: &'static [(u16, &'static [u16])],
+    /// By vendor and device, the modules that sit only on boards which link them.
+    linked_cards: &'static [(u16, &'static [u16])],
 }
 
 /// Clients have their names under `/sys/kernel/mm/memory_peers`.
@@ -70,6 +74,7 @@ pub(crate) const HOST: Descriptor = Descriptor {
     damage_advice: "do not use this GPU with this NIC; see the `acs` and `iommu` checks",
     takes_engine_count: false,
     has_data_direct: false,
+    needs_a_library_for_links: true,
     usage: None,
     perftest_index_key: None,
     coherent_cpu_vendor: None,
@@ -77,6 +82,7 @@ pub(crate) const HOST: Descriptor = Descriptor {
     other_pci_classes: &[],
     console_devices: &[],
     coherent_cards: &[],
+    linked_cards: &[],
 };
 
 pub(crate) const ROCM: Descriptor = Descriptor {
@@ -85,12 +91,15 @@ pub(crate) const ROCM: Descriptor = Descriptor {
     // An older amdgpu answers a dma-buf import by moving the buffer to host memory.
     prefers_peer_memory: true,
     takes_engine_count: true,
+    needs_a_library_for_links: false,
     usage: Some(UsageSource::Kfd),
     pci_vendors: &[AMD, HYGON],
     // ATI's ES1000 and Rage XL, which servers carry for their consoles.
     console_devices: &[0x515e, 0x4752],
     // The MI300A.
     coherent_cards: &[(AMD, &[0x74a0])],
+    // The MI250X, MI250, MI300A, MI300X, MI325X, MI350X and MI355X.
+    linked_cards: &[(AMD, &[0x7408, 0x740c, 0x74a0, 0x74a1, 0x74a5, 0x75a0, 0x75a3])],
     ..HOST
 };
 
@@ -122,6 +131,8 @@ pub(crate) const CUDA: Descriptor = Descriptor {
     pci_vendors: &[NVIDIA],
     // The GH200, GB200, GB300 and GB10.
     coherent_cards: &[(NVIDIA, &[0x2342, 0x2345, 0x2348, 0x2941, 0x31c2, 0x2e12])],
+    // The SXM modules of the A100, A800, H100 and H200, and the B200.
+    linked_cards: &[(NVIDIA, &[0x20b0, 0x20b2, 0x20f3, 0x2330, 0x2335, 0x2901])],
     ..HOST
 };
 
@@ -137,8 +148,17 @@ impl Descriptor {
 
     /// Whether the card with these PCI ids is known to reach its CPU's memory over a coherent link.
     pub fn is_coherent_card(&self, vendor: u16, device: u16) -> bool {
-        self.coherent_cards.iter().any(|(own, devices)| *own == vendor && devices.contains(&device))
+        is_among(self.coherent_cards, vendor, device)
     }
+
+    /// Whether the card with these PCI ids is known to be built with links to the other cards of its host.
+    pub fn is_linked_card(&self, vendor: u16, device: u16) -> bool {
+        is_among(self.linked_cards, vendor, device)
+    }
+}
+
+fn is_among(cards: &[(u16, &[u16])], vendor: u16, device: u16) -> bool {
+    cards.iter().any(|(own, devices)| *own == vendor && devices.contains(&device))
 }
 
 #[cfg(test)]

@@ -35,4 +35,27 @@ pub struct Link {
     pub kind: &'static str,
     /// How many such links, if the runtime says.
     pub count: Option<u32>,
+    /// What they carry in one direction, in Gb/s, if the runtime says.
+    pub gbps: Option<f64>,
+}
+
+/// A card's ports for the vendor's own links between cards.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LinkPorts {
+    /// `nvlink` or `mlu-link`.
+    pub kind: &'static str,
+    /// How many are up.
+    pub up: u32,
+    /// How many of those lead to a switch, which reaches every other card.
+    pub to_switches: u32,
+    /// The PCI address at the far end of each other one, where that is known.
+    pub to_cards: Vec<String>,
+}
+
+#[cfg(any(feature = "mlu", feature = "cuda"))]
+impl LinkPorts {
+    pub(crate) fn new(kind: &'static str) -> Self {
+        Self { kind, up: 0, to_switches: 0, to_cards: Vec::new() }
+    }
 }

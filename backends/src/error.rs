@@ -15,6 +15,8 @@ pub enum ErrorKind {
     OutOfMemory,
     /// This runtime or driver lacks the feature; the rest still works.
     Unsupported,
+    /// A collective met an error of the network, which may be another rank's fault.
+    Network,
     /// A call failed.
     Failed,
 }

@@ -18,6 +18,7 @@
 mod atomic_copy;
 mod backend;
 mod buffer;
+mod collective;
 mod copy;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -37,9 +38,10 @@ use std::sync::Arc;
 
 pub use backend::{Backend, Request};
 pub use buffer::{Buffer, DmaBuf};
+pub use collective::{Collective, CollectiveRank, LibraryVersion, open_collectives};
 pub use copy::{Copier, CopyRequest, Place};
 pub use descriptor::{Descriptor, LimitedPeerClient, UsageSource};
-pub use device::{Device, Link};
+pub use device::{Device, Link, LinkPorts};
 pub use error::{Error, ErrorKind, Result};
 pub use kind::Kind;
 

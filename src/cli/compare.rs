@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use base::failure::{Status, fail};
+use cluster::collective::result::CollectiveResult;
 use cluster::traffic::result::TrafficResult;
 use engine::measure::comparison::Comparison;
 use engine::measure::copy::CopyResult;
@@ -26,7 +27,7 @@ Exit status: 1 where B is worse than A by over --max-drop and noise does not acc
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Flags {
-    /// The earlier result of client, loopback, copy or traffic, as JSON
+    /// The earlier result of client, loopback, copy, traffic or collective, as JSON
     a: PathBuf,
     /// The later one, of the same kind
     b: PathBuf,
@@ -47,10 +48,11 @@ pub fn run(flags: Flags) -> Result<Status> {
         RunResult::KIND => of_saved::<RunResult>(&a, (&b, &b.body()?), max_drop)?,
         CopyResult::KIND => of_saved::<CopyResult>(&a, (&b, &b.body()?), max_drop)?,
         TrafficResult::KIND => of_saved::<TrafficResult>(&a, (&b, &b.body()?), max_drop)?,
+        CollectiveResult::KIND => of_saved::<CollectiveResult>(&a, (&b, &b.body()?), max_drop)?,
         kind => fail!(
             Usage,
-            "{} is of kind {kind:?}; compare takes results of client, loopback, copy and traffic, and a cluster's go to \
-             `report --baseline`",
+            "{} is of kind {kind:?}; compare takes results of client, loopback, copy, traffic and collective, and a \
+             cluster's go to `report --baseline`",
             a.name()
         ),
     })

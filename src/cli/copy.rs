@@ -8,8 +8,8 @@ use base::failure::{Failure, Status, fail};
 use base::interrupt;
 use base::text::say;
 use engine::measure::copy::{CopyPlan, CopyResult, measure, merged};
-use plan::units::{Sizes, parse_duration, parse_size, parse_sizes};
-use plan::{Length, Memory};
+use plan::units::{Sizes, parse_duration, parse_gbps, parse_size, parse_sizes};
+use plan::{Length, Limits, Memory};
 
 use super::output_flags::OutputFlags;
 use super::repeat_flags::RepeatFlags;
@@ -48,6 +48,12 @@ pub struct Flags {
     /// Give up after this long without progress
     #[arg(long, default_value = "10s", value_parser = parse_duration)]
     timeout: Duration,
+    /// The least bandwidth of every copy, one way; cards without a link miss it
+    #[arg(long, value_name = "GBPS", value_parser = parse_gbps, help_heading = "Limits")]
+    min_gbps: Option<f64>,
+    /// The most latency of every copy, at p50
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Limits")]
+    max_latency: Option<Duration>,
     #[command(flatten)]
     repeats: RepeatFlags,
     #[command(flatten)]
@@ -58,7 +64,7 @@ pub fn run(flags: Flags) -> Result<Status> {
     let kind = flags.kind()?;
     let output = flags.repeats.open::<CopyResult>(&flags.output)?;
     interrupt::catch()?;
-    let result = match flags.plan(kind) {
+    let mut result = match flags.plan(kind) {
         Ok(plan) => {
             let mut walks = vec![measure(plan.clone())];
             while walks.len() < flags.repeats.repeat as usize && walks.iter().all(|walk| walk.error.is_none()) {
@@ -68,6 +74,7 @@ pub fn run(flags: Flags) -> Result<Status> {
         }
         Err(error) => CopyResult { error: Some(Failure::of(&error)), ..CopyResult::default() },
     };
+    result.judge(Limits::of(flags.min_gbps, None, flags.max_latency));
     let error = result.error.clone();
     let status = output.finish(result);
     if let Some(error) = error {

@@ -67,6 +67,14 @@ fn common_flags(command: &str) -> Option<Vec<(&'static str, &'static str)>> {
             out,
         ],
         "traffic" => vec![hosts, launch, mem, ("duration", "How long the flows run [default: 2s]"), repeat, out],
+        "collective" => vec![
+            hosts,
+            launch,
+            ("size", "One size, a list, or LOW..HIGH doubling [default: 1M..1G]"),
+            ("min_gbps", "Exit with 1 under this bus bandwidth at the largest size"),
+            repeat,
+            out,
+        ],
         "report" => vec![baseline, ("title", "A heading for the sign-off"), repair_list, out],
         _ => return None,
     })

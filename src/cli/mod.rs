@@ -5,6 +5,7 @@ mod agent;
 mod baseline_flags;
 mod check;
 mod client;
+mod collective;
 mod compare;
 mod copy;
 mod devices;
@@ -64,6 +65,8 @@ enum Command {
     Accept(Box<accept::Flags>),
     /// Run many flows at once among a cluster's hosts, as jobs do
     Traffic(Box<traffic::Flags>),
+    /// Time NCCL's, RCCL's or CNCL's collectives with no MPI, and say whether the figures are right
+    Collective(Box<collective::Flags>),
     /// Show a saved result in another format, or judge it anew
     Report(report::Flags),
     /// Say whether a change helped: two results, with the confidence of each difference
@@ -103,6 +106,7 @@ fn run() -> anyhow::Result<Status> {
         Command::Check(flags) => check::run(*flags),
         Command::Accept(flags) => accept::run(*flags),
         Command::Traffic(flags) => traffic::run(*flags),
+        Command::Collective(flags) => collective::run(*flags),
         Command::Report(flags) => report::run(flags),
         Command::Compare(flags) => compare::run(flags),
         Command::Generate(flags) => generate::run(flags, Command::command()),

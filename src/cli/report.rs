@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use base::failure::{Status, fail};
+use cluster::collective::result::CollectiveResult;
 use cluster::journal;
 use cluster::traffic::result::TrafficResult;
 use engine::doctor::Diagnosis;
@@ -51,7 +52,7 @@ pub struct Flags {
     /// For a cluster: hold its NICs' switch ports against this plan, as `accept --cabling` does
     #[arg(long, value_name = "FILE")]
     cabling: Option<PathBuf>,
-    /// For a run: the least bandwidth, in each direction; for traffic, of each flow
+    /// The least bandwidth of each row of a run or of copy, or of each flow; of a collective, the bus bandwidth at its largest size
     #[arg(long, value_name = "GBPS", value_parser = parse_gbps, help_heading = "Limits")]
     min_gbps: Option<f64>,
     /// For a run or traffic: the least bandwidth of the worst interval
@@ -73,10 +74,8 @@ pub fn run(flags: Flags) -> Result<Status> {
         }
         RunResult::KIND if !flags.limits.need_a_cluster() => flags.show(&saved, flags.judge_run(&saved)?),
         TrafficResult::KIND if !flags.limits.need_a_cluster() => flags.show(&saved, flags.judge_traffic(&saved)?),
-        CopyResult::KIND if flags.compares() && !flags.limits.need_a_cluster() && !flags.has_limits_of_rows() => {
-            let copies: CopyResult = saved.body()?;
-            flags.show(&saved, CopyResult { baseline: flags.against_the_baseline(&saved, &copies)?, ..copies })
-        }
+        CollectiveResult::KIND if !flags.limits.need_a_cluster() => flags.show(&saved, flags.judge_collective(&saved)?),
+        CopyResult::KIND if !flags.limits.need_a_cluster() => flags.show(&saved, flags.judge_copies(&saved)?),
         Acceptance::KIND | NodeCheck::KIND | journal::KIND if of_a_run => {
             fail!(Usage, "a cluster's limits are --expect-gbps and --fail-percent")
         }
@@ -92,7 +91,7 @@ pub fn run(flags: Flags) -> Result<Status> {
         kind if of_a_run || of_a_cluster => fail!(Usage, "these limits do not apply to a result of kind {kind:?}"),
         Inventory::KIND => flags.show(&saved, saved.body::<Inventory>()?),
         Diagnosis::KIND => flags.show(&saved, saved.body::<Diagnosis>()?),
-        CopyResult::KIND => flags.show(&saved, saved.body::<CopyResult>()?),
+
         Comparison::KIND => flags.show(&saved, saved.body::<Comparison>()?),
         kind => fail!(Usage, "{} is of kind {kind:?}, which this version cannot show", flags.result.display()),
     }
@@ -103,8 +102,26 @@ impl Flags {
         self.baseline.baseline.is_some() || self.limits.max_drop.is_some()
     }
 
-    fn has_limits_of_rows(&self) -> bool {
-        self.over(Limits::default()).any()
+    /// For the kinds of result that have no intervals.
+    fn over_whole_rows(&self, limits: Limits) -> Result<Limits> {
+        if self.min_interval_gbps.is_some() {
+            fail!(Usage, "--min-interval-gbps needs a run or traffic; give --min-gbps");
+        }
+        Ok(self.over(limits))
+    }
+
+    fn judge_collective(&self, saved: &Saved) -> Result<CollectiveResult> {
+        let mut collective: CollectiveResult = saved.body()?;
+        collective.baseline = self.against_the_baseline(saved, &collective)?.or(collective.baseline.take());
+        collective.judge(self.over_whole_rows(collective.limits)?);
+        Ok(collective)
+    }
+
+    fn judge_copies(&self, saved: &Saved) -> Result<CopyResult> {
+        let mut copies: CopyResult = saved.body()?;
+        copies.baseline = self.against_the_baseline(saved, &copies)?.or(copies.baseline.take());
+        copies.judge(self.over_whole_rows(copies.limits)?);
+        Ok(copies)
     }
 
     fn against_the_baseline<R: Comparable>(&self, saved: &Saved, result: &R) -> Result<Option<Comparison>> {

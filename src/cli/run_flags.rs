@@ -227,11 +227,7 @@ impl RunFlags {
             }],
             repeat: repeats.repeat,
             diagnoses: !what.no_diagnosis,
-            limits: Limits {
-                min_gbps: limits.min_gbps,
-                min_interval_gbps: limits.min_interval_gbps,
-                max_latency_us: limits.max_latency.map(|time| time.as_nanos() as f64 / 1e3),
-            },
+            limits: Limits::of(limits.min_gbps, limits.min_interval_gbps, limits.max_latency),
         };
         nics::plans(&plan, &nics)
     }

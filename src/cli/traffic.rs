@@ -130,11 +130,7 @@ pub fn run(flags: Flags) -> Result<Status> {
         probe: flags.probe.class(),
         rounds: flags.iters,
         repeat: flags.repeats.repeat,
-        limits: Limits {
-            min_gbps: flags.min_gbps,
-            min_interval_gbps: flags.min_interval_gbps,
-            max_latency_us: flags.max_latency.map(|time| time.as_nanos() as f64 / 1e3),
-        },
+        limits: Limits::of(flags.min_gbps, flags.min_interval_gbps, flags.max_latency),
     };
     request.pattern.check(names.len())?;
     check(&settings, &request)?;

@@ -30,7 +30,7 @@ impl Report for CopyResult {
     fn status(&self) -> Status {
         let intact = self.results.iter().all(|row| row.verified) && self.latencies.iter().all(|row| row.verified);
         let has_fallen = self.baseline.iter().any(|baseline| baseline.under_the_baseline().next().is_some());
-        let rows = if intact && !has_fallen { Status::Passed } else { Status::Failed };
+        let rows = if intact && !has_fallen && self.violations.is_empty() { Status::Passed } else { Status::Failed };
         rows.max(self.error.as_ref().map_or(Status::Passed, Failure::status))
     }
 
@@ -131,5 +131,6 @@ fn notes(result: &CopyResult) -> Vec<String> {
         let intact = result.results.iter().filter(|row| row.verified).count();
         notes.push(format!("{intact} of {} bandwidths verified. 8 Gb/s is 1 GB/s.", result.results.len()));
     }
+    notes.extend(result.violations.iter().map(|violation| format!("FAIL: {violation}")));
     notes
 }

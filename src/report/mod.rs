@@ -2,6 +2,7 @@
 
 pub mod accept;
 mod chart;
+mod collective;
 pub mod comparison;
 mod copy;
 mod csv;

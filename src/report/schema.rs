@@ -1,5 +1,6 @@
 //! The JSON Schema of every kind of result, made from the types.
 
+use cluster::collective::result::CollectiveResult;
 use cluster::forecast::Forecast;
 use cluster::traffic::result::TrafficResult;
 use engine::doctor::Diagnosis;
@@ -30,6 +31,7 @@ pub fn write() -> String {
         kind::<NodeCheck>,
         kind::<Forecast>,
         kind::<TrafficResult>,
+        kind::<CollectiveResult>,
         kind::<Comparison>,
     ];
     let kinds = kinds.map(|kind| kind(generator));

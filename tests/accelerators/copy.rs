@@ -97,6 +97,17 @@ fn cards_without_a_link_get_no_figure() {
 }
 
 #[test]
+fn limits_hold_for_every_copy_and_a_missing_link_misses_them() {
+    let lab = cuda().with("MODEL_CUDA_MBPS", "800");
+    let result = copy(&lab, "--mem cuda:0 --size 64K --min-gbps 1 --max-latency 1ns --out r.json").exits(1).json();
+    assert_eq!(rows(&result, "violations").len(), 6);
+    lab.run_without_nic("report r.json").exits(1).says("FAIL: copies of 64K from host to cuda:0 reach");
+    lab.run_without_nic("report r.json --min-gbps 0.0001 --max-latency 1h").exits(0);
+    let unlinked = cuda().with("MODEL_CUDA_PEER", "0");
+    copy(&unlinked, "--mem cuda --size 4K --min-gbps 0.000001").exits(1).says("there is no link from cuda:0 to cuda:1");
+}
+
+#[test]
 fn every_format_shows_the_same_figures() {
     let lab = mlu();
     let ran = lab.run_without_nic("copy --mem mlu --size 64K --iters 2 --out r.json --out r.csv --out r.html").exits(0);

@@ -3,11 +3,13 @@
 mod bad_input;
 mod blame;
 mod checking;
+mod collectives;
 mod drift;
 mod efa_hosts;
 mod fat_trees;
 mod faults;
 mod fleets;
+mod inside_hosts;
 mod jobs;
 mod keeping;
 mod kubernetes;

@@ -177,3 +177,12 @@ fn repeated_rings_are_compared_and_the_slow_flows_common_part_is_named() {
     model.lab.run_without_nic("compare a.json b.json").exits(1).says("The worst is write bw ring, slowest flow");
     model.lab.run_without_nic("report b.json --baseline a.json").exits(1).says("Against the baseline");
 }
+
+#[test]
+fn the_slowest_rail_sets_the_pace_of_a_ring() {
+    let model = Model::new(2);
+    model.plant("n2", "1.cable=40");
+    let result = traffic(&model, "ring --hosts n[1-2] --qps 1 --depth 512").exits(0).json();
+    let slowest = result["flows"].as_array().unwrap().iter().map(|flow| number(flow, "/gbps")).fold(f64::MAX, f64::min);
+    assert!(slowest < 41.0 && number(&result, "/bus_gbps") == 2.0 * slowest, "{result}");
+}

@@ -7,7 +7,7 @@ use crate::vendor::library::{Search, entry_points};
 use crate::{Error, ErrorKind, Result};
 
 /// The unversioned name is left out: it may be the CUDA toolkit's link-time stub, which cannot run anything.
-static SEARCH: Search = Search {
+pub static SEARCH: Search = Search {
     variable: "RDMA_GPU_BENCH_CUDA_LIBRARY",
     names: &["libcuda.so.1"],
     homes: &[],
@@ -18,6 +18,7 @@ static SEARCH: Search = Search {
 
 const CUDA_ERROR_OUT_OF_MEMORY: u32 = 2;
 pub const CUDA_ERROR_STUB_LIBRARY: u32 = 34;
+pub const CUDA_ERROR_NOT_READY: u32 = 600;
 pub const CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
 const CUDA_ERROR_NOT_SUPPORTED: u32 = 801;
 pub const CUDA_ERROR_SYSTEM_NOT_READY: u32 = 802;
@@ -66,6 +67,7 @@ entry_points! {
         cuMemcpyAsync(u64, u64, usize, Handle) -> u32;
         cuStreamCreate(*mut Handle, u32) -> u32;
         cuStreamSynchronize(Handle) -> u32;
+        cuStreamQuery(Handle) -> u32;
         cuStreamDestroy_v2(Handle) -> u32;
     }
     optional {

@@ -1,6 +1,7 @@
 //! NVIDIA GPUs, through the driver API and each GPU's primary context.
 
-mod api;
+pub mod api;
+mod nvlink;
 
 use std::ffi::c_int;
 use std::sync::LazyLock;
@@ -14,9 +15,9 @@ use api::*;
 /// The stream for reads and writes. On the default stream, threads would wait for each other.
 const STREAM: Handle = CU_STREAM_PER_THREAD;
 
-type Cuda = DriverRuntime<Api>;
+pub type Cuda = DriverRuntime<Api>;
 
-pub static RUNTIME: LazyLock<Result<Cuda>> = LazyLock::new(|| Cuda::start(Api::load()?));
+pub static RUNTIME: LazyLock<Result<Cuda>> = LazyLock::new(|| Cuda::start(Api::of(SEARCH.load()?)?));
 
 impl Driver for Api {
     type Card = c_int;
@@ -65,6 +66,7 @@ impl Driver for Api {
             card_details,
             supports_dmabuf,
             rdma_obstacle,
+            link_ports: nvlink::ports,
             is_exclusive: |api, card| {
                 api.attribute(card, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) == Some(CU_COMPUTEMODE_EXCLUSIVE_PROCESS)
             },

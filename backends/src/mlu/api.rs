@@ -6,7 +6,7 @@ use crate::vendor::driver_api::{Handle, describe};
 use crate::vendor::library::{Search, entry_points};
 use crate::{Error, ErrorKind, Result};
 
-static SEARCH: Search = Search {
+pub static SEARCH: Search = Search {
     variable: "RDMA_GPU_BENCH_MLU_LIBRARY",
     names: &["libcndrv.so", "libcndrv.so.2"],
     homes: &[("NEUWARE_HOME", "lib64")],

@@ -3,6 +3,7 @@
 //! Its header does not promise that a copy has completed when the call returns, so `cnCtxSync` follows the copies.
 
 mod api;
+mod mlu_link;
 
 use std::ffi::c_int;
 use std::ptr;
@@ -20,7 +21,7 @@ const NO_PEERABLE_DMABUF: &str = "Cambricon offers no dma-buf of the peerable po
 
 type Mlu = DriverRuntime<Api>;
 
-pub static RUNTIME: LazyLock<Result<Mlu>> = LazyLock::new(|| Mlu::start(Api::load()?));
+pub static RUNTIME: LazyLock<Result<Mlu>> = LazyLock::new(|| Mlu::start(Api::of(SEARCH.load()?)?));
 
 impl Driver for Api {
     type Card = u64;
@@ -65,6 +66,7 @@ impl Driver for Api {
             card_details: |_, _| Vec::new(),
             rdma_obstacle: |_, _| None,
             is_exclusive: |_, _| false,
+            link_ports: mlu_link::ports,
             details,
             supports_dmabuf,
             allocate,

@@ -6,7 +6,7 @@ use std::ptr;
 use crate::vendor::library::{Search, entry_points, text_at};
 use crate::{Error, ErrorKind, Result};
 
-static SEARCH: Search = Search {
+pub static SEARCH: Search = Search {
     variable: "RDMA_GPU_BENCH_ROCM_LIBRARY",
     names: &["libhsa-runtime64.so.1", "libhsa-runtime64.so"],
     homes: &[("RCCL_ROCR_PATH", ""), ("ROCM_PATH", "lib")],
@@ -79,7 +79,9 @@ pub struct Handle(u64);
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Hop {
-    latency_and_bandwidth: [u32; 4],
+    latencies_and_least_bandwidth: [u32; 3],
+    /// In MB/s.
+    pub max_bandwidth: u32,
     atomics_and_coherence: [u8; 3],
     pub link_type: u32,
     pub numa_distance: u32,

@@ -95,15 +95,17 @@ pub fn describe(api: &Api, gpus: &[Gpu], index: usize) -> Device {
 
 fn link(api: &Api, from: &Gpu, other: &Gpu, to: usize) -> Option<Link> {
     if let Some(count @ 1..) = api.xhcl_links(from.agent, other.agent) {
-        return Some(Link { to, kind: "xhcl", count: Some(count) });
+        return Some(Link { to, kind: "xhcl", count: Some(count), gbps: None });
     }
     let pool = other.pools.first()?.1;
-    let kind = match api.hops(from.agent, pool).first().map(|hop| hop.link_type) {
+    let hop = api.hops(from.agent, pool).first().copied();
+    let kind = match hop.map(|hop| hop.link_type) {
         Some(HSA_AMD_LINK_INFO_TYPE_XGMI) if !api.is_hygon() => "xgmi",
         Some(HSA_AMD_LINK_INFO_TYPE_PCIE) => "pcie",
         _ => "peer",
     };
-    api.reaches(from.agent, pool)?.then_some(Link { to, kind, count: None })
+    let gbps = hop.map(|hop| f64::from(hop.max_bandwidth) * 8e-3).filter(|gbps| *gbps > 0.0 && kind == "xgmi");
+    api.reaches(from.agent, pool)?.then_some(Link { to, kind, count: None, gbps })
 }
 
 /// The PCI address of a GPU. For a partitioned GPU, the kernel puts the partition number into the function bits of

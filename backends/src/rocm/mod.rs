@@ -26,7 +26,7 @@ use signal::{End, Signal, Transfer};
 /// Copies to and from unpinned host memory are staged through a pinned bounce buffer of this size.
 const BOUNCE_BYTES: usize = 1 << 20;
 
-static API: LazyLock<Result<Api>> = LazyLock::new(Api::load);
+static API: LazyLock<Result<Api>> = LazyLock::new(|| Api::of(SEARCH.load()?));
 pub static RUNTIME: LazyLock<Result<Rocm>> = LazyLock::new(Rocm::start);
 
 pub struct Rocm {

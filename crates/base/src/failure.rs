@@ -87,6 +87,7 @@ impl Failure {
             (_, Some(error)) => match error.kind() {
                 backends::ErrorKind::Unavailable | backends::ErrorKind::Invalid => Code::NoDevice,
                 backends::ErrorKind::Unsupported => Code::Unsupported,
+                backends::ErrorKind::Network => Code::Connect,
                 _ => Code::Memory,
             },
             _ => Code::Other,

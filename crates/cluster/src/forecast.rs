@@ -13,6 +13,8 @@ pub const SURVEY_SECONDS: f64 = 15.0;
 
 /// An allowance for LLDP, traces or infiniband-diags.
 const DISCOVERY_SECONDS: f64 = 35.0;
+/// An allowance for the library to start, and for one ring through its sizes.
+const RING_SECONDS: f64 = 60.0;
 /// What a fat tree whose leaves have as many NICs as uplinks usually takes.
 const ROUNDS_ON_LINKS: usize = 12;
 
@@ -62,6 +64,11 @@ impl Forecast {
             stages.push(usual(Stage::Incast, hosts.len().min(schedule::INCAST_GROUP)));
             stages.extend(discovers.then(|| usual(Stage::SharedLinks, ROUNDS_ON_LINKS)));
         }
+        stages.extend(settings.collectives.then(|| StageForecast {
+            stage: "collectives".into(),
+            rounds: 1,
+            seconds: RING_SECONDS,
+        }));
         let expected_seconds = stages.iter().map(|step| step.seconds).sum();
         Self { hosts, launcher, settings, finds_memory, stages, expected_seconds }
     }

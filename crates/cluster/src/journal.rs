@@ -9,6 +9,8 @@ use anyhow::Result;
 use base::failure::{fail, failure};
 use base::text::warn;
 use fabric::cabling::PlannedCable;
+use judge::cards::GpuCopy;
+use judge::collective_record::{CollectiveRecord, LibraryUse, Ring};
 use judge::drift::SavedBaseline;
 use judge::evidence::{Code, Evidence, Failure, FlowDip, Host, Kind, Measurement, OpenFinding, SoakPoint};
 use judge::fabric_record::FabricRecord;
@@ -35,6 +37,13 @@ enum Entry<'a> {
     Host(Cow<'a, Host>),
     /// It replaces what was known of the fabric.
     Fabric(Cow<'a, FabricRecord>),
+    /// They add to those of that host.
+    Copies {
+        host: Cow<'a, str>,
+        copies: Cow<'a, [GpuCopy]>,
+    },
+    /// It replaces what was known of collectives.
+    Collectives(Cow<'a, CollectiveRecord>),
     Cabling(Cow<'a, PlannedCable>),
     Measurement(Cow<'a, Measurement>),
     EarlierMeasurement(Cow<'a, Measurement>),
@@ -74,6 +83,7 @@ impl Journal {
         let earlier = earlier.chain(evidence.earlier_failures.iter().map(Cow::Borrowed).map(Entry::EarlierFailure));
         let earlier = earlier.chain(evidence.title.clone().map(Entry::Title));
         let earlier = earlier.chain(evidence.fabric.iter().map(Cow::Borrowed).map(Entry::Fabric));
+        let earlier = earlier.chain(evidence.collectives.iter().map(Cow::Borrowed).map(Entry::Collectives));
         let earlier = earlier.chain(evidence.cabling.iter().map(Cow::Borrowed).map(Entry::Cabling));
         let earlier = earlier.chain(evidence.baseline.iter().map(Cow::Borrowed).map(Entry::Baseline));
         let earlier = earlier.chain(evidence.dips.iter().map(Cow::Borrowed).map(Entry::Dip));
@@ -119,6 +129,43 @@ impl Journal {
         let record = self.evidence.fabric.get_or_insert_default();
         change(record);
         append(&mut self.file, &Entry::Fabric(Cow::Borrowed(record)));
+    }
+
+    /// Those of an earlier run.
+    pub fn forget_copies(&mut self, host: usize) {
+        if !self.evidence.hosts[host].copies.is_empty() {
+            self.update_host(host, |record| record.copies.clear());
+        }
+    }
+
+    pub fn record_copies(&mut self, host: usize, copies: Vec<GpuCopy>) {
+        let record = &mut self.evidence.hosts[host];
+        append(&mut self.file, &Entry::Copies { host: Cow::Borrowed(&record.name), copies: Cow::Borrowed(&copies) });
+        record.copies.extend(copies);
+    }
+
+    pub fn update_collectives(&mut self, change: impl FnOnce(&mut CollectiveRecord)) {
+        let record = self.evidence.collectives.get_or_insert_default();
+        change(record);
+        append(&mut self.file, &Entry::Collectives(Cow::Borrowed(record)));
+    }
+
+    /// With what the library has used, by host.
+    pub fn record_rings(&mut self, rings: Vec<Ring>, used: BTreeMap<usize, LibraryUse>) {
+        let mut used =
+            HashMap::<_, _>::from_iter(used.into_iter().map(|(host, it)| (self.evidence.hosts[host].name.clone(), it)));
+        self.update_collectives(|record| {
+            record.rings.extend(rings);
+            record.libraries.iter_mut().for_each(|it| it.used = used.remove(&it.host).or(it.used.take()));
+        });
+    }
+
+    pub fn leave_out_of_rings(&mut self, mut hosts: Vec<String>) {
+        let Some(record) = &self.evidence.collectives else { return };
+        hosts.retain(|host| !record.left_out.contains(host) && record.libraries.iter().any(|it| it.host == *host));
+        if !hosts.is_empty() {
+            self.update_collectives(|record| record.left_out.extend(hosts));
+        }
     }
 
     pub fn record(&mut self, measurement: Measurement) {
@@ -174,13 +221,18 @@ pub fn read(text: &str) -> Result<(Evidence, ClusterLimits)> {
     let mut evidence = Evidence::new(settings.into_owned(), &hosts);
     evidence.error = Some(Failure::new(Code::Interrupted, "the journal ends before the run did"));
     let places: HashMap<String, usize> = hosts.into_iter().zip(0..).collect();
+    let place_of = |name: &str| {
+        places.get(name).copied().ok_or_else(|| failure!(Usage, "it speaks of {name:?}, which is not among its hosts"))
+    };
     for entry in entries {
         match entry? {
             Entry::Plan { .. } => fail!(Usage, "it holds more than one run"),
-            Entry::Host(host) => match places.get(&host.name) {
-                Some(&place) => evidence.hosts[place] = host.into_owned(),
-                None => fail!(Usage, "it speaks of {:?}, which is not among its hosts", host.name),
-            },
+            Entry::Host(host) => {
+                let place = place_of(&host.name)?;
+                evidence.hosts[place] = host.into_owned();
+            }
+            Entry::Copies { host, copies } => evidence.hosts[place_of(&host)?].copies.extend(copies.into_owned()),
+            Entry::Collectives(record) => evidence.collectives = Some(record.into_owned()),
             Entry::Measurement(measurement) => evidence.add(measurement.into_owned()),
             Entry::Fabric(record) => evidence.fabric = Some(record.into_owned()),
             Entry::Cabling(row) => evidence.cabling.push(row.into_owned()),

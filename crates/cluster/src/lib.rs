@@ -5,9 +5,12 @@
 
 pub mod agent;
 pub mod campaign;
+pub mod collective;
+mod communicators;
 pub mod coordinator;
 pub mod discovery;
 pub mod forecast;
+mod gpu_work;
 pub mod job;
 pub mod journal;
 pub mod launch;

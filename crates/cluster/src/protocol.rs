@@ -12,6 +12,7 @@ use judge::settings::kind_name;
 use plan::{PathOptions, Placement};
 use serde::{Deserialize, Serialize};
 
+use crate::gpu_work::{GpuAnswer, GpuTask, WorkerId};
 use crate::question::Question;
 use crate::secret::Secret;
 
@@ -38,6 +39,8 @@ pub enum Order {
     },
     Open(RankId, Box<RankSite>),
     Rank(RankId, rank::Order),
+    /// Its worker is lost and closed as a rank is.
+    Gpu(WorkerId, GpuTask),
     /// It is answered with [`Reply::Closed`], after which these ranks say nothing more.
     Close(Vec<RankId>),
     /// Be the server of a `client`, on this port or on a free one.
@@ -59,6 +62,7 @@ pub enum Reply {
         is_last: bool,
     },
     Rank(RankId, rank::Answer),
+    Gpu(WorkerId, GpuAnswer),
     Closed,
     Serving(ControlAddress),
     /// The last line of an agent that cannot go on.

@@ -5,6 +5,7 @@ use fabric::graph::Path;
 use judge::fleet::Fleet;
 use judge::schedule::{Flow, Round, Width};
 
+use crate::gpu_work::GpuWorkers;
 use crate::journal::Journal;
 use crate::question::{Answer, Question};
 
@@ -26,6 +27,11 @@ pub trait Testbed {
         questions: Vec<(usize, Question)>,
         journal: &mut Journal,
     ) -> Result<Vec<(usize, Answer)>>;
+
+    /// `None` where hosts have no GPUs to work on.
+    fn gpu_workers(&mut self) -> Option<&mut dyn GpuWorkers> {
+        None
+    }
 
     /// Records a measurement for each flow. `title` tells the user which round it is.
     fn run(&mut self, fleet: &Fleet, round: &Round, title: &str, journal: &mut Journal) -> Result<()>;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::evidence::Evidence;
 use crate::limits::ClusterLimits;
-use crate::verdict::{Coverage, Finding, Grade, NicVerdict, NotChecked, RailSummary, Remark, Verdict};
+use crate::verdict::{Coverage, Finding, Grade, LibrarySummary, NicVerdict, NotChecked, RailSummary, Remark, Verdict};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Acceptance {
@@ -28,6 +28,9 @@ pub struct Acceptance {
     pub untested_gpus: usize,
     /// How much of the fabric was judged. Null in the results of release 0.1.0.
     pub coverage: Option<Coverage>,
+    /// After `--collectives`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub library: Option<LibrarySummary>,
     pub limits: ClusterLimits,
     pub rails: Vec<RailSummary>,
     /// Every NIC that was expected.

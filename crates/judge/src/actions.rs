@@ -42,7 +42,9 @@ pub fn action(case: &Case, claim: &Claim) -> String {
             Part::Port => "Check the cable's seat and kind, and that the switch port is on and set to the same speed.",
             Part::Host => "Compare its BIOS, memory, PCIe layout and network settings with a host that passes.",
             Part::Fabric => "Check the switches and their links: errors, missing uplinks, routing, congestion control.",
-            Part::Undetermined => "Test it again together with hosts that are known to be good.",
+            Part::GpuLink | Part::Library | Part::Undetermined => {
+                "Test it again together with hosts that are known to be good."
+            }
         }
         .into(),
     }
@@ -57,7 +59,7 @@ fn action_on_efa(case: &Case, claim: &Claim) -> Option<&'static str> {
         && !matches!(claim.clearing, Clearing::Carried(_));
     match (claim.cause, claim.part) {
         _ if !is_on_efa || !is_of_hardware => None,
-        (_, Part::GpuPath) => None,
+        (_, Part::GpuPath | Part::GpuLink | Part::Library) => None,
         (Cause::Missing, _) => {
             Some("Launch the instance with all its EFA interfaces; it has only those that it was given.")
         }

@@ -8,6 +8,7 @@ use base::time::Timestamp;
 use crate::cabling::{Cabling, Compared};
 use crate::drift::matching::HostMatch;
 use crate::evidence::{Host, Measurement, Stage, Survey};
+use crate::gpu_links::GpuLinks;
 use crate::missing_cables::MissingCable;
 use crate::proof::Proof;
 
@@ -19,6 +20,7 @@ pub struct Case<'c> {
     /// The plan's rows for the run's hosts.
     pub compared: Vec<Compared<'c>>,
     pub missing_cables: Vec<MissingCable>,
+    pub gpu_links: GpuLinks<'c>,
     /// By host, which of the baseline's it is. There are none without a baseline.
     pub matches: Vec<Option<HostMatch<'c>>>,
 }

@@ -25,6 +25,8 @@ pub struct Claim {
     pub links: Vec<[End; 2]>,
     /// The PCI address of the GPU that it concerns.
     pub gpu: Option<String>,
+    /// The GPU at the other end of a link between two.
+    pub peer_gpu: Option<String>,
     /// `None` is the time of its host's survey, or of the last measurement.
     pub time: Option<Timestamp>,
     /// What it is known by, where the fleet no longer has it: its name, its PCI address and its serials.
@@ -123,6 +125,7 @@ impl Claim {
             action: None,
             links: Vec::new(),
             gpu: None,
+            peer_gpu: None,
             time: None,
             gone: None,
             labels: None,

@@ -8,6 +8,7 @@ use plan::Op;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::collective_record::CollectiveRecord;
 use crate::drift::SavedBaseline;
 use crate::evidence::{FlowDip, Host, Measurement, NicId, Reading, SoakPoint, Stage};
 use crate::fabric_record::FabricRecord;
@@ -51,6 +52,8 @@ pub struct Evidence {
     /// The soak over time.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub series: Vec<SoakPoint>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub collectives: Option<CollectiveRecord>,
     /// What `--baseline` held.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub baseline: Option<SavedBaseline>,

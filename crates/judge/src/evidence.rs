@@ -7,6 +7,7 @@ pub use backends::Kind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::cards::GpuCopy;
 pub use crate::cluster_evidence::{Evidence, OpenFinding};
 use crate::settings::kind_name;
 pub use crate::survey::{Survey, SurveyedPort};
@@ -55,6 +56,9 @@ pub struct Host {
     /// Set when its NICs are software, so that the figures are not those of hardware.
     pub emulated: Option<String>,
     pub survey: Option<Survey>,
+    /// Those that its GPUs made.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub copies: Vec<GpuCopy>,
     /// When it was surveyed or lost, in RFC 3339.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]

@@ -12,6 +12,7 @@ use crate::claim::{self, Claim, Clearing, Place};
 use crate::drift::matching;
 use crate::evidence::{Disturbance, Evidence, Kind, OpenFinding, Side};
 use crate::fleet::Fleet;
+use crate::gpu_links::GpuLinks;
 use crate::limits::ClusterLimits;
 use crate::missing_cables::MissingCable;
 use crate::proof::{Aspect, Element, Graded, Ledger, Outcome, Proof, Standing, Way};
@@ -20,7 +21,7 @@ use crate::requirements::{self, carried, doctor};
 use crate::verdict::{
     Acceptance, Cause, Coverage, Finding, Grade, Identity, NicVerdict, Part, Paths, RailSummary, Remark, Verdict,
 };
-use crate::{actions, differences, merge, not_checked, notes, phrases, progress};
+use crate::{actions, differences, merge, not_checked, notes, phrases, progress, ring_summary};
 
 /// What a retest starts from, beside the result.
 pub struct LeftOpen {
@@ -44,7 +45,8 @@ pub fn judge_for_a_retest(mut evidence: Evidence, limits: ClusterLimits) -> (Acc
     let (proof, cabling) = (Proof::of(&ledger), Cabling::of(&fleet, &evidence));
     let matches = evidence.baseline.as_ref().map_or(Vec::new(), |baseline| matching::of(&evidence.hosts, baseline));
     let (compared, missing_cables) = (cabling.compare(&proof.wiring), MissingCable::all(&proof, &cabling));
-    let case = Case { compared, missing_cables, proof, measurements, cabling, matches };
+    let gpu_links = GpuLinks::of(&evidence, &limits);
+    let case = Case { gpu_links, compared, missing_cables, proof, measurements, cabling, matches };
     let (claims, mut notes) = claims(&case);
     notes.splice(..0, notes::of(&case, &claims));
 
@@ -65,9 +67,12 @@ pub fn judge_for_a_retest(mut evidence: Evidence, limits: ClusterLimits) -> (Acc
     let shared = std::collections::HashSet::<_>::from_iter(
         shared.map(|flow| (case.flows[*flow].round, case.flows[*flow].ends())),
     );
+    let library = ring_summary::of(&case);
+    let of_rings = library.iter().flat_map(|it| it.not_checked.clone());
     let mut result = Acceptance {
         verdict,
-        not_checked: not_checked::of(&case, &gaps),
+        not_checked: not_checked::of(&case, &gaps).into_iter().chain(of_rings).collect(),
+        library,
         retest: None,
         differences: differences::of(&fleet, &evidence),
         rails: rails(&case),
@@ -164,6 +169,7 @@ fn finding(case: &Case, claim: &Claim) -> Finding {
         nic,
         pci,
         gpu: claim.gpu.clone(),
+        peer_gpu: claim.peer_gpu.clone(),
         part: claim.part,
         cause: Some(claim.cause),
         expected_from: claim.expected_from,
@@ -220,13 +226,15 @@ fn open(case: &Case, claims: &[Claim], findings: &[Finding], gaps: &BTreeMap<Gap
     open
 }
 
-/// Where paths are poor or thin, a NIC needs a partner on its own switch, which may be any host if no source tells.
+/// Where paths are poor or thin, a NIC needs a partner on its own switch, which may be any host if no source tells. A ring
+/// goes through every host.
 fn needs_all_hosts(case: &Case) -> bool {
     let is_thin = case.limits.oversubscription > Some(1.0);
     let unplaced = case.nics().filter(|nic| case.fleet.nics[*nic].is_up() && case.wiring.leaf(*nic).is_none());
     base::statistics::distinct(unplaced.map(|nic| case.rail_of(nic)))
         .into_iter()
         .any(|rail| is_thin || case.has_poor_paths(rail))
+        || case.evidence.settings.collectives
 }
 
 fn coverage(case: &Case, gaps: &BTreeMap<Gap, Vec<Element>>) -> Coverage {

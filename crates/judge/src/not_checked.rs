@@ -12,8 +12,9 @@ use plan::Test;
 
 use crate::cabling::Comparison;
 use crate::case::Case;
-use crate::evidence::{Host, Kind};
+use crate::evidence::{Host, Kind, Survey};
 use crate::fleet::{self, is_among};
+use crate::gpu_links::{Shown, Way};
 use crate::proof::{Aspect, CLEARLY_BETTER, Element, Outcome, Standing, Suspect};
 use crate::requirements::proved::Gap;
 use crate::verdict::{ExpectedFrom, NotChecked, Paths};
@@ -48,6 +49,7 @@ pub fn of(case: &Case, gaps: &BTreeMap<Gap, Vec<Element>>) -> Vec<NotChecked> {
     let mut list = List { case, entries: Vec::new() };
     left_out(&mut list);
     of_hosts(&mut list);
+    of_gpu_links(&mut list);
     if !case.is_a_check() {
         of_smaller_builds(&mut list);
         of_the_plan(&mut list);
@@ -216,6 +218,30 @@ fn of_hosts(list: &mut List) {
         let in_doubt =
             case.trial(Aspect::Shared).suspects.iter().filter(is_in_doubt).filter_map(|it| it.candidates[0].nic());
         list.of_nics("flow control", "their incasts may have met a bad link between switches", in_doubt);
+    }
+}
+
+fn of_gpu_links(list: &mut List) {
+    let (case, links) = (list.case, &list.case.gpu_links);
+    let those = |is_meant: fn(&[Way], Shown) -> bool| {
+        let has_one =
+            |host: &usize| links.hosts[*host].due().iter().any(|ways| is_meant(ways, links.shown(*host, ways)));
+        Some(Vec::from_iter((0..links.hosts.len()).filter(has_one))).filter(|hosts| !hosts.is_empty())
+    };
+    if let Some(hosts) = those(|ways, shown| matches!((ways, shown), ([[Some(_), Some(_)]], Shown::NothingToCompare))) {
+        list.add("the rate between GPUs", "no like link is there to compare with; a baseline would say", hosts);
+    }
+    if let Some(hosts) = those(|_, shown| matches!(shown, Shown::Unknowable)) {
+        list.add("the rate of copies", "threads waited for CPUs, and links did not set the pace", hosts);
+    }
+    let hosts = Vec::from_iter((0..links.hosts.len()).filter(|host| links.hosts[*host].lacks_cpus()));
+    if !hosts.is_empty() && case.evidence.settings.measures_bandwidth() {
+        list.add("copies all at once", "the run has fewer CPUs than GPUs there", hosts);
+    }
+    let has_no_cards = |(_, survey): &(usize, &Survey)| survey.cards.is_empty() && survey.accelerators > Some(1);
+    let hosts = Vec::from_iter(case.surveys().filter(has_no_cards).map(|(host, _)| host));
+    if !hosts.is_empty() {
+        list.add("links between GPUs", "the result has no record of them", hosts);
     }
 }
 

@@ -8,6 +8,7 @@ use plan::units::show_number;
 
 use crate::evidence::{Check, Reading};
 use crate::proof::Bar;
+use crate::rings::Variable;
 use crate::verdict::ExpectedFrom;
 
 pub const IF_MEANT: &str = "If that was meant, keep this result as the next baseline.";
@@ -73,6 +74,13 @@ pub fn error(reading: &Reading) -> String {
         let end = ["; ", ": check ", ". Check "].iter().filter_map(|mark| error.message.find(mark)).min();
         format!(" ({})", &error.message[..end.unwrap_or(error.message.len())])
     })
+}
+
+/// For a shell, on one line.
+pub fn exports(variables: &[Variable]) -> String {
+    // Only a NUL cannot be quoted, and no name of a NIC has one.
+    let set = |it: &Variable| format!("{}={}", it.name, shlex::try_quote(&it.value).unwrap_or_default());
+    format!("export {}", Vec::from_iter(variables.iter().map(set)).join(" "))
 }
 
 pub fn of_check(check: &Check) -> String {

@@ -120,7 +120,9 @@ impl ResumeState {
         let is_fabric_in_doubt = loose.iter().any(|_| !open.is_empty()) || earlier.evidence.error.is_some();
         let mates = leaf_mates(&earlier, &open);
         let partners: HashSet<&String> = partners.into_iter().chain(&mates).collect();
-        let Evidence { title, settings, mut hosts, mut fabric, cabling, baseline, mut dips, .. } = earlier.evidence;
+        let Evidence { title, settings, mut hosts, mut fabric, cabling, baseline, mut dips, mut collectives, .. } =
+            earlier.evidence;
+        collectives.iter_mut().for_each(|record| record.is_earlier = true);
         dips.retain(|it| !stale.contains(&*it.from) && !stale.contains(&*it.to));
         if is_fabric_in_doubt {
             // Cables may have been moved, so the graph is learned anew, and earlier paths are not on it.
@@ -144,6 +146,7 @@ impl ResumeState {
             baseline,
             dips,
             expectations,
+            collectives,
             ..Evidence::default()
         };
         // Links that bad parts hid, or that only their flows proved, may take any host to reach. A retest that lacks some
@@ -163,7 +166,13 @@ impl ResumeState {
         let hosts =
             Vec::from_iter((0..evidence.hosts.len()).filter(|host| (allowed.host)(&evidence.hosts[*host].name)));
         hosts.iter().for_each(|host| evidence.hosts[*host].lost = None);
-        let evidence = Evidence { earlier_measurements: Vec::new(), dips: Vec::new(), fabric: None, ..evidence };
+        let evidence = Evidence {
+            earlier_measurements: Vec::new(),
+            dips: Vec::new(),
+            fabric: None,
+            collectives: None,
+            ..evidence
+        };
         Self { hosts, ..Self::fresh(evidence) }
     }
 }

@@ -41,6 +41,9 @@ pub struct Settings {
     pub all_pairs: bool,
     pub cross_rail: bool,
     pub no_incast: bool,
+    /// It ends with rings of the vendor's library.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub collectives: bool,
     pub soak_seconds: Option<f64>,
     /// Between two points of the soak's series.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -91,6 +94,7 @@ impl Default for Settings {
             all_pairs: false,
             cross_rail: false,
             no_incast: false,
+            collectives: false,
             soak_seconds: None,
             interval_seconds: None,
             is_a_check: false,

@@ -14,6 +14,7 @@ use plan::NicChoice;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::cards::Card;
 use crate::settings::kind_name;
 
 /// The name of the one fact that is not of the machine.
@@ -29,6 +30,12 @@ pub struct Survey {
     /// Those of the run's kind, listed by its runtime or not. In a run on host memory, those of every kind.
     #[serde(default)]
     pub gpus: Vec<SurveyedGpu>,
+    /// Those that the run's runtime lists, in the order of their addresses.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cards: Vec<Card>,
+    /// How many CPUs the run was allowed there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<usize>,
     /// It did not look for GPUs, so the host may have some.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub gpus_are_unknown: bool,

@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use crate::acceptance::{Acceptance, NodeCheck, Retest};
+use crate::collective_record::LibraryUse;
 use crate::survey::{SurveyedGpu, SurveyedPort};
 
 words! {
@@ -24,6 +25,10 @@ words! {
         /// The NIC or its PCIe path.
         Slot,
         GpuPath,
+        /// A link between two GPUs of one host, or between a GPU and host memory.
+        GpuLink,
+        /// NCCL, RCCL or CNCL, with its settings.
+        Library,
         Port,
         Host,
         Fabric,
@@ -95,6 +100,9 @@ pub struct Finding {
     pub pci: Option<String>,
     /// The PCI address of the GPU whose path it concerns.
     pub gpu: Option<String>,
+    /// Of a link between two GPUs, the other one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer_gpu: Option<String>,
     pub part: Part,
     /// Null in a result that release 0.1.0 judged.
     pub cause: Option<Cause>,
@@ -196,6 +204,33 @@ pub struct NicVerdict {
     /// When the oldest of its measurements started, in RFC 3339.
     #[schemars(with = "Option<String>")]
     pub measured: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct LibrarySummary {
+    /// What most hosts have, as in "NCCL 2.28.3".
+    pub release: Option<String>,
+    /// On any host.
+    pub used: LibraryUse,
+    /// The one through the most hosts.
+    pub ring: Option<HeldRing>,
+    /// Lines for a shell that set what should change, each with the hosts that it is for.
+    pub variables: Vec<Remark>,
+    /// Its part of the result's `not_checked`.
+    #[serde(skip)]
+    pub not_checked: Vec<NotChecked>,
+}
+
+/// An all-reduce on a ring, and what it was held against.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct HeldRing {
+    pub hosts: usize,
+    pub size: u64,
+    pub busbw_gbps: f64,
+    /// The lesser of what our own flows carried, and what a ring reaches within one host.
+    pub expected_gbps: Option<f64>,
+    /// Null where that cannot be told.
+    pub meets_it: Option<bool>,
 }
 
 impl Identity {

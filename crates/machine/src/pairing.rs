@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::Gpu;
 use super::left_out::LeftOut;
 use super::nic::Nic;
+use super::pci::Function;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Pair {
@@ -21,7 +22,7 @@ pub struct Pair {
     pub distance: Distance,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Distance {
     Switch,
@@ -54,6 +55,17 @@ impl FromStr for PairMap {
 }
 
 impl Distance {
+    pub fn between(a: &Function, b: &Function) -> Self {
+        // A virtual machine puts devices straight on a bus that says nothing of the real one.
+        let under_ports = !a.bridges.is_empty() && !b.bridges.is_empty();
+        match a.numa_node.zip(b.numa_node) {
+            _ if a.shared_bridges(b) > 0 => Distance::Switch,
+            Some((a, b)) if a != b => Distance::Far,
+            _ if a.bus == b.bus && under_ports => Distance::Root,
+            Some(_) => Distance::Numa,
+            None => Distance::Unknown,
+        }
+    }
     /// What traffic between the two crosses.
     pub fn words(self) -> &'static str {
         match self {
@@ -71,17 +83,7 @@ pub(super) fn closeness(gpu: &Gpu, nic: &Nic) -> (Distance, Reverse<usize>) {
     let (Some(gpu), Some(nic)) = (&gpu.function, nic.direct_path_to(gpu).or(nic.function.as_ref())) else {
         return (Distance::Unknown, Reverse(0));
     };
-    let shared = gpu.shared_bridges(nic);
-    // A virtual machine puts devices straight on a bus that says nothing of the real one.
-    let under_ports = !gpu.bridges.is_empty() && !nic.bridges.is_empty();
-    let distance = match gpu.numa_node.zip(nic.numa_node) {
-        _ if shared > 0 => Distance::Switch,
-        Some((a, b)) if a != b => Distance::Far,
-        _ if gpu.bus == nic.bus && under_ports => Distance::Root,
-        Some(_) => Distance::Numa,
-        None => Distance::Unknown,
-    };
-    (distance, Reverse(shared))
+    (Distance::between(gpu, nic), Reverse(gpu.shared_bridges(nic)))
 }
 
 /// Those with a port in the fabric that may be up. A GPU that is hidden may also belong to a NIC that is.

@@ -3,6 +3,7 @@
 mod abilities;
 mod batching;
 mod choice;
+mod collective;
 mod layout;
 mod limits;
 mod operation;
@@ -19,6 +20,7 @@ pub use choice::{
     Accelerator, Connect, Disturbance, Memory, NicChoice, Notify, Post, QpType, Register, Role, Route, Setting, Test,
     TransportKind, Verify,
 };
+pub use collective::Collective;
 pub use layout::Layout;
 pub use limits::{HEALTHY_PERCENT, Limits};
 pub use operation::{ATOMIC_BYTES, Needs, Op, Timing};

@@ -1,5 +1,7 @@
 //! What every row must meet.
 
+use std::time::Duration;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +17,9 @@ pub struct Limits {
 }
 
 impl Limits {
+    pub fn of(min_gbps: Option<f64>, min_interval_gbps: Option<f64>, max_latency: Option<Duration>) -> Self {
+        Self { min_gbps, min_interval_gbps, max_latency_us: max_latency.map(|time| time.as_nanos() as f64 / 1e3) }
+    }
     pub fn on_bandwidth(&self) -> bool {
         self.min_gbps.is_some() || self.min_interval_gbps.is_some()
     }

@@ -13,6 +13,10 @@ use plan::units::parse_duration;
 
 use crate::cli::launcher_flags::LauncherFlags;
 
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long collectives take is not known beforehand, so pods may live this much longer for them.
+const COLLECTIVES: Duration = Duration::from_secs(12 * 3600);
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Launching")]
 pub struct LaunchFlags {
@@ -21,9 +25,10 @@ pub struct LaunchFlags {
     force: bool,
     #[command(flatten)]
     pub launcher: LauncherFlags,
-    /// Give up on a host that is silent for this long, or three times as long while logging in
-    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "20s")]
-    timeout: Duration,
+    /// Give up on a host that is silent for this long, or three times as long while logging in; and on GPUs or the ranks
+    /// of a collective that make no progress [default: 20s, and for those 1m]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    timeout: Option<Duration>,
     /// The most logins that are under way at once; fewer are started while a bastion drops connections
     #[arg(long, value_name = "N", default_value = "128")]
     max_logins: NonZeroUsize,
@@ -36,11 +41,13 @@ impl LaunchFlags {
     pub fn coordinator(&self, launch: Launch, hosts: Vec<usize>) -> Coordinator {
         let mut coordinator = Coordinator::new(launch, hosts);
         coordinator.spares_jobs = !self.force;
+        coordinator.gpu_timeout = self.timeout.unwrap_or(coordinator.gpu_timeout);
         coordinator
     }
 
     pub fn launch(&self, hosts: &[String], settings: &Settings) -> Result<Launch> {
-        if self.timeout < Duration::from_secs(1) {
+        let timeout = self.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        if timeout < Duration::from_secs(1) {
             fail!(Usage, "--timeout is at least 1s");
         }
         let launcher = match &self.launcher.launch {
@@ -48,11 +55,11 @@ impl LaunchFlags {
             None if allocation()?.is_some_and(|job| hosts.iter().all(|host| job.contains(host))) => Launcher::Slurm,
             None => Launcher::Ssh,
         };
-        let usual = self.launcher.launch(launcher, self.timeout)?;
+        let usual = self.launcher.launch(launcher, timeout)?;
         // No schedule has a thousand rounds, but for all pairs.
         let rounds = 1000 + if settings.all_pairs { 4 * hosts.len() } else { 0 };
         let measuring = duration(settings.soak_seconds.unwrap_or(0.0) + rounds as f64 * settings.seconds);
-        let lifetime = usual.lifetime + 2 * measuring;
+        let lifetime = usual.lifetime + 2 * measuring + if settings.collectives { COLLECTIVES } else { Duration::ZERO };
         Ok(Launch { max_logins: self.max_logins.get(), prolog_timeout: self.prolog_timeout, lifetime, ..usual })
     }
 }

@@ -35,8 +35,21 @@ pub struct MeasuringFlags {
     /// Leave out the stages in which several flows meet at one NIC or on one link, which pause others' traffic too
     #[arg(long)]
     no_incast: bool,
+    /// End with an all-reduce of the hosts' own NCCL, RCCL or CNCL, held against what our own flows carried
+    #[arg(long)]
+    collectives: bool,
     #[command(flatten)]
     pub flows: FlowFlags,
+}
+
+#[derive(clap::Args)]
+pub struct RailFlags {
+    /// The rails to test, by what most hosts call their NICs, as in 'mlx5_[0-7]' [default: all of the fabric]
+    #[arg(long, value_name = "LIST")]
+    nic: Vec<String>,
+    /// Further rails to leave out
+    #[arg(long, value_name = "LIST")]
+    exclude_nic: Vec<String>,
 }
 
 #[derive(clap::Args)]
@@ -45,12 +58,8 @@ pub struct FlowFlags {
     /// host, rocm, mlu or cuda; every accelerator is measured through the NIC nearest to it [default: host]
     #[arg(long, value_name = "KIND")]
     pub mem: Option<Kind>,
-    /// The rails to test, by what most hosts call their NICs, as in 'mlx5_[0-7]' [default: all of the fabric]
-    #[arg(long, value_name = "LIST")]
-    nic: Vec<String>,
-    /// Further rails to leave out
-    #[arg(long, value_name = "LIST")]
-    exclude_nic: Vec<String>,
+    #[command(flatten)]
+    rails: RailFlags,
     /// Of each test of each measurement, or of a pattern's window [default: 2s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     duration: Option<Duration>,
@@ -110,12 +119,16 @@ impl MeasuringFlags {
 
     pub fn over(&self, settings: Settings) -> Result<Settings> {
         let settings = self.flows.over(settings)?;
+        if self.collectives && self.flows.mem == Some(Kind::Host) {
+            fail!(Usage, "--collectives runs on GPUs; give --mem rocm, mlu or cuda");
+        }
         let tests = [Test::Bw, Test::Lat].into_iter().filter(|test| self.test.contains(test));
         Ok(Settings {
             tests: if self.test.is_empty() { settings.tests } else { tests.collect() },
             all_pairs: self.all_pairs || settings.all_pairs,
             cross_rail: self.cross_rail || settings.cross_rail,
             no_incast: self.no_incast || settings.no_incast,
+            collectives: self.collectives || settings.collectives,
             soak_seconds: self.soak.map(|soak| soak.as_secs_f64()).or(settings.soak_seconds),
             interval_seconds: self.interval.map(|time| time.as_secs_f64()).or(settings.interval_seconds),
             ..settings
@@ -123,20 +136,30 @@ impl MeasuringFlags {
     }
 }
 
-impl FlowFlags {
+impl RailFlags {
     pub fn over(&self, settings: Settings) -> Result<Settings> {
         let rails = |flag: &str, lists: &[String], usual: Vec<String>| match hosts::expand(&lists.join(",")) {
             _ if lists.is_empty() => Ok(usual),
             Ok(names) if names.is_empty() => fail!(Usage, "{flag} is empty"),
             names => names.map_err(|why| failure!(Usage, "{flag}: {why}")),
         };
+        Ok(Settings {
+            nics: rails("--nic", &self.nic, settings.nics)?,
+            excluded_nics: rails("--exclude-nic", &self.exclude_nic, settings.excluded_nics)?,
+            ..settings
+        })
+    }
+}
+
+impl FlowFlags {
+    pub fn over(&self, settings: Settings) -> Result<Settings> {
         if self.duration.is_some_and(|duration| duration.subsec_nanos() % 1_000_000 != 0) {
             fail!(Usage, "--duration is a whole number of milliseconds");
         }
         if let Some((setting, _)) = self.tuning.lists().first() {
             fail!(Usage, "--{setting} takes one value here, since all NICs are compared; sweep it with `client`");
         }
-        Ok(Settings {
+        self.rails.over(Settings {
             memory: self.mem.unwrap_or(settings.memory),
             seconds: self.duration.map_or(settings.seconds, |duration| duration.as_secs_f64()),
             size: self.size.unwrap_or(settings.size),
@@ -145,8 +168,6 @@ impl FlowFlags {
             tclass: self.path.tclass.or(settings.tclass),
             sl: self.path.sl.or(settings.sl),
             traffic: self.traffic(settings.traffic),
-            nics: rails("--nic", &self.nic, settings.nics)?,
-            excluded_nics: rails("--exclude-nic", &self.exclude_nic, settings.excluded_nics)?,
             ..settings
         })
     }

@@ -5,6 +5,7 @@ mod forecast;
 mod heat_map;
 mod histogram;
 mod junit;
+pub(super) mod library;
 mod node;
 mod page;
 mod prometheus;
@@ -14,13 +15,15 @@ mod summary;
 mod terminal;
 
 pub use node::reason;
+pub(super) use summary::omission;
+pub(super) use terminal::repair_lines;
 
 use base::failure::Status;
 use base::hosts::node;
 use judge::verdict::{Acceptance, Finding, Identity, NicVerdict, NotChecked, Verdict};
 
 use super::{Cell, Export, Report, Sheet};
-use repairs::{labels, links};
+use repairs::{gpus, labels, links};
 
 impl Report for Acceptance {
     const KIND: &'static str = "accept";
@@ -130,7 +133,7 @@ impl Report for Acceptance {
                 .chain(described(Some(finding)))
                 .chain([None::<f64>; 5].map(Into::into))
                 .chain(cause(Some(finding)))
-                .chain([finding.gpu.clone(), None, None, None, finding.identity.guid.clone()].map(Into::into))
+                .chain([gpus(finding), None, None, None, finding.identity.guid.clone()].map(Into::into))
                 .chain(cabled(Some(finding)))
                 .chain(found_by(&finding.identity, Some(finding)))
                 .chain([None::<&str>.into(), source(Some(finding))])

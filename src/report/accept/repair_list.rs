@@ -139,7 +139,7 @@ fn sheet(result: &Acceptance) -> Sheet {
             Some(first.part.to_string()),
             first.nic.clone(),
             first.identity.slot.clone(),
-            first.gpu.clone().or(first.pci.clone()),
+            super::repairs::gpus(first).or(first.pci.clone()),
             first.identity.serial.clone(),
             first.identity.guid.clone().or(nic.and_then(|nic| nic.identity.guid.clone())),
             switch,

@@ -6,16 +6,21 @@ use std::collections::HashMap;
 use base::hosts::compress;
 use base::text::{count, natural_key};
 use fabric::graph::{End, show_link};
-use judge::verdict::{Acceptance, Cause, Finding, Grade, Identity, Part};
+use judge::verdict::{Acceptance, Cause, Finding, Grade, Identity, Part, Retest};
 
 pub(super) fn links(finding: &Finding) -> Option<String> {
     let links: Vec<String> = finding.links.iter().map(show_link).collect();
     (!links.is_empty()).then(|| links.join("; "))
 }
 
+/// Its GPU, or the two that its link joins.
+pub(super) fn gpus(finding: &Finding) -> Option<String> {
+    finding.gpu.iter().chain(&finding.peer_gpu).cloned().reduce(|gpu, peer| format!("{gpu} {peer}"))
+}
+
 /// The cabling plan's own columns. A cable's label beside a part that is no cable would have a good one pulled.
 pub(super) fn labels(finding: &Finding) -> Option<String> {
-    let is_no_cable = matches!(finding.part, Part::GpuPath | Part::Slot | Part::Host);
+    let is_no_cable = matches!(finding.part, Part::GpuPath | Part::GpuLink | Part::Library | Part::Slot | Part::Host);
     let misleads = |column: &str| is_no_cable && ["label", "cable"].iter().any(|word| has_word(column, word));
     let labels: Vec<String> = finding
         .labels
@@ -119,12 +124,17 @@ fn is_work(finding: &Finding) -> bool {
 fn place(finding: &Finding, hosts: Option<String>) -> Vec<String> {
     let nic = finding.nic.as_ref().map(|nic| if hosts.is_none() { format!("rail {nic}") } else { nic.clone() });
     let gpu = finding.gpu.as_ref().map(|gpu| format!("{}GPU {gpu}", if nic.is_some() { "to " } else { "" }));
-    [hosts, nic, finding.pci.clone(), gpu, between_switches(finding)].into_iter().flatten().collect()
+    let peer_gpu = finding.peer_gpu.as_ref().map(|gpu| format!("to GPU {gpu}"));
+    [hosts, nic, finding.pci.clone(), gpu, peer_gpu, between_switches(finding)].into_iter().flatten().collect()
 }
 
 fn title(finding: &Finding, hosts: Option<String>) -> String {
     let place = Some(place(finding, hosts).join(" ")).filter(|place| !place.is_empty());
-    format!("{}: {}", place.as_deref().unwrap_or("all rails"), finding.part)
+    format!(
+        "{}: {}",
+        place.as_deref().unwrap_or(if finding.part == Part::Library { "several hosts" } else { "all rails" }),
+        finding.part
+    )
 }
 
 /// The failures of earlier runs that no longer show.
@@ -161,7 +171,8 @@ fn parts(findings: &[Finding]) -> Vec<Vec<usize>> {
     let mut places = HashMap::new();
     for index in 0..findings.len() {
         let it = &findings[first_of_its_swap(findings, index).unwrap_or(index)];
-        let place = *places.entry((&it.host, &it.nic, &it.gpu, it.part, &it.links, is_work(it))).or_insert(parts.len());
+        let place =
+            *places.entry((&it.host, &it.nic, gpus(it), it.part, &it.links, is_work(it))).or_insert(parts.len());
         parts.resize(parts.len().max(place + 1), Vec::new());
         parts[place].push(index);
     }
@@ -179,12 +190,16 @@ fn parts(findings: &[Finding]) -> Vec<Vec<usize>> {
 }
 
 pub(super) fn repairs(result: &Acceptance) -> Vec<Repair<'_>> {
+    of_findings(&result.findings, result.retest.as_ref())
+}
+
+pub(super) fn of_findings<'a>(findings: &'a [Finding], retest: Option<&Retest>) -> Vec<Repair<'a>> {
     let mut repairs = Vec::<Repair>::new();
     let mut places = HashMap::new();
-    for indices in parts(&result.findings) {
-        let own = indices.iter().filter(|index| first_of_its_swap(&result.findings, **index).is_none());
-        let part = Vec::from_iter(own.map(|index| &result.findings[*index]));
-        let since = result.retest.as_ref().and_then(|retest| {
+    for indices in parts(findings) {
+        let own = indices.iter().filter(|index| first_of_its_swap(findings, **index).is_none());
+        let part = Vec::from_iter(own.map(|index| &findings[*index]));
+        let since = retest.and_then(|retest| {
             let lists = [("still bad", &retest.still_bad), ("new", &retest.new)];
             lists.into_iter().find(|(_, listed)| listed.contains(&indices[0])).map(|(word, _)| word)
         });

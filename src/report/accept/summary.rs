@@ -39,7 +39,7 @@ pub(super) fn not_checked(result: &Acceptance) -> Option<String> {
     Some(all.join(", ")).filter(|all| !all.is_empty()).or(gpus).map(|all| format!("not checked: {all}"))
 }
 
-pub(super) fn omission(NotChecked { what, why, hosts }: &NotChecked) -> String {
+pub fn omission(NotChecked { what, why, hosts }: &NotChecked) -> String {
     remark(&Remark { text: format!("{what}: {why}"), hosts: hosts.clone() })
 }
 
@@ -123,7 +123,10 @@ pub(super) fn method(result: &Acceptance) -> Vec<String> {
             limits.fail_percent, limits.warn_percent
         ),
     ];
-    lines.into_iter().chain(against).collect()
+    let copies = result.evidence.hosts.iter().flat_map(|host| &host.copies).count();
+    let copies = (copies > 0)
+        .then(|| format!("{} of copies between GPUs, and between GPUs and host memory.", count(copies, "measurement")));
+    lines.into_iter().chain(copies).chain(super::library::lines(result)).chain(against).collect()
 }
 
 /// The costliest dips of the soak, in the order of their times.

@@ -1,9 +1,9 @@
 //! For a terminal: the repair list first, and the verdict last, where the eye comes to rest.
 
 use base::text::printable;
-use judge::verdict::Acceptance;
+use judge::verdict::{Acceptance, Finding};
 
-use super::repairs::{Repair, repaired, repairs};
+use super::repairs::{Repair, of_findings, repaired, repairs};
 use super::summary::{caveats, dips, method, omission, rails, remark, sources, tally};
 use crate::report::table;
 
@@ -29,6 +29,11 @@ pub fn write(result: &Acceptance) -> String {
         closing.chain([verdict]).map(|line| printable(&line) + "\n").collect(),
     ]
     .concat()
+}
+
+/// The repair list of findings that are not those of a retest.
+pub fn repair_lines(findings: &[Finding]) -> Vec<String> {
+    of_findings(findings, None).iter().flat_map(entry).collect()
 }
 
 fn entry(repair: &Repair) -> Vec<String> {

@@ -2,7 +2,10 @@
 
 mod address;
 mod answers;
+mod cards;
 mod control;
+mod gpu_worker;
+mod library_log;
 mod pool;
 pub mod relay;
 mod serving;
@@ -131,6 +134,7 @@ impl Agent {
             }
             Order::Open(rank, site) => self.pool.open(rank, site),
             Order::Rank(rank, order) => self.pool.pass_on(rank, order),
+            Order::Gpu(worker, task) => self.pool.work(worker, task),
             Order::Close(ranks) => self.pool.close(ranks),
             Order::Serve { port } => {
                 let own = self.own_address.or_else(|| address::for_coordinator(self.interface.as_deref()).ok());

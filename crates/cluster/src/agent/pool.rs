@@ -22,11 +22,14 @@ use plan::{Accelerator, NicChoice};
 use verbs::NO_SCATTER_TO_CQE;
 
 use super::worker::{MAX_FRAME, Task, WorkerReport};
+use crate::gpu_work::{GpuTask, WorkerId};
 use crate::launch::last_words::LastWords;
 use crate::protocol::{RankId, RankSite, Reply, SurveyScope};
 
 /// A worker whose rank has not closed this long after it was told to is stuck, and is killed.
 const GRACE: Duration = Duration::from_secs(5);
+/// The same for a GPU worker, which cannot hear that while it is inside the vendor's library.
+const GPU_GRACE: Duration = Duration::from_secs(1);
 /// How long a worker's exit status and last words are waited for, once its socket has closed.
 const EXIT_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -39,6 +42,8 @@ enum Duty {
     Ranks(Option<NicChoice>, Kind),
     /// All ranks on a GPU that only one process can use, by its index.
     ExclusiveGpu(usize),
+    /// Copies, or one rank of a collective.
+    Gpu(WorkerId),
 }
 
 struct WorkerProcess {
@@ -91,6 +96,21 @@ impl Pool {
                 worker.send(&Task::Open(rank, site));
             }
             Err(error) => self.replies.push(Reply::Rank(rank, Answer::Lost(Failure::of(&error)))),
+        }
+    }
+
+    pub fn work(&mut self, worker: WorkerId, task: GpuTask) {
+        let in_the_way = self.workers.iter().filter(|(_, it)| matches!(it.duty, Duty::ExclusiveGpu(_)));
+        for number in Vec::from_iter(in_the_way.map(|(number, _)| *number)) {
+            self.dismiss(number, "its GPU was needed by another process");
+        }
+        // The vendor's library has its own queue pairs, and runs as it does in a job.
+        match self.worker_for(Duty::Gpu(worker), Kind::Host) {
+            Ok(process) => {
+                process.ranks.insert(worker);
+                process.send(&Task::Gpu(worker, task));
+            }
+            Err(error) => self.replies.push(Reply::Rank(worker, Answer::Lost(Failure::of(&error)))),
         }
     }
 
@@ -184,7 +204,8 @@ impl Pool {
     pub fn replies(&mut self) -> Vec<Reply> {
         if let Some((ranks, since)) = &self.closing {
             let is_closing = |worker: &WorkerProcess| !worker.ranks.is_disjoint(ranks);
-            if !self.workers.values().any(is_closing) || since.elapsed() > GRACE {
+            let grace = |worker: &WorkerProcess| if matches!(worker.duty, Duty::Gpu(_)) { GPU_GRACE } else { GRACE };
+            if self.workers.values().filter(|it| is_closing(it)).all(|it| since.elapsed() > grace(it)) {
                 let unfit = self.workers.iter().filter(|(_, worker)| worker.is_tainted || is_closing(worker));
                 for number in Vec::from_iter(unfit.map(|(number, _)| *number)) {
                     self.dismiss(number, "its process was ended after an error");

@@ -79,6 +79,10 @@ pub fn survey(scope: SurveyScope, pairs: &PairMap) -> Result<(Survey, Kind)> {
         verbs_absent: inventory.verbs_absent,
         accelerators: (memory != Kind::Host).then(|| probe.cards().count()),
         gpus: probe.machine.gpus.iter().filter(is_meant).map(surveyed).collect(),
+        cards: super::cards::of(&probe, |pci| {
+            scope.spares_jobs && states.get(pci).is_some_and(|it| it.is_in_use != Some(false))
+        }),
+        cpus: std::thread::available_parallelism().ok().map(usize::from),
         gpus_are_unknown: false,
         unnamed_gpus_measured: None,
         product: facts.get("product").cloned(),

@@ -12,7 +12,8 @@ use engine::rank::{Answer, Budget, Order, RankHandle, Site};
 use machine::pairing::PairMap;
 use serde::{Deserialize, Serialize};
 
-use super::survey;
+use super::{gpu_worker, survey};
+use crate::gpu_work::{GpuTask, WorkerId};
 use crate::protocol::{RankId, RankSite, Reply, SurveyScope};
 
 pub(super) const MAX_FRAME: u32 = 16 << 20;
@@ -24,6 +25,7 @@ pub(super) enum Task {
     Survey(SurveyScope),
     Open(RankId, Box<RankSite>),
     Order(RankId, Order),
+    Gpu(WorkerId, GpuTask),
     Close(RankId),
 }
 
@@ -56,6 +58,16 @@ pub fn run(pairs: PairMap) -> Result<()> {
                     Ok(handle) => drop(ranks.insert(rank, handle)),
                     Err(error) => answer(Answer::Lost(Failure::of(&error))),
                 }
+            }
+            // Such a worker has no other duty, and ends when it is closed.
+            Task::Gpu(worker, first) => {
+                let further = std::iter::from_fn(|| match frame::read(&socket, MAX_FRAME) {
+                    Ok(Task::Gpu(_, task)) => Some(task),
+                    _ => None,
+                });
+                return gpu_worker::run(first, further, |answer| {
+                    report(WorkerReport::Reply(Reply::Gpu(worker, answer)))
+                });
             }
             Task::Order(rank, order) => {
                 if let Some(handle) = ranks.get(&rank) {

@@ -1,9 +1,11 @@
 //! A run, from the survey to the last round. What it measures beyond its first rounds is up to the planner.
 
 mod contrast;
+mod copies;
 mod draws;
 mod pairs;
 mod paths;
+mod rings;
 mod rounds;
 
 use std::collections::HashSet;
@@ -14,7 +16,7 @@ use base::text::warn;
 use fabric::placement::Placer;
 use fabric::routes::Routes;
 use judge::cabling;
-use judge::evidence::{Evidence, Kind, NicId, Stage};
+use judge::evidence::{Evidence, Host, Kind, NicId, Stage};
 use judge::fleet::{self, Fleet};
 use judge::limits::ClusterLimits;
 use judge::proof::{Ledger, Outcome, Proof};
@@ -22,6 +24,7 @@ use judge::schedule::{self, Flow, Round};
 use judge::verdict::Paths;
 use plan::Test;
 
+use crate::communicators;
 use crate::discovery::{Asker, Counters, Discovery};
 use crate::job;
 use crate::journal::Journal;
@@ -60,12 +63,26 @@ pub fn run(
     claim_nics(testbed, journal)?;
     let fleet = Fleet::of(journal.evidence());
     cabling::check(journal.evidence())?;
+    // A retest of some hosts keeps the rings of the run before it.
+    let has_rings = journal.evidence().settings.collectives && journal.evidence().collectives.is_none();
+    if has_rings {
+        find_libraries(testbed, journal)?;
+        warn_of_libraries(journal.evidence());
+    }
     let mut learned = discovery.learn(Asker { testbed, journal, fleet: &fleet })?;
     cabling::check(journal.evidence())?;
     job::check_fleet(journal.evidence(), &fleet)?;
+    copies::measure(testbed, journal, limits)?;
     let counters = Counters::read(&mut Asker { testbed, journal, fleet: &fleet }, &learned)?;
     let wanted = Vec::from_iter(fleet.nics.iter().map(|nic| !passed.contains(&*nic.id)));
-    carry_out(testbed, journal, limits, (&fleet, &learned.routes, &wanted), |campaign| campaign.accept())?;
+    carry_out(testbed, journal, limits, (&fleet, &learned.routes, &wanted), |campaign| {
+        campaign.accept()?;
+        if has_rings {
+            campaign.leave_out_of_rings();
+            while campaign.round_of_rings()? {}
+        }
+        Ok(())
+    })?;
     counters.compare(&mut Asker { testbed, journal, fleet: &fleet }, &mut learned)
 }
 
@@ -74,9 +91,74 @@ pub fn check_node(testbed: &mut dyn Testbed, journal: &mut Journal, limits: &Clu
     survey(testbed, journal)?;
     let fleet = Fleet::of(journal.evidence());
     job::check_fleet(journal.evidence(), &fleet)?;
+    copies::measure(testbed, journal, limits)?;
     carry_out(testbed, journal, limits, (&fleet, &Routes::default(), &vec![true; fleet.nics.len()]), |campaign| {
         campaign.check()
     })
+}
+
+/// For `collective`: holds a ring against our own flows, and finds out why it is short. After ranks that broke off it needs
+/// no flows.
+pub(crate) fn hold_rings(
+    testbed: &mut dyn Testbed,
+    journal: &mut Journal,
+    limits: &ClusterLimits,
+    runs_flows: bool,
+) -> Result<()> {
+    let fleet = Fleet::of(journal.evidence());
+
+    carry_out(testbed, journal, limits, (&fleet, &Routes::default(), &vec![true; fleet.nics.len()]), |campaign| {
+        if runs_flows {
+            campaign.meet_partners()?;
+            if !campaign.round_of_rings()? || campaign.has_proved_its_rings() {
+                return Ok(());
+            }
+            campaign.settle(Planner::for_nics)?;
+            copies::measure(campaign.testbed, campaign.journal, limits)?;
+            campaign.leave_out_of_rings();
+        }
+        while campaign.round_of_rings()? {}
+        Ok(())
+    })
+}
+
+/// A job or another run has one of its GPUs or NICs.
+pub(crate) fn is_in_use(host: &Host) -> bool {
+    host.survey.as_ref().is_some_and(|survey| {
+        let mut ports = survey.ports.iter().filter(|port| port.link.left_out.is_none());
+        survey.cards.iter().any(|card| card.is_in_use) || ports.any(|port| port.in_use.is_some())
+    })
+}
+
+/// Records the library of each host that has GPUs.
+pub(crate) fn find_libraries(testbed: &mut dyn Testbed, journal: &mut Journal) -> Result<()> {
+    let all = &journal.evidence().hosts;
+    let has_cards = |host: &usize| all[*host].survey.as_ref().is_some_and(|survey| !survey.cards.is_empty());
+    let hosts = Vec::from_iter((0..all.len()).filter(|host| testbed.reaches(*host)).filter(has_cards));
+    let in_use = all.iter().filter(|host| is_in_use(host)).map(|host| host.name.clone()).collect();
+    if let Some(workers) = testbed.gpu_workers().filter(|_| !hosts.is_empty()) {
+        communicators::find_libraries(workers, journal, &hosts)?;
+        journal.leave_out_of_rings(in_use);
+    }
+    Ok(())
+}
+
+/// Now, and not only in the verdict, which may be hours away.
+fn warn_of_libraries(evidence: &Evidence) {
+    let Some(record) = &evidence.collectives else {
+        return warn("no host has GPUs that can be used, so no collective will run");
+    };
+    let usual = record.usual_release();
+    let odd = Vec::from_iter(record.libraries.iter().filter(|it| it.error.is_some() || it.release() != usual));
+    if let Some(first) = odd.first() {
+        let other =
+            || format!("it has {}, and most have {}", first.release().unwrap_or_default(), usual.unwrap_or_default());
+        let (hosts, why) = (
+            base::hosts::compress(odd.iter().map(|it| &*it.host)),
+            first.error.as_ref().map_or_else(other, ToString::to_string),
+        );
+        warn(format_args!("no collective will run on {hosts}; on {}, {why}", first.host));
+    }
 }
 
 /// The survey may choose the memory and the operation, so the settings are checked again.
@@ -127,12 +209,17 @@ fn carry_out(
 }
 
 impl<'a> Campaign<'a> {
-    fn accept(&mut self) -> Result<()> {
+    /// Loopbacks and pairs. It gives the rounds of those.
+    fn meet_partners(&mut self) -> Result<Vec<Vec<Flow>>> {
         let all = self.planner.loopbacks(&Proof::of(&self.ledger));
         self.run_all(Stage::Loopback, "loopback", loopbacks::rounds(all))?;
         self.settle(Planner::inside_hosts)?;
         self.planner.draws = self.journal.evidence().measurements.iter().any(|it| it.reading.udp_port.is_some());
-        let pairs = self.pairs()?;
+        self.pairs()
+    }
+
+    fn accept(&mut self) -> Result<()> {
+        let pairs = self.meet_partners()?;
         self.settle(Planner::for_nics)?;
         self.prove_paths()?;
         self.settle(Planner::between_hosts)?;

@@ -38,9 +38,11 @@ pub struct Coordinator {
     pub(super) progress: Progress,
     pub(super) ranks: RankTable,
     questions: usize,
-    /// Of the last question.
+    /// Of the last question or task.
     title: String,
     pub(super) check: Option<CheckTerms>,
+    /// How long GPU workers may make no progress.
+    pub gpu_timeout: Duration,
     /// The first survey chooses the kind of memory.
     pub finds_memory: bool,
     /// GPUs and NICs that a job is using are left alone.
@@ -68,6 +70,7 @@ impl Coordinator {
             questions: 0,
             title: String::new(),
             check: None,
+            gpu_timeout: START_TIMEOUT,
             finds_memory: false,
             spares_jobs: true,
         }
@@ -79,6 +82,7 @@ impl Coordinator {
             timeout: CHECK_FLOW_TIMEOUT,
             progress: Progress::silent(),
             check: Some(terms),
+            gpu_timeout: terms.timeout / 3,
             ..Self::new(Launch::here(terms.timeout), vec![0])
         }
     }
@@ -237,15 +241,20 @@ impl Coordinator {
         self.gather(hosts, Some(START_TIMEOUT + self.timeout), journal, |_, reply, _| matches!(reply, Reply::Closed))
     }
 
+    /// Several questions or tasks in a row may have one title.
+    pub(super) fn announce(&mut self, title: &str) {
+        if std::mem::replace(&mut self.title, title.into()) != title {
+            self.progress.begin(title);
+        }
+    }
+
     pub(super) fn put_questions(
         &mut self,
         title: &str,
         questions: Vec<(usize, Question)>,
         journal: &mut Journal,
     ) -> Result<Vec<(usize, Answer)>> {
-        if std::mem::replace(&mut self.title, title.into()) != title {
-            self.progress.begin(title);
-        }
+        self.announce(title);
         self.questions += 1;
         let longest = questions.iter().map(|(_, question)| question.timeout()).max().unwrap_or_default();
         let deadline = Instant::now() + longest + self.timeout;

@@ -2,6 +2,8 @@
 
 mod agents;
 mod clocks;
+mod culprits;
+mod gpu_workers;
 mod kubernetes_job;
 mod launched_server;
 mod links;

@@ -22,7 +22,8 @@ struct Key {
 
 struct Entry {
     host: usize,
-    site: RankSite,
+    /// A GPU worker has none.
+    site: Option<Box<RankSite>>,
     is_open: bool,
 }
 
@@ -41,7 +42,11 @@ impl RankTable {
             *self.ids.entry(key).or_insert_with(|| {
                 let (rank, host) = (self.entries.len(), fleet.nics[nic].host);
                 let (placement, options) = (job::placement(settings, fleet, flow, nic), settings.path_options(timeout));
-                self.entries.push(Entry { host, site: RankSite { placement, options }, is_open: false });
+                self.entries.push(Entry {
+                    host,
+                    site: Some(Box::new(RankSite { placement, options })),
+                    is_open: false,
+                });
                 self.by_host.entry(host).or_default().push(rank);
                 rank
             })
@@ -57,9 +62,19 @@ impl RankTable {
     }
 
     /// Gives its site, unless it was open already.
-    pub fn mark_open(&mut self, rank: RankId) -> Option<RankSite> {
+    pub fn mark_open(&mut self, rank: RankId) -> Option<Box<RankSite>> {
         let entry = &mut self.entries[rank];
-        (!std::mem::replace(&mut entry.is_open, true)).then(|| entry.site.clone())
+        entry.site.as_ref().filter(|_| !std::mem::replace(&mut entry.is_open, true)).cloned()
+    }
+
+    /// It serves once, and is never opened again.
+    pub fn add_gpu_worker(&mut self, host: usize) -> RankId {
+        self.entries.push(Entry { host, site: None, is_open: true });
+        self.entries.len() - 1
+    }
+
+    pub fn is_open(&self, rank: RankId) -> bool {
+        self.entries[rank].is_open
     }
 
     pub fn mark_closed(&mut self, rank: RankId) {

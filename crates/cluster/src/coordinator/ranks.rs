@@ -63,7 +63,7 @@ impl Ranks for ClusterRanks<'_> {
         match &mut order {
             rank::Order::Introduce => {
                 if let Some(site) = ranks.mark_open(rank) {
-                    links.send(host, &Order::Open(rank, Box::new(site)));
+                    links.send(host, &Order::Open(rank, site));
                 }
             }
             rank::Order::Start(Start { at: Some(at), .. }, _) => *at = clocks.on_host(host, *at),

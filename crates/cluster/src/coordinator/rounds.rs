@@ -16,6 +16,7 @@ use plan::Test;
 use super::agents::Coordinator;
 use super::ranks::ClusterRanks;
 use super::reading;
+use crate::gpu_work::GpuWorkers;
 use crate::job;
 use crate::journal::Journal;
 use crate::question::{Answer, Question};
@@ -24,6 +25,10 @@ use crate::testbed::{Choose, Kept, Testbed};
 impl Testbed for Coordinator {
     fn survey(&mut self, journal: &mut Journal) -> Result<()> {
         self.join(&self.hosts.clone(), journal)
+    }
+
+    fn gpu_workers(&mut self) -> Option<&mut dyn GpuWorkers> {
+        Some(self)
     }
 
     fn spares_jobs(&self) -> bool {

@@ -155,7 +155,8 @@ fn measure(
     cause_of_end(journal.evidence(), &fleet, losses).map_or(Ok(()), |failure| Err(failure.into()))
 }
 
-/// A ring runs at its slowest flow. With `--bidir` a rail has two.
+/// A library splits its data evenly over the rails, so the slowest flow of any rail sets the pace of all. With `--bidir` a
+/// rail has two rings.
 fn bus_gbps(set: &FlowSet, rates: impl Iterator<Item = Option<f64>>) -> Option<f64> {
     let group_of: HashMap<usize, usize> =
         set.groups.iter().zip(0..).flat_map(|(nics, group)| nics.iter().map(move |nic| (*nic, group))).collect();
@@ -164,7 +165,8 @@ fn bus_gbps(set: &FlowSet, rates: impl Iterator<Item = Option<f64>>) -> Option<f
         let (slowest, flows) = &mut rings[group_of[&flow.from]];
         (*slowest, *flows) = (slowest.min(gbps?), *flows + 1.0);
     }
-    Some(rings.iter().zip(&set.groups).map(|((slowest, flows), nics)| slowest * flows / nics.len() as f64).sum())
+    let of_rails = rings.iter().zip(&set.groups).map(|((slowest, flows), nics)| slowest * flows / nics.len() as f64);
+    Some(of_rails.reduce(f64::min)? * set.groups.len() as f64)
 }
 
 /// Of the hosts that were surveyed.

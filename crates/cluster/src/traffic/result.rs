@@ -47,7 +47,7 @@ pub struct TrafficResult {
     pub slowest: Option<usize>,
     /// What the slow flows have in common, in words. Null if none is slow, or if nothing sets them apart.
     pub slow_flows_share: Option<String>,
-    /// For a ring, the bus bandwidth to expect of an all-reduce: the sum of each rail's slowest flow.
+    /// For a ring, the bus bandwidth to expect of an all-reduce: the slowest flow times the number of rails.
     pub bus_gbps: Option<f64>,
     pub expected_bus_gbps: Option<f64>,
     pub rounds: Vec<Rounds>,

@@ -3,19 +3,24 @@
 mod matrix;
 mod placement;
 mod repeats;
+mod round;
 mod timing;
 
 use std::collections::BTreeMap;
 
 use base::failure::Failure;
 use base::time::Timestamp;
+use plan::Limits;
+use plan::units::{show_number, show_size};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::comparison::Comparison;
 use super::row::Distribution;
 pub use matrix::{CopyPlan, measure};
+pub use placement::Allowed;
 pub use repeats::merged;
+pub use round::{CopyRound, TimedCopy};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct CopyResult {
@@ -27,6 +32,11 @@ pub struct CopyResult {
     pub latencies: Vec<CopyLatency>,
     /// The pairs of cards that have no direct link, and so no rows.
     pub unlinked: Vec<Way>,
+    #[serde(default)]
+    pub limits: Limits,
+    /// The limits that were missed.
+    #[serde(default)]
+    pub violations: Vec<String>,
     /// How it stands against the `--baseline` of `report`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub baseline: Option<Comparison>,
@@ -98,4 +108,28 @@ pub struct CopyLatency {
     /// Its median in each repeat.
     #[serde(default)]
     pub repeats: Vec<f64>,
+}
+
+impl CopyResult {
+    /// Holds every row against `limits`.
+    pub fn judge(&mut self, limits: Limits) {
+        let named = |Way { from, to }: &Way| format!("from {from} to {to}");
+        self.violations.clear();
+        if let Some(least) = limits.min_gbps {
+            let slow = self.results.iter().filter(|row| row.one_way.gbps < least).map(|row| {
+                let (size, gbps) = (show_size(row.size), show_number(row.one_way.gbps));
+                format!("copies of {size} {} reach {gbps} Gb/s, under --min-gbps {least}", named(&row.way))
+            });
+            let unlinked =
+                self.unlinked.iter().map(|way| format!("there is no link {} to meet --min-gbps", named(way)));
+            self.violations.extend(slow.chain(unlinked));
+        }
+        if let Some(most) = limits.max_latency_us {
+            self.violations.extend(self.latencies.iter().filter(|row| row.latency_us.p50 > most).map(|row| {
+                let time = show_number(row.latency_us.p50);
+                format!("a copy {} takes {time} µs, over --max-latency {most} µs", named(&row.way))
+            }));
+        }
+        self.limits = limits;
+    }
 }

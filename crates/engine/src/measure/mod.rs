@@ -1,8 +1,10 @@
 //! Timed loops, statistics, the payload and its check, and the results that they give.
 
+pub mod activity;
 mod atomics;
 pub mod cells;
 pub mod clock;
+pub mod collective;
 pub mod comparison;
 pub mod copy;
 pub mod cpu_poster;
@@ -21,6 +23,7 @@ mod receiver;
 pub mod registration;
 pub mod result;
 pub mod row;
+mod run_queue;
 pub mod samples;
 #[cfg(test)]
 pub mod scripted;

@@ -96,6 +96,8 @@ impl EarlierHost {
             gpu_count: survey.gpus_present(),
             gpus_are_unknown: survey.gpus_are_unknown,
             gpus: survey.gpus.iter().filter(|gpu| !gpu.is_off_the_bus).cloned().collect(),
+            cards: survey.cards.clone(),
+            copies: host.copies.clone(),
             nics: nics.iter().filter_map(nic).collect(),
         })
     }

@@ -7,6 +7,7 @@ use fabric::graph::End;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::cards::{Card, GpuCopy};
 use crate::settings::Settings;
 use crate::survey::SurveyedGpu;
 use crate::verdict::{NicVerdict, Verdict};
@@ -39,6 +40,10 @@ pub struct EarlierHost {
     pub gpus_are_unknown: bool,
     /// Empty where only their number is known.
     pub gpus: Vec<SurveyedGpu>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cards: Vec<Card>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub copies: Vec<GpuCopy>,
     pub nics: Vec<EarlierNic>,
 }
 

@@ -86,7 +86,7 @@ pub struct Expectations {
 }
 
 impl Bar {
-    fn at(limit: f64, expected: f64, source: ExpectedFrom) -> Self {
+    pub(crate) fn at(limit: f64, expected: f64, source: ExpectedFrom) -> Self {
         Self { expected, source: Some(source), limit, clear: limit }
     }
 
@@ -103,6 +103,12 @@ impl Bar {
 fn near(best: Option<f64>, figures: &[f64], noise: f64) -> Option<f64> {
     let around = |level: f64| median(figures.iter().copied().filter(|figure| figure * noise >= level));
     around(around(best?)?)
+}
+
+/// What like parts reach where their figures scatter: the median of those that have not lost half of their lanes.
+pub fn typical(figures: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let figures = Vec::from_iter(figures);
+    near(machine::ceiling::best_of_like(figures.iter().copied()), &figures, SEVERAL_PLANES)
 }
 
 fn usual(figures: &[f64]) -> Option<f64> {

@@ -17,10 +17,10 @@ mod traffic;
 mod trial;
 
 pub use element::Element;
-pub use expectations::{Bar, Expectations, RailExpectation};
+pub use expectations::{Bar, Expectations, RailExpectation, typical};
 pub use graded::{Aspect, Graded, Outcome, Way, losses};
 pub use ledger::{Ledger, Sum};
-pub use margins::{CLEARLY_BETTER, CLEARLY_LATER, SEVERAL_PLANES};
+pub use margins::{CLEARLY_BETTER, CLEARLY_LATER, SEVERAL_PLANES, misses_anyway};
 pub use queries::Proof;
 pub use suspects::MISSES_BESIDE_A_BAD_LINK;
 pub(crate) use suspects::connected;

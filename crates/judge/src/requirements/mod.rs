@@ -7,10 +7,13 @@ mod counters;
 pub mod doctor;
 mod events;
 mod figures;
+mod gpu_links;
 mod inventory;
+mod library;
 mod missing_cables;
 mod miswiring;
 pub mod proved;
+mod rings;
 mod switches;
 mod thin_tiers;
 mod under_load;
@@ -36,6 +39,7 @@ const OF_A_NODE: &[Requirement] = &[
     events::damaged_payloads,
     counters::of_nics,
     doctor::failed_checks,
+    gpu_links::claims,
     proved::nics,
 ];
 const BETWEEN_NODES: &[Requirement] = &[
@@ -51,6 +55,8 @@ const BETWEEN_NODES: &[Requirement] = &[
     miswiring::against_the_plan,
     miswiring::on_another_rails_switch,
     proved::links,
+    library::claims,
+    rings::claims,
 ];
 
 /// Those of `check`, or of `accept`.

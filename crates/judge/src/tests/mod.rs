@@ -3,4 +3,6 @@
 
 mod disturbance;
 mod efa;
+mod gpu_links;
 mod requirements;
+mod rings;

@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use backends::{Backend, CopyRequest, Place};
@@ -13,8 +13,9 @@ use plan::Length;
 use plan::units::{show_duration, show_size};
 
 use super::placement::Allowed;
-use super::timing::{Loaded, StepCount, both_ways};
+use super::timing::{Loaded, at_once};
 use super::{Card, CopyLatency, CopyResult, CopyRow, Way};
+use crate::measure::activity::Activity;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -35,16 +36,13 @@ pub struct CopyPlan {
 
 struct Matrix {
     plan: CopyPlan,
-    progress: StepCount,
+    progress: Activity,
     result: Mutex<CopyResult>,
-    /// What is being measured, for the message if it gets stuck.
-    subject: Mutex<String>,
 }
 
 /// Whatever goes wrong, the rows so far are kept beside the error.
 pub fn measure(plan: CopyPlan) -> CopyResult {
-    let matrix =
-        Arc::new(Matrix { plan, progress: StepCount::default(), result: Mutex::default(), subject: Mutex::default() });
+    let matrix = Arc::new(Matrix { plan, progress: Activity::default(), result: Mutex::default() });
     matrix.describe();
     // A vendor's wait has no deadline, so a thread that is stuck in one is left behind.
     let (done, outcome) = mpsc::channel();
@@ -53,7 +51,7 @@ pub fn measure(plan: CopyPlan) -> CopyResult {
     let outcome = walker
         .map_err(base::spawn::no_thread)
         .and_then(|_| matrix.watch(&outcome))
-        .with_context(|| lock(&matrix.subject).clone());
+        .with_context(|| matrix.progress.position().subject);
     let mut result = lock(&matrix.result).clone();
     if let Err(error) = outcome {
         result.error = Some(Failure::of(&error));
@@ -80,17 +78,13 @@ impl Matrix {
     }
 
     fn watch(&self, outcome: &mpsc::Receiver<Result<()>>) -> Result<()> {
-        let mut steps = 0;
-        let mut since = Instant::now();
         loop {
             match outcome.recv_timeout(WATCH_INTERVAL) {
                 Ok(outcome) => return outcome,
                 Err(RecvTimeoutError::Disconnected) => fail!(Other, "the copying thread crashed; please report this"),
                 Err(RecvTimeoutError::Timeout) => {}
             }
-            if self.progress.steps() != steps {
-                (steps, since) = (self.progress.steps(), Instant::now());
-            } else if since.elapsed() > self.plan.timeout {
+            if self.progress.position().overdue > self.plan.timeout {
                 interrupt::check()?;
                 let timeout = show_duration(self.plan.timeout);
                 fail!(Timeout, "no progress for {timeout}; see what dmesg says of the card, or raise --timeout");
@@ -145,7 +139,7 @@ impl Matrix {
 
     fn begin(&self, subject: String) {
         (self.plan.announce)(&subject);
-        *lock(&self.subject) = subject;
+        self.progress.begin(subject, None);
     }
 
     fn load(&self, (from, to): (Place, Place), size: u64) -> Result<Loaded<'_>> {
@@ -159,7 +153,7 @@ impl Matrix {
     /// Whether the target is right. A wrong one does not end the walk: the pattern of bad cells names the culprit.
     fn verify(&self, loaded: &Loaded) -> Result<bool> {
         let Some(wrong) = loaded.check()? else { return Ok(true) };
-        let subject = lock(&self.subject).clone();
+        let subject = self.progress.position().subject;
         let offset = wrong.offset;
         let found = wrong.found;
         let expected = wrong.expected;
@@ -198,8 +192,8 @@ impl Matrix {
         self.begin(format!("copying {} both ways between {from} and {to}", show_size(size)));
         there.poison()?;
         back.poison()?;
-        let rates = both_ways(there, back, self.plan.length)?;
-        for ((loaded, rate), row) in directions.iter().zip(rates).zip(first_row..) {
+        let rates = at_once(&mut directions, self.plan.length)?;
+        for ((loaded, (rate, _)), row) in directions.iter().zip(rates).zip(first_row..) {
             let verified = self.verify(loaded)?;
             let row = &mut lock(&self.result).results[row];
             (row.both_ways, row.verified) = (Some(rate), row.verified && verified);

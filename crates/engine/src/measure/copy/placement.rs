@@ -17,11 +17,17 @@ impl Allowed {
         sched_getaffinity(THIS_THREAD).map(Self).context("cannot learn which CPUs are allowed")
     }
 
-    /// Moves the thread to those that are local to `card`, or back to all where none is known to be.
-    pub fn approach(&self, card: &Device) -> Result<()> {
+    /// Those that are known to be local to `card`.
+    pub fn near(&self, card: &Device) -> Vec<usize> {
         let local = card.pci.as_ref().and_then(|address| Sysfs::new().pci(address).text("local_cpulist"));
         let mut local = local.and_then(|list| parse_list(&list).ok()).unwrap_or_default();
         local.retain(|cpu| self.0.is_set(*cpu) == Ok(true));
+        local
+    }
+
+    /// Moves the thread to those, or back to all where there are none.
+    pub fn approach(&self, card: &Device) -> Result<()> {
+        let local = self.near(card);
         let mut near = if local.is_empty() { self.0 } else { CpuSet::new() };
         local.into_iter().try_for_each(|cpu| near.set(cpu))?;
         sched_setaffinity(THIS_THREAD, &near).context("cannot move to the CPUs near the card")

@@ -1,7 +1,7 @@
 //! The timed loops over one copier, and the check of what they moved.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -12,8 +12,10 @@ use plan::Length;
 use plan::units::gbps;
 
 use super::Rate;
+use crate::measure::activity::Activity;
 use crate::measure::pattern::{Mismatch, Pattern};
 use crate::measure::row::Distribution;
+use crate::measure::run_queue::RunQueueWait;
 use crate::measure::samples::Samples;
 
 /// The queue drains between batches, for some microseconds: batches this long lose under a thousandth to that.
@@ -31,32 +33,17 @@ fn left(length: Length, copies: u64, elapsed: Duration) -> u64 {
     }
 }
 
-/// Counts steps of work, for another thread to tell a slow run from a stuck one.
-#[derive(Default)]
-pub struct StepCount(AtomicU64);
-
-impl StepCount {
-    pub fn step(&self) -> Result<()> {
-        self.0.fetch_add(1, Ordering::Relaxed);
-        interrupt::check()
-    }
-
-    pub fn steps(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
 /// A copier whose source holds a pattern.
 pub struct Loaded<'a> {
     pub copier: Box<dyn Copier>,
     pattern: Pattern,
-    progress: &'a StepCount,
+    progress: &'a Activity,
     /// Copies between two waits.
     batch: u64,
 }
 
 impl<'a> Loaded<'a> {
-    pub fn new(copier: Box<dyn Copier>, progress: &'a StepCount) -> Result<Self> {
+    pub fn new(copier: Box<dyn Copier>, progress: &'a Activity) -> Result<Self> {
         let loaded = Self { copier, pattern: Pattern::new(getrandom::u64()?), progress, batch: 1 };
         for range in loaded.steps() {
             loaded.pattern.fill(loaded.copier.source(), 0, range?)?;
@@ -116,6 +103,15 @@ impl<'a> Loaded<'a> {
         Ok(Rate { copies, seconds, gbps: gbps(copies as f64 * self.size() as f64, seconds) })
     }
 
+    /// Of the batches in `window`. A slow link is slow in all of them, and a thread that lost its CPU is not.
+    pub fn best_gbps(&mut self, window: Duration) -> Result<f64> {
+        let (began, mut best) = (Instant::now(), 0.0_f64);
+        while best == 0.0 || began.elapsed() < window {
+            best = best.max(self.bandwidth(Length::Count(self.batch))?.gbps);
+        }
+        Ok(best)
+    }
+
     /// The number of samples, and their distribution. It warms up and poisons by itself.
     pub fn latency(&mut self, length: Length) -> Result<(u64, Distribution)> {
         for _ in 0..LATENCY_WARM_UP {
@@ -134,24 +130,23 @@ impl<'a> Loaded<'a> {
         Ok((samples.count(), samples.distribution(1e-3).expect("there is always a first copy")))
     }
 
-    /// A window that opens once the other direction runs, and then more copies until the other's window has closed.
-    /// Those show no progress: they would hide that the other direction is stuck.
-    fn bandwidth_beside(&mut self, length: Length, running: &AtomicUsize, closed: &AtomicUsize) -> Result<Rate> {
+    /// A window that opens once the others run, and then more copies until their windows have closed. Those show no
+    /// progress: they would hide that another is stuck.
+    fn bandwidth_beside(&mut self, length: Length, [to_run, to_close]: &[AtomicUsize; 2]) -> Result<(Rate, f64)> {
         let measure = || {
             self.copier.copy(1)?;
-            self.copy_until_both(running)?;
+            let wait = RunQueueWait::start();
+            self.copy_until_all(to_run)?;
             let rate = self.bandwidth(length)?;
-            self.copy_until_both(closed)?;
-            Ok(rate)
+            self.copy_until_all(to_close)?;
+            Ok((rate, wait.share()))
         };
-        // The other direction must not wait for one that has failed.
-        catch_panic(measure)
-            .inspect_err(|_| [running, closed].iter().for_each(|stage| stage.store(2, Ordering::Relaxed)))
+        catch_panic(measure).inspect_err(|_| release([to_run, to_close]))
     }
 
-    fn copy_until_both(&mut self, arrived: &AtomicUsize) -> Result<()> {
-        arrived.fetch_add(1, Ordering::Relaxed);
-        while arrived.load(Ordering::Relaxed) < 2 {
+    fn copy_until_all(&mut self, awaited: &AtomicUsize) -> Result<()> {
+        _ = awaited.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |count| count.checked_sub(1));
+        while awaited.load(Ordering::Relaxed) > 0 {
             self.copier.copy(self.batch)?;
             interrupt::check()?;
         }
@@ -159,15 +154,20 @@ impl<'a> Loaded<'a> {
     }
 }
 
-/// Each direction's rate while the other runs.
-pub fn both_ways(there: &mut Loaded, back: &mut Loaded, length: Length) -> Result<[Rate; 2]> {
-    let running = AtomicUsize::new(0);
-    let closed = AtomicUsize::new(0);
+/// The others must not wait for a copier that has failed.
+fn release(awaited: [&AtomicUsize; 2]) {
+    awaited.iter().for_each(|count| count.store(0, Ordering::Relaxed));
+}
+
+/// Each one's rate while all the others run, with the share of that time in which a thread waited for a CPU.
+pub fn at_once(all: &mut [Loaded], length: Length) -> Result<Vec<(Rate, f64)>> {
+    let awaited = &[all.len(); 2].map(AtomicUsize::new);
     std::thread::scope(|scope| {
-        let other =
-            std::thread::Builder::new().spawn_scoped(scope, || back.bandwidth_beside(length, &running, &closed));
-        let other = other.map_err(base::spawn::no_thread)?;
-        let own = there.bandwidth_beside(length, &running, &closed);
-        Ok([own?, other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?])
+        let threads = all.iter_mut().map(|loaded| {
+            std::thread::Builder::new().spawn_scoped(scope, move || loaded.bandwidth_beside(length, awaited))
+        });
+        let threads = threads.collect::<Result<Vec<_>, _>>().inspect_err(|_| release(awaited.each_ref()));
+        let threads = threads.map_err(base::spawn::no_thread)?.into_iter();
+        threads.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
     })
 }

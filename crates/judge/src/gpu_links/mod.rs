@@ -1,0 +1,155 @@
+//! The links inside each host: between its GPUs, and between each of those and host memory. The judge and the planner
+//! both ask this what the copies have shown.
+
+mod described;
+mod host_copies;
+mod like_copies;
+
+use crate::cards::GpuCopy;
+use crate::drift::matching;
+use crate::evidence::{Evidence, Failure, Kind, Survey};
+use crate::limits::ClusterLimits;
+use crate::proof::{Bar, SEVERAL_PLANES, misses_anyway};
+use crate::verdict::ExpectedFrom;
+pub use described::{Described, Lack};
+pub use host_copies::{HostCopies, Way};
+use like_copies::LikeCopies;
+
+/// A copy takes milliseconds, so a third look costs little, and it outlasts a link that was waking up.
+const MISSES_TO_FAIL: usize = 3;
+const MOST_TRIES: usize = 5;
+pub struct GpuLinks<'e> {
+    pub hosts: Vec<HostCopies<'e>>,
+    limits: &'e ClusterLimits,
+    is_a_check: bool,
+    like: LikeCopies<'e>,
+}
+
+/// What the copies over one way, or over several at once, have shown.
+pub enum Shown<'e> {
+    Passed,
+    /// It works, and nothing says how fast it should be.
+    NothingToCompare,
+    /// It works. It missed its limit only while a thread waited for a CPU, and its link does not set its pace anyway.
+    Unknowable,
+    /// Another try would tell more.
+    Open,
+    Slow {
+        gbps: f64,
+        bar: Bar,
+        is_own_copy_slow: bool,
+    },
+    Damaged,
+    Dead(&'e Failure),
+    /// It could not be measured.
+    Broken(&'e Failure),
+    /// It missed its limit only while a thread waited for a CPU.
+    Disturbed,
+}
+
+fn lists_all_gpus(survey: &Survey) -> bool {
+    !survey.is_of_a_part() && survey.gpus.len() <= survey.cards.len()
+}
+
+impl<'e> GpuLinks<'e> {
+    pub fn of(evidence: &'e Evidence, limits: &'e ClusterLimits) -> Self {
+        let matches = evidence.baseline.as_ref().map_or(Vec::new(), |baseline| matching::of(&evidence.hosts, baseline));
+        let of_host = |(host, record): (usize, &'e crate::evidence::Host)| {
+            let survey = record.survey.as_ref().filter(|_| evidence.settings.memory != Kind::Host)?;
+            let (product, is_whole) = (survey.product.as_ref(), lists_all_gpus(survey));
+            let mut now = HostCopies::new(&survey.cards, product, is_whole, &record.copies);
+            now.cpus = survey.cpus;
+            let earlier = matches.get(host).into_iter().flatten().next().map(|it| it.earlier);
+            let earlier =
+                earlier.map(|it| HostCopies::new(&it.cards, product, it.gpus.len() <= it.cards.len(), &it.copies));
+            now.earlier = earlier.filter(|it| it.model() == now.model()).map(Box::new);
+            Some(now)
+        };
+        let hosts = Vec::from_iter(evidence.hosts.iter().enumerate().map(|host| of_host(host).unwrap_or_default()));
+        Self { like: LikeCopies::of(&hosts), hosts, limits, is_a_check: evidence.settings.is_a_check }
+    }
+
+    /// Whether nothing but their links shapes the figure of these copies.
+    fn is_exact(&self, host: usize, ways: &[Way]) -> bool {
+        let own = &self.hosts[host];
+        ways.iter().all(|way| {
+            let earlier = own.earlier.as_ref().and_then(|earlier| earlier.best(&[*way])).unwrap_or(0.0);
+            let is_near = !way.contains(&None) || way.iter().flatten().all(|card| own.cards[*card].has_local_cpus);
+            is_near && own.is_paced_by_its_link(*way, self.like.fastest(own, *way).max(earlier))
+        })
+    }
+
+    /// The stricter of what like copies reach and what the baseline has.
+    fn bar(&self, host: usize, ways: &[Way]) -> Option<Bar> {
+        let (own, is_exact) = (&self.hosts[host], self.is_exact(host, ways));
+        let bar = |expected: f64, percent: f64, source| {
+            // Where more than the link shapes the figure, only a link that has lost half of its lanes or of its speed shows.
+            let share = match (is_exact, ways) {
+                (true, _) => percent / 100.0,
+                (false, [_]) => (percent / 100.0).min(1.0 / SEVERAL_PLANES),
+                (false, _) => 0.0,
+            };
+            Bar::at(expected * share, expected, source)
+        };
+        let of_peers =
+            self.like.expected(own, host, ways).map(|it| bar(it, self.limits.fail_percent, ExpectedFrom::Peers));
+        let earlier = own.earlier.as_ref().and_then(|earlier| earlier.best(ways));
+        let of_baseline = earlier.map(|it| bar(it, 100.0 - self.limits.max_drop(), ExpectedFrom::Baseline));
+        of_peers.into_iter().chain(of_baseline).max_by(|a, b| a.limit.total_cmp(&b.limit))
+    }
+
+    pub fn shown(&self, host: usize, ways: &[Way]) -> Shown<'e> {
+        let (own, copies) = (&self.hosts[host], self.hosts[host].copies(ways));
+        if copies.iter().any(|copy| copy.verified == Some(false)) {
+            return Shown::Damaged;
+        }
+        let Some(gbps) = own.best(ways) else {
+            // In a check, each further try of a copy that hangs would cost a timeout.
+            let broken = Vec::from_iter(copies.iter().filter_map(|copy| copy.error.as_ref()));
+            return match broken.last() {
+                Some(_) if broken.len() < 2 && !self.is_a_check => Shown::Open,
+                Some(error) if copies.iter().all(|copy| copy.is_dead) => Shown::Dead(error),
+                Some(error) => Shown::Broken(error),
+                None => Shown::Open,
+            };
+        };
+        let is_own_copy = ways[0][0] == ways[0][1];
+        let has_a_bad_way = || ways.len() > 1 && ways.iter().any(|way| self.shown(host, &[*way]).has_failed());
+        let bar = match self.bar(host, ways) {
+            _ if is_own_copy || has_a_bad_way() => return Shown::Passed,
+            None => return Shown::NothingToCompare,
+            Some(bar) if gbps >= bar.limit => return Shown::Passed,
+            Some(bar) => bar,
+        };
+        let is_valid =
+            |copy: &&&GpuCopy| copy.gbps.is_some_and(|gbps| misses_anyway(gbps, bar.limit, copy.off_cpu_share));
+        let (misses, is_exact) = (copies.iter().filter(is_valid).count(), self.is_exact(host, ways));
+        match misses {
+            MISSES_TO_FAIL.. => {
+                let is_own_copy_slow = ways.len() == 1 && !own.is_faster_by_itself(ways[0], gbps * SEVERAL_PLANES);
+                Shown::Slow { gbps, bar, is_own_copy_slow }
+            }
+            _ if copies.len() < if is_exact || misses > 0 { MOST_TRIES } else { 2 } => Shown::Open,
+            _ if is_exact => Shown::Disturbed,
+            _ => Shown::Unknowable,
+        }
+    }
+
+    /// What is still to be measured on a host. A GPU on which a copy fails or hangs may do so with every other.
+    pub fn open(&self, host: usize) -> Vec<Vec<Way>> {
+        let own = &self.hosts[host];
+        let shown = Vec::from_iter(own.due().into_iter().map(|ways| (self.shown(host, &ways), ways)));
+        if shown.iter().any(|(it, _)| matches!(it, Shown::Dead(_) | Shown::Broken(_))) {
+            return Vec::new();
+        }
+        let open = Vec::from_iter(shown.into_iter().filter(|(it, _)| matches!(it, Shown::Open)).map(|(_, ways)| ways));
+        let has_broken = |ways: &&Vec<Way>| own.best(ways).is_none() && !own.copies(ways).is_empty();
+        open.iter().find(has_broken).map_or_else(|| open.clone(), |ways| vec![ways.clone()])
+    }
+}
+
+impl Shown<'_> {
+    pub fn has_failed(&self) -> bool {
+        matches!(self, Self::Slow { .. } | Self::Damaged | Self::Dead(_))
+    }
+}

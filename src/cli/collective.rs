@@ -1,0 +1,123 @@
+//! `collective`: the vendor's own library, with no MPI.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use base::failure::{Code, Status, fail};
+use clap::value_parser;
+use cluster::collective::result::CollectiveResult;
+use cluster::collective::{self, Request};
+use judge::evidence::{Evidence, Kind};
+use judge::settings::{Settings, Traffic};
+use plan::units::{Sizes, parse_duration, parse_gbps, parse_sizes};
+use plan::{Collective, Limits, Test};
+
+use super::accept::host_flags::{HostFlags, chosen};
+use super::accept::launch_flags::LaunchFlags;
+use super::accept::measuring_flags::RailFlags;
+use super::output_flags::OutputFlags;
+use super::repeat_flags::RepeatFlags;
+
+const EXAMPLES: &str = "\
+It loads each host's own NCCL, RCCL or CNCL, with a rank for each GPU. Variables that start with NCCL_, RCCL_ or CNCL_
+are passed on to the ranks.
+
+Examples:
+  rdma-gpu-bench collective all-reduce --hosts 'gpu[001-016]' --size 1M..8G --out all-reduce.html
+  rdma-gpu-bench collective all-reduce --hostfile hosts --size 8G --min-gbps 2800
+  rdma-gpu-bench collective all-to-all --hostfile hosts --mem rocm --repeat 5 --out before.json
+
+Exit status: 0 measured, 1 a finding, a limit or the data failed, 2 wrong usage, 3 incomplete, 130 interrupted.";
+
+/// Of each of our own flows, which only say what a ring should reach.
+const FLOW_SECONDS: f64 = 0.2;
+/// No GPU holds two such buffers.
+const LARGEST_SIZE: u64 = 1 << 40;
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Flags {
+    collective: Collective,
+    /// rocm, mlu or cuda [default: whichever is there]
+    #[arg(long, value_name = "KIND")]
+    mem: Option<Kind>,
+    /// A rank's larger buffer, as in nccl-tests: one size, a list, or LOW..HIGH doubling
+    #[arg(long, default_value = "1M..1G", value_parser = parse_sizes)]
+    size: Sizes,
+    /// The calls that are timed for each figure
+    #[arg(long, value_name = "COUNT", default_value = "20", value_parser = value_parser!(u32).range(1..=10_000))]
+    iters: u32,
+    /// Only time the collective: run no flows of our own and no rings, which say whether its figures are right
+    #[arg(long)]
+    no_diagnosis: bool,
+    #[command(flatten)]
+    hosts: HostFlags,
+    /// The least bus bandwidth at the largest size; 8 Gb/s is 1 GB/s
+    #[arg(long, value_name = "GBPS", value_parser = parse_gbps, help_heading = "Limits")]
+    min_gbps: Option<f64>,
+    /// The most time of a call at the smallest size
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Limits")]
+    max_latency: Option<Duration>,
+    #[command(flatten)]
+    flows: OwnFlowFlags,
+    #[command(flatten)]
+    launching: LaunchFlags,
+    #[command(flatten)]
+    repeats: RepeatFlags,
+    #[command(flatten)]
+    output: OutputFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Our own flows (the library keeps the site's settings, and is held against these)")]
+struct OwnFlowFlags {
+    #[command(flatten)]
+    rails: RailFlags,
+    /// The traffic class that jobs should use on RoCE
+    #[arg(long)]
+    tclass: Option<u8>,
+    /// The service level that jobs should use
+    #[arg(long, value_parser = value_parser!(u8).range(0..=15))]
+    sl: Option<u8>,
+    /// The GID on every NIC [default: RoCE v2, routable, on the peer's subnet]
+    #[arg(long, value_name = "INDEX")]
+    gid_index: Option<u8>,
+}
+
+pub fn run(flags: Flags) -> Result<Status> {
+    let output = flags.repeats.open::<CollectiveResult>(&flags.output)?;
+    if flags.mem == Some(Kind::Host) {
+        fail!(Usage, "a collective runs on GPUs; give --mem rocm, mlu or cuda, or use `traffic` on host memory");
+    } else if flags.size.0.iter().any(|size| *size > LARGEST_SIZE) {
+        fail!(Usage, "--size is at most 1T");
+    }
+    let names = chosen(flags.launching.launcher.select(flags.hosts.named()?)?, &flags.hosts.excluded()?)?;
+    let OwnFlowFlags { rails, tclass, sl, gid_index } = flags.flows;
+    let settings = rails.over(Settings {
+        memory: flags.mem.unwrap_or(Kind::Host),
+        tests: vec![Test::Bw],
+        seconds: FLOW_SECONDS,
+        no_incast: true,
+        tclass,
+        sl,
+        traffic: Traffic { gid_index, ..Traffic::default() },
+        ..Settings::default()
+    })?;
+    let request = Request {
+        collective: flags.collective,
+        sizes: flags.size.0,
+        iterations: flags.iters,
+        repeat: flags.repeats.repeat,
+        limits: Limits::of(flags.min_gbps, None, flags.max_latency),
+        diagnoses: !flags.no_diagnosis,
+    };
+    let launch = flags.launching.launch(&names, &Settings { collectives: true, ..settings.clone() })?;
+    base::interrupt::catch()?;
+    let mut coordinator = flags.launching.coordinator(launch, (0..names.len()).collect());
+    coordinator.finds_memory = flags.mem.is_none();
+    let result = collective::run(coordinator, Evidence::new(settings, &names), &request);
+    match result.error.clone() {
+        Some(error) if error.code == Code::Usage => Err(error.into()),
+        _ => output.finish(result),
+    }
+}

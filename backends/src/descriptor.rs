@@ -131,8 +131,8 @@ pub(crate) const CUDA: Descriptor = Descriptor {
     pci_vendors: &[NVIDIA],
     // The GH200, GB200, GB300 and GB10.
     coherent_cards: &[(NVIDIA, &[0x2342, 0x2345, 0x2348, 0x2941, 0x31c2, 0x2e12])],
-    // The SXM modules of the A100, A800, H100 and H200, and the B200.
-    linked_cards: &[(NVIDIA, &[0x20b0, 0x20b2, 0x20f3, 0x2330, 0x2335, 0x2901])],
+    // The SXM modules of the A100, H100 and H200, and the B200.
+    linked_cards: &[(NVIDIA, &[0x20b0, 0x20b2, 0x2330, 0x2335, 0x2901])],
     ..HOST
 };
 

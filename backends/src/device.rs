@@ -49,13 +49,17 @@ pub struct LinkPorts {
     pub up: u32,
     /// How many of those lead to a switch, which reaches every other card.
     pub to_switches: u32,
-    /// The PCI address at the far end of each other one, where that is known.
+    /// The `id` of the card at the far end of each other one, where that is known.
     pub to_cards: Vec<String>,
+    /// How many it has that are down. A board need not wire them all.
+    pub down: u32,
+    /// What the ports of other cards call this card.
+    pub id: String,
 }
 
 #[cfg(any(feature = "mlu", feature = "cuda"))]
 impl LinkPorts {
-    pub(crate) fn new(kind: &'static str) -> Self {
-        Self { kind, up: 0, to_switches: 0, to_cards: Vec::new() }
+    pub(crate) fn new(kind: &'static str, id: String) -> Self {
+        Self { kind, up: 0, to_switches: 0, to_cards: Vec::new(), down: 0, id }
     }
 }

@@ -170,7 +170,7 @@ fn a_gpu_that_another_process_has_to_itself_is_untested() {
     let mut job =
         Running::start(&mut tree.0.command("", "loopback --mem cuda:0 --rate 1 --interval 100ms --duration 1h"));
     job.wait_for("write 64K");
-    found(&tree, "", "", 3, &["untested NODE - host"]);
+    found(&tree, "", "", 3, &["untested NODE - gpu-link", "untested NODE - host"]);
 }
 
 #[test]

@@ -93,7 +93,7 @@ fn a_fall_back_on_sockets_is_a_finding_whose_variables_can_be_pasted() {
     let model = model("model-cuda", "");
     model.on_login("n2", "export NCCL_IB_HCA==mlx5_0:1");
     let arguments = "all-gather --hosts n[1-2] --size 4K";
-    timed(&model, arguments).exits(1).says("over TCP sockets").says("NCCL_IB_HCA==mlx5_0:1");
+    timed(&model, arguments).exits(1).says("over TCP sockets").says("NCCL_IB_HCA=(not the same on all hosts)");
     let result = saved(&model);
     assert_eq!((findings(&result), &result["transport"]), (vec!["fail n2 - library".into()], &json!("sockets")));
     let variables = result["variables"][0]["text"].as_str().unwrap();

@@ -46,9 +46,10 @@ fn the_management_libraries_tell_a_port_that_is_down() {
     assert_eq!(evidence(&result, 0), "8 of its NVLink ports are up, where other GPUs of its host have 9");
 
     let lab = Lab::new().under("model-mlu");
-    check(&lab, &[("MODEL_MLU_LINKS", "64")], "--out then.json").exits(0);
-    let result = check(&lab, &[("MODEL_MLU_LINKS", "54")], "--baseline then.json").exits(1).json();
-    assert_eq!(evidence(&result, 0), "5 of its MLU-Link ports are up, where the baseline has 6");
+    check(&lab, &[("MODEL_MLU_LINKS", "66")], "--out then.json").exits(0);
+    let result = check(&lab, &[("MODEL_MLU_LINKS", "55")], "--baseline then.json").exits(1).json();
+    assert_eq!(evidence(&result, 0), "the runtime has MLU-Link x5, where the baseline has MLU-Link x6");
+    assert_eq!(gpus(&result), json!(["0000:1a:00.0", "0000:2a:00.0"]));
 }
 
 #[test]

@@ -65,7 +65,9 @@ impl Cluster {
     }
 
     fn finds(&self, status: i32, expected: &[&str]) -> Value {
-        let result = self.on_gpus().exits(status).json();
+        // The copies between GPUs take half of a run, and the healthy machine has had them.
+        let flags = format!("--hosts n[1-{HOSTS}] --mem {} --no-incast {LOAD}", self.machine.memory);
+        let result = run(self.model.command(&flags).env("MODEL_CUDA_PEER", "0")).exits(status).json();
         assert_eq!(findings(&result), expected, "{:#}", result["findings"]);
         result
     }

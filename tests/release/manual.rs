@@ -9,7 +9,8 @@ fn the_readmes_commands_run() {
     let readme = fs::read_to_string(in_project("README.md")).unwrap();
     let blocks = readme.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
     let lines = blocks.flat_map(str::lines).map(|line| line.split(" #").next().unwrap().trim());
-    let (lab, mut server, mut commands) = (Lab::new().under("model-rocm").with("KFD_MODEL_GPUS", "1"), None, 0);
+    let (lab, mut server, mut commands) =
+        (Lab::new().under("model-rocm").under("model-ccl").with("KFD_MODEL_GPUS", "1"), None, 0);
     for line in lines {
         let Some(arguments) = line.strip_prefix("rdma-gpu-bench ") else {
             let program = line.split(' ').next().unwrap();
@@ -27,7 +28,12 @@ fn the_readmes_commands_run() {
         let arguments = arguments.replace("before.json", "after.json");
         let arguments =
             arguments.replace("node2", &format!("127.0.0.1 --port {port}")).replace("--min-gbps 360", "--min-gbps 1");
-        let here = "'127.0.0.[1-2]' --launch 'env HOST={host} sh -c' --duration 120ms --depth 512";
+        let short = match arguments.split(' ').next().unwrap() {
+            "collective" => "--size 4K --no-diagnosis --force",
+            "watch" => "--passive --duration 2s --listen 127.0.0.1:0",
+            _ => "--duration 120ms --depth 512",
+        };
+        let here = format!("'127.0.0.[1-2]' --launch 'env HOST={{host}} sh -c' {short}");
         let (nic, tests) = if arguments.starts_with("accept") { ("gbps=100 nap=2000", "--test bw") } else { ("", "") };
         let ran = lab.run(nic, &arguments.replace("'gpu[001-128]'", &format!("{here} {tests}")));
         // An ordinary user's limit on locked memory rightly fails that one check.

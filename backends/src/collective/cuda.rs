@@ -2,8 +2,9 @@
 
 use std::ffi::c_int;
 
+use super::interface::CollectiveRank;
+use super::nccl;
 use super::rank::GpuRuntime;
-use super::{CollectiveRank, nccl};
 use crate::cuda::api::{CU_STREAM_NON_BLOCKING, CUDA_ERROR_NOT_READY};
 use crate::cuda::{Cuda, RUNTIME};
 use crate::vendor::Runtime;

@@ -3,8 +3,9 @@
 
 use std::ffi::{CString, c_char, c_int};
 
+use super::interface::CollectiveRank;
+use super::nccl;
 use super::rank::GpuRuntime;
-use super::{CollectiveRank, nccl};
 use crate::vendor::library::{Search, call, entry_points, text_at};
 use crate::{Error, ErrorKind, Result};
 

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_char, c_int};
 
+use super::interface::{CollectiveRank, LibraryVersion};
 use super::rank::{Dialect, GpuRuntime, Rank};
-use super::{CollectiveRank, LibraryVersion};
 use crate::vendor::library::{Library, call, entry_points, text_at};
 use crate::{Error, ErrorKind, Result};
 

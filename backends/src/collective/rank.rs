@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::{Collective, CollectiveRank, LibraryVersion};
+use super::interface::{Collective, CollectiveRank, LibraryVersion};
 use crate::buffer::check_range;
 use crate::vendor::library::Library;
 use crate::{Error, ErrorKind, Result};

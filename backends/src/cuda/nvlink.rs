@@ -50,13 +50,16 @@ static NVML: LazyLock<Option<Api>> = LazyLock::new(|| {
 
 pub fn ports(pci: &str) -> Option<LinkPorts> {
     let (api, address, mut gpu) = (NVML.as_ref()?, CString::new(pci).ok()?, 0);
-    let mut ports = LinkPorts::new("nvlink");
+    let mut ports = LinkPorts::new("nvlink", pci.into());
     // SAFETY: the address is a C string, and each call stores one value of its argument's type.
     unsafe {
         ((api.nvmlDeviceGetHandleByPciBusId_v2)(address.as_ptr(), &mut gpu) == 0).then_some(())?;
         for link in 0..MOST_LINKS {
             let (mut is_up, mut remote, mut place) = (0, 0, PciInfo::default());
-            if (api.nvmlDeviceGetNvLinkState)(gpu, link, &mut is_up) != 0 || is_up == 0 {
+            if (api.nvmlDeviceGetNvLinkState)(gpu, link, &mut is_up) != 0 {
+                continue;
+            } else if is_up == 0 {
+                ports.down += 1;
                 continue;
             }
             ports.up += 1;

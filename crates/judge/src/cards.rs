@@ -38,6 +38,7 @@ pub struct CardPorts {
     /// `nvlink` or `mlu-link`.
     pub kind: String,
     pub up: u32,
+    pub down: u32,
     /// They lead to switches, which reach every other card.
     pub is_switched: bool,
 }
@@ -45,7 +46,7 @@ pub struct CardPorts {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct CardLink {
     pub to: String,
-    /// `xgmi`, `xhcl`, `nvlink`, `pcie`, or `peer` where nothing says.
+    /// `xgmi`, `xhcl`, `nvlink`, `mlu-link`, `pcie`, or `peer` where nothing says.
     pub kind: String,
     /// How many such links join the two, where that is said.
     #[serde(skip_serializing_if = "Option::is_none")]

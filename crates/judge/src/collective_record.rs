@@ -28,6 +28,9 @@ pub struct HostLibrary {
     pub version: [u32; 3],
     pub path: Option<String>,
     pub error: Option<Failure>,
+    /// Where all its GPUs have links of their own to each other, what a copy over the slowest reaches.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link_gbps: Option<f64>,
     /// With the site's settings, among all hosts.
     pub used: Option<LibraryUse>,
 }

@@ -240,8 +240,8 @@ fn of_gpu_links(list: &mut List) {
     }
     let has_no_cards = |(_, survey): &(usize, &Survey)| survey.cards.is_empty() && survey.accelerators > Some(1);
     let hosts = Vec::from_iter(case.surveys().filter(has_no_cards).map(|(host, _)| host));
-    if !hosts.is_empty() {
-        list.add("links between GPUs", "the result has no record of them", hosts);
+    if !hosts.is_empty() && case.surveys().any(|(_, survey)| !survey.cards.is_empty()) {
+        list.add("links between GPUs", "an earlier release tested those hosts", hosts);
     }
 }
 

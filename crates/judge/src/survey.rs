@@ -33,6 +33,8 @@ pub struct Survey {
     /// Those that the run's runtime lists, in the order of their addresses.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cards: Vec<Card>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_virtual: bool,
     /// How many CPUs the run was allowed there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cpus: Option<usize>,

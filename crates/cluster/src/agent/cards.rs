@@ -57,6 +57,7 @@ pub fn of(probe: &Probe, is_in_use: impl Fn(&String) -> bool) -> Vec<Card> {
             ports: own.ports.as_ref().map(|it| CardPorts {
                 kind: it.kind.into(),
                 up: it.up,
+                down: it.down,
                 is_switched: it.to_switches > 0,
             }),
             links,
@@ -68,7 +69,7 @@ pub fn of(probe: &Probe, is_in_use: impl Fn(&String) -> bool) -> Vec<Card> {
 fn link(own: &Listed, other: &Listed) -> Option<CardLink> {
     let link = own.device.links.iter().find(|link| link.to == other.device.index)?;
     let of_ports = own.ports.as_ref().zip(other.ports.as_ref()).and_then(|(ports, theirs)| {
-        match ports.to_cards.iter().filter(|pci| *pci == other.pci).count() as u32 {
+        match ports.to_cards.iter().filter(|id| **id == theirs.id).count() as u32 {
             0 => (ports.to_switches > 0 && theirs.to_switches > 0).then_some((ports.kind, None)),
             count => Some((ports.kind, Some(count))),
         }

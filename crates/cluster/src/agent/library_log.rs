@@ -11,12 +11,20 @@ fn pattern(text: &str) -> Regex {
 
 /// By the library's number for a device, its NICs. Several may be merged into one device.
 fn devices(log: &str) -> HashMap<&str, Vec<&str>> {
-    let (offer, entry) = (pattern(r"NET/\S+ ?: Using( \[\d+\].*)"), pattern(r"\[(\d+)\]([^\s:]+):\d+/"));
+    let (offer, entry) = (pattern(r"NET/\S+ ?: Using( \[\d+\].*)"), pattern(r" \[(\d+)\](=\{[^}]*\}|\S+)"));
     let offers = offer.captures_iter(log).map(|it| it.extract::<1>().1[0]);
     let offered = offers.flat_map(|line| entry.captures_iter(line).map(|it| it.extract::<2>().1));
+    let port = pattern(r"([\w.+-]+):\d+[/:]");
+    let offered = offered
+        .map(|[number, ports]| (number, Vec::from_iter(port.captures_iter(ports).map(|it| it.extract::<1>().1[0]))));
     let merged = pattern(r"Made virtual device \[(\d+)\] name=(\S+)");
-    let all = offered.chain(merged.captures_iter(log).map(|it| it.extract().1));
-    all.map(|[number, names]| (number, names.split('+').collect())).collect()
+    let merged = merged.captures_iter(log).map(|it| it.extract().1).map(|[number, names]| (number, vec![names]));
+    // The suffix is that of a NIC's Data Direct path.
+    let all = offered.chain(merged).filter(|(_, names)| !names.is_empty());
+    all.map(|(number, names)| {
+        (number, names.into_iter().flat_map(|it| it.split('+')).map(|it| it.trim_end_matches("_dma")).collect())
+    })
+    .collect()
 }
 
 /// A plugin names its network as it likes.
@@ -90,6 +98,15 @@ mod tests {
             "Channel 00/0 : 0[0] -> 8[0] [send] via NET/IBext_v8/2/GDRDMA(PCI)",
         ];
         assert_eq!(summary(&lines), "Some(Rdma) [mlx5_0, mlx5_1] of [mlx5_0, mlx5_1] Some(true)");
+    }
+
+    #[test]
+    fn ports_in_braces_and_data_direct_paths_go_by_their_nics_names() {
+        let lines = [
+            "NET/IB : Using [0]={[0] mlx5_2:1/RoCE, [1] mlx5_3:1/RoCE} [1]mlx5_4_dma:1/IB [RO]; OOB eth0:10.0.0.1<0>",
+            "Channel 00/0 : 0[0] -> 1[0] [send] via NET/IB/0/GDRDMA",
+        ];
+        assert_eq!(summary(&lines), "Some(Rdma) [mlx5_2, mlx5_3] of [mlx5_2, mlx5_3, mlx5_4] Some(true)");
     }
 
     #[test]

@@ -82,6 +82,7 @@ pub fn survey(scope: SurveyScope, pairs: &PairMap) -> Result<(Survey, Kind)> {
         cards: super::cards::of(&probe, |pci| {
             scope.spares_jobs && states.get(pci).is_some_and(|it| it.is_in_use != Some(false))
         }),
+        is_virtual: probe.machine.is_virtual,
         cpus: std::thread::available_parallelism().ok().map(usize::from),
         gpus_are_unknown: false,
         unnamed_gpus_measured: None,

@@ -1,12 +1,13 @@
 //! The last stage: all-reduces of the vendor's library on a ring, until the judge asks for no more.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::Result;
 use base::text::count;
 use base::time::Timestamp;
 use engine::measure::collective::CollectiveRow;
 use judge::collective_record::Ring;
+use judge::gpu_links::GpuLinks;
 use judge::proof::{Bar, Proof};
 use judge::rings::{Conclusion, Group, Rings};
 use judge::verdict::{Grade, Part};
@@ -55,7 +56,7 @@ impl Climb {
 }
 
 impl Campaign<'_> {
-    /// A ring through a part that has failed would only show that part again.
+    /// Tells the rings what the earlier stages have shown. One through a part that has failed would only show that again.
     pub(super) fn leave_out_of_rings(&mut self) {
         let result = judge::judge(self.journal.evidence().clone(), *self.ledger.limits);
         let by_nic = result.nics.iter().filter(|nic| nic.status == Grade::Fail).map(|nic| &nic.host);
@@ -63,6 +64,14 @@ impl Campaign<'_> {
         let unfit = HashSet::<_>::from_iter(by_nic.chain(failed.filter_map(|it| it.host.as_ref())));
         let names = result.evidence.hosts.iter().map(|host| &host.name).filter(|name| unfit.contains(name));
         self.journal.leave_out_of_rings(names.cloned().collect());
+        let links = GpuLinks::of(&result.evidence, self.ledger.limits);
+        let rates =
+            result.evidence.hosts.iter().zip(&links.hosts).map(|(host, it)| (&host.name, it.slowest_link_gbps()));
+        let rates = HashMap::<_, _>::from_iter(rates);
+        if result.evidence.collectives.is_some() {
+            self.journal
+                .update_collectives(|all| all.libraries.iter_mut().for_each(|it| it.link_gbps = rates[&it.host]));
+        }
     }
 
     pub(super) fn has_proved_its_rings(&self) -> bool {

@@ -106,8 +106,13 @@ fn by_itself(host: &HostCopies) -> Vec<Lack> {
     let switched = cards.iter().flat_map(|card| &card.ports).filter(|ports| ports.is_switched);
     let most = switched.map(|ports| ports.up).max();
     let of_ports = |card: usize| {
-        let due = most.filter(|_| cards[card].ports.as_ref().is_some_and(|ports| ports.is_switched))?;
-        fewer_ports(cards, card, due, ExpectedFrom::Peers, "other GPUs of its host have")
+        let ports = cards[card].ports.as_ref()?;
+        let is_all_wired = host.is_whole && cards.len() > 1 && cards[card].is_built_with_links && ports.up > 0;
+        let of_peers = most.filter(|_| ports.is_switched);
+        (of_peers.and_then(|due| fewer_ports(cards, card, due, ExpectedFrom::Peers, "other GPUs of its host have")))
+            .or_else(|| {
+                fewer_ports(cards, card, ports.up + ports.down, ExpectedFrom::Stated, "it has").filter(|_| is_all_wired)
+            })
     };
     unlinked.iter().filter_map(of_pair).chain((0..cards.len()).filter_map(of_ports)).collect()
 }

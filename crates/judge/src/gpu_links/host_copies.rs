@@ -90,6 +90,17 @@ impl<'e> HostCopies<'e> {
         self.copies(ways).iter().filter(|it| it.verified == Some(true)).filter_map(|it| it.gbps).reduce(f64::max)
     }
 
+    /// What the slowest pair reaches, if every pair has a link of its own.
+    pub fn slowest_link_gbps(&self) -> Option<f64> {
+        let all = 0..self.cards.len();
+        let pairs = all.clone().flat_map(|from| all.clone().filter(move |to| *to != from).map(move |to| [from, to]));
+        let rate = |[from, to]: [usize; 2]| {
+            self.cards[from].link_to(&self.cards[to]).filter(|link| link.is_dedicated())?;
+            self.best(&[[Some(from), Some(to)]])
+        };
+        pairs.map(rate).reduce(|a, b| Some(a?.min(b?)))?
+    }
+
     /// Whether the link sets the pace of a copy at `gbps`, and not the GPUs, their memory or the CPU that queues it.
     pub(super) fn is_paced_by_its_link(&self, way: Way, gbps: f64) -> bool {
         self.is_faster_by_itself(way, OWN_MEMORY_LEAD * gbps)

@@ -96,7 +96,9 @@ impl<'e> LikeCopies<'e> {
 
     pub fn expected(&self, host: &HostCopies<'e>, index: usize, ways: &[Way]) -> Option<f64> {
         let within = distance(host, ways).and_then(|distance| self.within_hosts.get(&(index, distance)));
-        self.by_class.get(&key(host, ways)).into_iter().chain(within).copied().reduce(f64::max)
+        // The same addresses need not be the same slots in two guests.
+        let key = Some(key(host, ways)).filter(|(_, all)| host.is_whole || !matches!(all[0], Class::Between(_)));
+        key.and_then(|key| self.by_class.get(&key)).into_iter().chain(within).copied().reduce(f64::max)
     }
 }
 

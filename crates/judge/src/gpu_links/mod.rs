@@ -18,6 +18,8 @@ use like_copies::LikeCopies;
 /// A copy takes milliseconds, so a third look costs little, and it outlasts a link that was waking up.
 const MISSES_TO_FAIL: usize = 3;
 const MOST_TRIES: usize = 5;
+/// Where a GPU is no faster within its own memory, a copy measures that memory, and only a collapse tells of the link.
+const SHARE_OF_A_COLLAPSE: f64 = 1.0 / 3.0;
 pub struct GpuLinks<'e> {
     pub hosts: Vec<HostCopies<'e>>,
     limits: &'e ClusterLimits,
@@ -47,8 +49,9 @@ pub enum Shown<'e> {
     Disturbed,
 }
 
+/// A guest with fewer GPUs than the largest boards have may have been given any of its host's.
 fn lists_all_gpus(survey: &Survey) -> bool {
-    !survey.is_of_a_part() && survey.gpus.len() <= survey.cards.len()
+    !survey.is_of_a_part() && !(survey.is_virtual && survey.cards.len() < 8) && survey.gpus.len() <= survey.cards.len()
 }
 
 impl<'e> GpuLinks<'e> {
@@ -83,10 +86,12 @@ impl<'e> GpuLinks<'e> {
     fn bar(&self, host: usize, ways: &[Way]) -> Option<Bar> {
         let (own, is_exact) = (&self.hosts[host], self.is_exact(host, ways));
         let bar = |expected: f64, percent: f64, source| {
+            let is_ahead = ways.iter().all(|way| own.is_faster_by_itself(*way, expected * SEVERAL_PLANES));
             // Where more than the link shapes the figure, only a link that has lost half of its lanes or of its speed shows.
             let share = match (is_exact, ways) {
                 (true, _) => percent / 100.0,
-                (false, [_]) => (percent / 100.0).min(1.0 / SEVERAL_PLANES),
+                (false, [_]) if is_ahead => (percent / 100.0).min(1.0 / SEVERAL_PLANES),
+                (false, [_]) => (percent / 100.0).min(SHARE_OF_A_COLLAPSE),
                 (false, _) => 0.0,
             };
             Bar::at(expected * share, expected, source)
@@ -103,15 +108,14 @@ impl<'e> GpuLinks<'e> {
         if copies.iter().any(|copy| copy.verified == Some(false)) {
             return Shown::Damaged;
         }
-        let Some(gbps) = own.best(ways) else {
-            // In a check, each further try of a copy that hangs would cost a timeout.
-            let broken = Vec::from_iter(copies.iter().filter_map(|copy| copy.error.as_ref()));
-            return match broken.last() {
-                Some(_) if broken.len() < 2 && !self.is_a_check => Shown::Open,
-                Some(error) if copies.iter().all(|copy| copy.is_dead) => Shown::Dead(error),
-                Some(error) => Shown::Broken(error),
-                None => Shown::Open,
-            };
+        // In a check, each further try of a copy that hangs would cost a timeout.
+        let broken = Vec::from_iter(copies.iter().rev().take_while(|copy| copy.error.is_some()));
+        let gbps = match (broken.first().and_then(|copy| copy.error.as_ref()), own.best(ways)) {
+            (Some(_), _) if broken.len() < 2 && !self.is_a_check => return Shown::Open,
+            (Some(error), _) if broken.iter().all(|copy| copy.is_dead) => return Shown::Dead(error),
+            (Some(error), _) => return Shown::Broken(error),
+            (None, None) => return Shown::Open,
+            (None, Some(gbps)) => gbps,
         };
         let is_own_copy = ways[0][0] == ways[0][1];
         let has_a_bad_way = || ways.len() > 1 && ways.iter().any(|way| self.shown(host, &[*way]).has_failed());
@@ -143,7 +147,7 @@ impl<'e> GpuLinks<'e> {
             return Vec::new();
         }
         let open = Vec::from_iter(shown.into_iter().filter(|(it, _)| matches!(it, Shown::Open)).map(|(_, ways)| ways));
-        let has_broken = |ways: &&Vec<Way>| own.best(ways).is_none() && !own.copies(ways).is_empty();
+        let has_broken = |ways: &&Vec<Way>| own.copies(ways).last().is_some_and(|copy| copy.error.is_some());
         open.iter().find(has_broken).map_or_else(|| open.clone(), |ways| vec![ways.clone()])
     }
 }

@@ -53,7 +53,7 @@ fn of_host<'c>(case: &Case<'c>, host: usize, described: &Described<'_, 'c>) -> V
             }
             Shown::Dead(error) => claim(Cause::Dead, format!("{what} fail: {error}")).action(action),
             // The ways that were damaged have their own claims.
-            _ if ways.len() > 1 => continue,
+            _ if ways.len() > 1 && ways.iter().any(|way| case.gpu_links.shown(host, &[*way]).has_failed()) => continue,
             _ => claim(Cause::Corrupt, format!("{what} arrive damaged")).action(action),
         };
         let found = Claim { time: own.copies(ways).last().and_then(|copy| copy.time), ..found };

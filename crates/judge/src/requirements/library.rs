@@ -17,9 +17,10 @@ pub fn claim(place: Place, grade: Grade, cause: Cause, evidence: impl Into<Strin
 pub fn claims(case: &Case) -> Vec<Claim> {
     let Some(record) = &case.evidence.collectives else { return Vec::new() };
     let rings = Rings::of(&case.proof, record);
-    let is_fast_enough =
-        rings.tries(&Group::of(rings.rest())).iter().any(|it| it.outcome == Outcome::Meets && it.bar.is_some());
-    let of_hosts = (0..rings.libraries.len()).flat_map(|host| of_settings(&rings, host, is_fast_enough));
+    let whole = Group::of(rings.rest());
+    let is_short = rings.count(&whole, Outcome::Misses) > 0 && rings.count(&whole, Outcome::Meets) == 0;
+    let of_hosts =
+        (0..rings.libraries.len()).flat_map(|host| of_settings(&rings, host, is_short || rings.is_blamed(host)));
     versions(&rings).into_iter().chain(of_hosts).collect()
 }
 
@@ -45,11 +46,11 @@ fn versions(rings: &Rings) -> Vec<Claim> {
     rings.libraries.iter().enumerate().filter_map(|(host, library)| of_host((host, (*library)?))).collect()
 }
 
-/// What the log shows. A fault that costs the ring nothing only warns.
-fn of_settings(rings: &Rings, host: usize, is_fast_enough: bool) -> Vec<Claim> {
+/// What the log shows. A setting that may be meant only warns, unless a ring through its host is short.
+fn of_settings(rings: &Rings, host: usize, is_short: bool) -> Vec<Claim> {
     let Some((library, used)) = rings.libraries[host].zip(rings.used(host)) else { return Vec::new() };
     let (name, ports) = (&library.name, rings.fabric_ports(host));
-    let unless_harmless = if is_fast_enough { Grade::Warn } else { Grade::Fail };
+    let unless_harmless = if is_short { Grade::Fail } else { Grade::Warn };
     let found = |grade, change: Change, evidence: String, otherwise: &str| {
         let own = Vec::from_iter(rings.advised(host).into_iter().filter(|it| it.change == change));
         let (action, trial) = match (&own[..], rings.trial().and_then(|it| it.ring.busbw_gbps)) {

@@ -192,7 +192,12 @@ impl<'p> Rings<'p> {
         let best = |hosts| rates(hosts).map(|(.., gbps)| gbps).reduce(f64::max);
         let within = rates(1..=1).filter(|(group, ring, gbps)| {
             let is_undisturbed = misses_anyway(*gbps, gbps * CLEARLY_BETTER, ring.off_cpu_share);
-            is_undisturbed && !ring.is_still_rising && !self.shuns_its_links(group.hosts[0])
+            // A ring that gets under half of what one link carries is held back by the library's settings.
+            let links = self.libraries[group.hosts[0]].and_then(|library| library.link_gbps);
+            is_undisturbed
+                && links <= Some(2.0 * gbps)
+                && !ring.is_still_rising
+                && !self.shuns_its_links(group.hosts[0])
         });
         let within = typical(within.map(|(.., gbps)| gbps))?;
         match best(2..=usize::MAX) > Some(within * CLEARLY_BETTER) {

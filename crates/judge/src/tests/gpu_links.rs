@@ -141,7 +141,7 @@ fn one_port_that_is_down_is_counted_though_no_copy_shows_it() {
         let mut cluster = meshes(count, 4);
         for (host, gpu) in (0..count).flat_map(|host| (0..4).map(move |gpu| (host, gpu))) {
             cluster.survey(host).cards[gpu].ports =
-                Some(CardPorts { kind: "nvlink".into(), up: up(host, gpu), is_switched });
+                Some(CardPorts { kind: "nvlink".into(), up: up(host, gpu), down: 0, is_switched });
         }
         described(cluster)
     };
@@ -174,6 +174,45 @@ fn copies_to_the_host_are_held_against_like_slots_alone_and_all_at_once() {
 }
 
 #[test]
+fn what_only_a_repeat_shows_counts() {
+    let repeated = |is_meant: fn(&[Way]) -> bool, later: GpuCopy| {
+        let is_first = std::cell::Cell::new(true);
+        let slow = |ways: &[Way]| at(100.0 * ways.len() as f64);
+        let copy = |ways: &[Way]| if is_first.replace(false) { slow(ways) } else { later.clone() };
+        found(meshes(3, 4), |host, ways| (host == 1 && is_meant(ways)).then(|| copy(ways)))
+    };
+    let damaged = GpuCopy { verified: Some(false), ..at(1600.0) };
+    assert_eq!(repeated(|ways| ways.len() > 1 && ways[0][0].is_none(), damaged), ["fail host1 - - corrupt -"]);
+    let error = Some(crate::evidence::Failure::new(crate::evidence::Code::Timeout, "hung"));
+    let hung = GpuCopy { error, is_dead: true, ..GpuCopy::default() };
+    assert_eq!(repeated(|ways| ways == [[Some(0), Some(1)]], hung), ["fail host1 g0 g1 dead -"]);
+}
+
+#[test]
+fn ports_that_all_gpus_lack_fail_only_a_module_that_is_wired_whole() {
+    let with = |is_built_with_links| {
+        let mut cluster = hosts(1, 2, |_, _, _| Some(("nvlink", None)));
+        for card in &mut cluster.survey(0).cards {
+            card.ports = Some(crate::cards::CardPorts { kind: "nvlink".into(), up: 14, down: 4, is_switched: true });
+            card.is_built_with_links = is_built_with_links;
+        }
+        found(cluster, |_, _| None)
+    };
+    assert_eq!(with(true), ["fail host0 g0 - degraded stated", "fail host0 g1 - degraded stated"]);
+    assert_eq!(with(false), NOTHING);
+}
+
+#[test]
+fn small_guests_are_not_held_against_each_other() {
+    let with = |is_virtual| {
+        let mut cluster = hosts(2, 2, |host, _, _| Some(if host == 0 { ("nvlink", Some(4)) } else { ("peer", None) }));
+        (0..2).for_each(|host| cluster.survey(host).is_virtual = is_virtual);
+        found(cluster, |_, _| None)
+    };
+    assert_eq!((with(false).len(), with(true).len()), (1, 0));
+}
+
+#[test]
 fn a_link_is_not_blamed_for_a_lost_cpu_or_for_what_sets_the_pace_in_its_place() {
     let waiting =
         |share| move |_, ways: &[Way]| joins(ways, 0, 1).then(|| GpuCopy { off_cpu_share: share, ..at(200.0) });
@@ -181,8 +220,15 @@ fn a_link_is_not_blamed_for_a_lost_cpu_or_for_what_sets_the_pace_in_its_place() 
     assert_eq!(found(meshes(1, 4), waiting(0.1)), ["fail host0 g0 g1 slow peers"]);
 
     let paced_by_the_gpu = |gbps| move |_, ways: &[Way]| Some(at(if joins(ways, 0, 1) { gbps } else { 400.0 }));
-    assert_eq!(found(meshes(1, 4), paced_by_the_gpu(300.0)), NOTHING);
-    assert_eq!(found(meshes(1, 4), paced_by_the_gpu(200.0)), ["fail host0 g0 g1 slow peers"]);
+    assert_eq!(found(meshes(1, 4), paced_by_the_gpu(200.0)), NOTHING);
+    assert_eq!(found(meshes(1, 4), paced_by_the_gpu(100.0)), ["fail host0 g0 g1 slow peers"]);
+    let a_little_ahead = |gbps| {
+        move |_, ways: &[Way]| {
+            if ways[0][0] == ways[0][1] { Some(at(800.0)) } else { joins(ways, 0, 1).then(|| at(gbps)) }
+        }
+    };
+    assert_eq!(found(meshes(1, 4), a_little_ahead(300.0)), NOTHING);
+    assert_eq!(found(meshes(1, 4), a_little_ahead(200.0)), ["fail host0 g0 g1 slow peers"]);
 
     let far = |_, ways: &[Way]| (ways == [[None, Some(3)]]).then(|| at(300.0));
     let mut cluster = meshes(1, 4);

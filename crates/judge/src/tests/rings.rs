@@ -31,7 +31,7 @@ fn cluster(hosts: usize) -> Cluster {
         version: [2, 28, 3],
         path: Some("libnccl.so".into()),
         used: Some(used.clone()),
-        error: None,
+        ..HostLibrary::default()
     };
     cluster.evidence.collectives =
         Some(CollectiveRecord { libraries: (0..hosts).map(library).collect(), ..Default::default() });
@@ -116,6 +116,17 @@ fn a_slow_ring_within_hosts_excuses_only_what_their_links_account_for() {
     assert_eq!(named(&search(cluster(8), with(380.0, 0.3, 2)).0), ["fail host2 - slow"]);
     assert_eq!(named(&search(cluster(8), with(200.0, 0.0, 2)).0), ["fail host2 - slow"]);
     assert_eq!(named(&search(cluster(8), with(200.0, 0.0, 99)).0), NOTHING);
+
+    for (link_gbps, found) in [(400.0, &[][..]), (3000.0, &["fail - - slow"])] {
+        let mut linked = cluster(4);
+        linked
+            .evidence
+            .collectives
+            .iter_mut()
+            .flat_map(|it| &mut it.libraries)
+            .for_each(|it| it.link_gbps = Some(link_gbps));
+        assert_eq!(named(&search(linked, with(380.0, 0.0, 99)).0), found);
+    }
 
     let mut through_host_memory = cluster(2);
     for host in 0..2 {

@@ -75,8 +75,10 @@ impl Member<'_> {
 
     pub fn measure(&mut self, row: &CollectiveRow) -> Result<TimedCollective> {
         let expected = self.warm_up(row)? * row.iterations;
+        // This reads files, for which the other ranks must not wait within their time.
+        let wait = RunQueueWait::start();
         self.barrier()?;
-        let (wait, began) = (RunQueueWait::start(), Instant::now());
+        let began = Instant::now();
         (0..row.iterations as usize).try_for_each(|call| self.enqueue(row, call))?;
         self.wait(expected.min(self.longest_wait(row)))?;
         let time_us = began.elapsed().as_secs_f64() * 1e6 / f64::from(row.iterations);

@@ -21,7 +21,6 @@ use simulation::{Defect, Simulation, place};
 const RAILS: usize = 8;
 const UNICAST_LIDS: usize = 0xbfff;
 const BAD_SHARE: f64 = 0.01;
-const SHAPE: Shape = Shape { per_leaf: 32, spines: 32, cables: 1, leaves_of_a_pod: 32, cores: 4, core_cables: 8 };
 
 #[derive(Default)]
 struct Tally {
@@ -85,7 +84,8 @@ fn spoiled(hosts: usize, seed: u64, is_infiniband: bool) -> Simulation {
             cluster.plant(nic, defect);
         }
     }
-    let (mut tree, random) = (FatTree { is_infiniband, ..FatTree::new(hosts, RAILS, SHAPE) }, &mut cluster.random);
+    let (mut tree, random) =
+        (FatTree { is_infiniband, ..FatTree::new(hosts, RAILS, Shape::THREE_TIERS) }, &mut cluster.random);
     tree.shuffle(random);
     for link in &mut tree.links {
         let (share, lossy) = (random.between(0.1, 0.88), random.between(0.7, 1.0));

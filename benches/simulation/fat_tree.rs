@@ -130,6 +130,12 @@ pub struct Delivery {
     pub delay_us: f64,
 }
 
+impl Shape {
+    /// With 32 NICs and 32 uplinks on each leaf.
+    pub const THREE_TIERS: Self =
+        Self { per_leaf: 32, spines: 32, cables: 1, leaves_of_a_pod: 32, cores: 4, core_cables: 8 };
+}
+
 impl FatTree {
     pub fn new(hosts: usize, rails: usize, shape: Shape) -> Self {
         Self::with_empty_leaves(hosts, rails, shape, 0)

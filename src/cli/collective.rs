@@ -8,13 +8,13 @@ use clap::value_parser;
 use cluster::collective::result::CollectiveResult;
 use cluster::collective::{self, Request};
 use judge::evidence::{Evidence, Kind};
-use judge::settings::{Settings, Traffic};
+use judge::settings::Settings;
 use plan::units::{Sizes, parse_duration, parse_gbps, parse_sizes};
 use plan::{Collective, Limits, Test};
 
+use super::accept::class_flags::ClassFlags;
 use super::accept::host_flags::{HostFlags, chosen};
 use super::accept::launch_flags::LaunchFlags;
-use super::accept::measuring_flags::RailFlags;
 use super::output_flags::OutputFlags;
 use super::repeat_flags::RepeatFlags;
 
@@ -58,30 +58,17 @@ pub struct Flags {
     /// The most time of a call at the smallest size
     #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Limits")]
     max_latency: Option<Duration>,
-    #[command(flatten)]
-    flows: OwnFlowFlags,
+    #[command(
+        flatten,
+        next_help_heading = "Our own flows (the library keeps the site's settings, and is held against these)"
+    )]
+    flows: ClassFlags,
     #[command(flatten)]
     launching: LaunchFlags,
     #[command(flatten)]
     repeats: RepeatFlags,
     #[command(flatten)]
     output: OutputFlags,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Our own flows (the library keeps the site's settings, and is held against these)")]
-struct OwnFlowFlags {
-    #[command(flatten)]
-    rails: RailFlags,
-    /// The traffic class that jobs should use on RoCE
-    #[arg(long)]
-    tclass: Option<u8>,
-    /// The service level that jobs should use
-    #[arg(long, value_parser = value_parser!(u8).range(0..=15))]
-    sl: Option<u8>,
-    /// The GID on every NIC [default: RoCE v2, routable, on the peer's subnet]
-    #[arg(long, value_name = "INDEX")]
-    gid_index: Option<u8>,
 }
 
 pub fn run(flags: Flags) -> Result<Status> {
@@ -92,15 +79,12 @@ pub fn run(flags: Flags) -> Result<Status> {
         fail!(Usage, "--size is at most 1T");
     }
     let names = chosen(flags.launching.launcher.select(flags.hosts.named()?)?, &flags.hosts.excluded()?)?;
-    let OwnFlowFlags { rails, tclass, sl, gid_index } = flags.flows;
-    let settings = rails.over(Settings {
+    let settings = flags.flows.over(Settings {
         memory: flags.mem.unwrap_or(Kind::Host),
         tests: vec![Test::Bw],
         seconds: FLOW_SECONDS,
         no_incast: true,
-        tclass,
-        sl,
-        traffic: Traffic { gid_index, ..Traffic::default() },
+
         ..Settings::default()
     })?;
     let request = Request {

@@ -75,6 +75,15 @@ fn common_flags(command: &str) -> Option<Vec<(&'static str, &'static str)>> {
             repeat,
             out,
         ],
+        "watch" => vec![
+            hosts,
+            launch,
+            ("tclass", "The traffic class that jobs use"),
+            ("listen", "Where the page, /metrics and /status.json are served [default: 127.0.0.1:9519]"),
+            ("passive", "Only read counters, and send nothing"),
+            ("journal", "Keep the findings in FILE, and carry on from it"),
+            ("duration", "End after this long"),
+        ],
         "report" => vec![baseline, ("title", "A heading for the sign-off"), repair_list, out],
         _ => return None,
     })

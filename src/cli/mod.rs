@@ -25,6 +25,7 @@ mod run_flags;
 mod saved;
 mod server;
 mod traffic;
+mod watch;
 mod watcher;
 
 use std::process::ExitCode;
@@ -67,6 +68,8 @@ enum Command {
     Traffic(Box<traffic::Flags>),
     /// Time NCCL's, RCCL's or CNCL's collectives with no MPI, and say whether the figures are right
     Collective(Box<collective::Flags>),
+    /// Probe a cluster that is in use, and name the part that goes bad
+    Watch(Box<watch::Flags>),
     /// Show a saved result in another format, or judge it anew
     Report(report::Flags),
     /// Say whether a change helped: two results, with the confidence of each difference
@@ -107,6 +110,7 @@ fn run() -> anyhow::Result<Status> {
         Command::Accept(flags) => accept::run(*flags),
         Command::Traffic(flags) => traffic::run(*flags),
         Command::Collective(flags) => collective::run(*flags),
+        Command::Watch(flags) => watch::run(*flags),
         Command::Report(flags) => report::run(flags),
         Command::Compare(flags) => compare::run(flags),
         Command::Generate(flags) => generate::run(flags, Command::command()),

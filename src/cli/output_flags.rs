@@ -51,7 +51,7 @@ impl RepairListFlags {
     pub fn add_to<R: Report>(&self, output: Output) -> Result<Output> {
         let given = [("--repair-list", !self.repair_list.is_empty()), ("--title", self.title.is_some())];
         if let Some((flag, _)) = given.iter().find(|(_, is_given)| *is_given && R::repair_lists().is_empty()) {
-            fail!(Usage, "{flag} needs a result of `accept` or `check`, and this is of kind {:?}", R::KIND);
+            fail!(Usage, "{flag} needs a result of `accept`, `check` or `watch`, and this is of kind {:?}", R::KIND);
         }
         output.with_files("--repair-list", &self.repair_list, &R::repair_lists())
     }

@@ -15,6 +15,7 @@ use engine::measure::result::RunResult;
 use judge::cabling;
 use judge::limits::ClusterLimits;
 use judge::verdict::{Acceptance, NodeCheck};
+use judge::watch::WatchResult;
 use plan::units::parse_gbps;
 use plan::{Limits, Test};
 
@@ -42,7 +43,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Flags {
-    /// The JSON result of any command, or the journal of `accept`
+    /// The JSON result of any command, or the journal of `accept` or `watch`
     #[arg(value_name = "RESULT")]
     result: PathBuf,
     #[command(flatten)]
@@ -92,6 +93,7 @@ pub fn run(flags: Flags) -> Result<Status> {
         Inventory::KIND => flags.show(&saved, saved.body::<Inventory>()?),
         Diagnosis::KIND => flags.show(&saved, saved.body::<Diagnosis>()?),
 
+        WatchResult::KIND => flags.show(&saved, saved.body::<WatchResult>()?),
         Comparison::KIND => flags.show(&saved, saved.body::<Comparison>()?),
         kind => fail!(Usage, "{} is of kind {kind:?}, which this version cannot show", flags.result.display()),
     }

@@ -19,6 +19,7 @@ pub mod schema;
 mod sheet;
 mod table;
 mod traffic;
+pub mod watch;
 
 use anyhow::Result;
 pub use json::Document;

@@ -9,6 +9,7 @@ use engine::measure::comparison::Comparison;
 use engine::measure::copy::CopyResult;
 use engine::measure::result::RunResult;
 use judge::verdict::{Acceptance, NodeCheck};
+use judge::watch::WatchResult;
 use schemars::SchemaGenerator;
 use serde_json::{Value, json};
 
@@ -32,6 +33,7 @@ pub fn write() -> String {
         kind::<Forecast>,
         kind::<TrafficResult>,
         kind::<CollectiveResult>,
+        kind::<WatchResult>,
         kind::<Comparison>,
     ];
     let kinds = kinds.map(|kind| kind(generator));

@@ -86,6 +86,20 @@ fn the_pods_go_when_the_coordinator_is_killed_and_a_template_replaces_their_defa
 }
 
 #[test]
+fn a_watch_takes_no_device_from_the_jobs_and_makes_a_lost_pod_anew() {
+    let model = cluster(2);
+    let mut watch = Running::start(&mut command(&model, "watch --image x:1 --hosts n1,n2 --listen 127.0.0.1:0"));
+    watch.wait_for("watching 2 NICs on 2 hosts");
+    model.processes("n2").into_iter().for_each(|process| _ = nix::sys::signal::kill(process, Signal::SIGKILL));
+    watch.wait_for("n2 is back");
+    let pods = Vec::from_iter(created(&model).into_iter().filter(|it| it["kind"] == "Pod"));
+    let resources = Vec::from_iter(pods.iter().map(|pod| &pod["spec"]["containers"][0]["resources"]));
+    assert_eq!(resources, [&json!({"requests": {"cpu": "20m", "memory": "32Mi"}}); 3]);
+    drop(watch);
+    model.leaves_nothing_running();
+}
+
+#[test]
 fn a_refusal_is_named_with_its_remedy_and_makes_nothing() {
     let model = cluster(2);
     for (refusal, remedy) in [

@@ -31,4 +31,6 @@ mod traffic;
 #[path = "../machine/tree.rs"]
 #[allow(dead_code, reason = "tests/machine uses the rest")]
 mod tree;
+mod watch_simulation;
+mod watching;
 mod wiring;

@@ -131,6 +131,11 @@ impl Journal {
         append(&mut self.file, &Entry::Fabric(Cow::Borrowed(record)));
     }
 
+    /// For a watch, whose evidence is not written.
+    pub fn forget_fabric(&mut self) {
+        self.evidence.fabric = None;
+    }
+
     /// Those of an earlier run.
     pub fn forget_copies(&mut self, host: usize) {
         if !self.evidence.hosts[host].copies.is_empty() {

@@ -22,3 +22,4 @@ mod secret;
 mod testbed;
 pub mod traffic;
 mod uplinks;
+pub mod watch;

@@ -5,6 +5,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use engine::probe::messages::{HostOrders, HostReport};
 use engine::protocol::greeting::PROTOCOL;
 use engine::rank;
 use judge::evidence::{Kind, Survey};
@@ -41,6 +42,7 @@ pub enum Order {
     Rank(RankId, rank::Order),
     /// Its worker is lost and closed as a rank is.
     Gpu(WorkerId, GpuTask),
+    Probe(HostOrders),
     /// It is answered with [`Reply::Closed`], after which these ranks say nothing more.
     Close(Vec<RankId>),
     /// Be the server of a `client`, on this port or on a free one.
@@ -63,6 +65,7 @@ pub enum Reply {
     },
     Rank(RankId, rank::Answer),
     Gpu(WorkerId, GpuAnswer),
+    Probed(HostReport),
     Closed,
     Serving(ControlAddress),
     /// The last line of an agent that cannot go on.
@@ -105,6 +108,8 @@ pub struct SurveyScope {
     pub traffic_class: Option<u8>,
     /// It must be quick.
     pub is_of_a_check: bool,
+    /// It touches no GPU, and asks no vendor's tool about one.
+    pub is_of_a_watch: bool,
     /// It looks for the GPUs and NICs that a job is using, and leaves them alone.
     pub spares_jobs: bool,
 }

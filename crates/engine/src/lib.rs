@@ -8,6 +8,7 @@ pub mod doctor;
 pub mod endpoint;
 pub mod measure;
 pub mod memory;
+pub mod probe;
 pub mod protocol;
 pub mod rank;
 pub mod server;

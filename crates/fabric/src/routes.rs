@@ -27,6 +27,11 @@ impl Routes {
         self.pool.dedup_by_key(|route| (route.from, route.to, route.label));
     }
 
+    /// Keeps only the forwarding tables.
+    pub fn forget_pool(&mut self) {
+        self.pool = Vec::new();
+    }
+
     pub fn all(&self) -> &[Route] {
         &self.pool
     }

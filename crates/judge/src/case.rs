@@ -6,11 +6,11 @@ use base::hosts::compress;
 use base::time::Timestamp;
 
 use crate::cabling::{Cabling, Compared};
-use crate::drift::matching::HostMatch;
+use crate::drift::matching::{self, HostMatch};
 use crate::evidence::{Host, Measurement, Stage, Survey};
 use crate::gpu_links::GpuLinks;
 use crate::missing_cables::MissingCable;
-use crate::proof::Proof;
+use crate::proof::{Ledger, Proof};
 
 pub struct Case<'c> {
     pub proof: Proof<'c>,
@@ -33,7 +33,20 @@ impl<'c> Deref for Case<'c> {
     }
 }
 
-impl Case<'_> {
+impl<'c> Case<'c> {
+    pub fn of(ledger: &'c Ledger<'c>, measurements: Vec<&'c Measurement>) -> Self {
+        let (evidence, proof) = (ledger.evidence, Proof::of(ledger));
+        let cabling = Cabling::of(ledger.fleet, evidence);
+        Self {
+            matches: evidence.baseline.as_ref().map_or(Vec::new(), |baseline| matching::of(&evidence.hosts, baseline)),
+            compared: cabling.compare(&proof.wiring),
+            missing_cables: MissingCable::all(&proof, &cabling),
+            gpu_links: GpuLinks::of(evidence, ledger.limits),
+            proof,
+            measurements,
+            cabling,
+        }
+    }
     pub fn is_a_check(&self) -> bool {
         self.evidence.settings.is_a_check
     }

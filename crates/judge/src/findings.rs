@@ -6,16 +6,16 @@ use std::ops::Range;
 
 use base::statistics::median;
 
-use crate::cabling::{self, Cabling, common_labels};
+use crate::cabling::{self, common_labels};
 use crate::case::Case;
 use crate::claim::{self, Claim, Clearing, Place};
-use crate::drift::matching;
+
 use crate::evidence::{Disturbance, Evidence, Kind, OpenFinding, Side};
 use crate::fleet::Fleet;
-use crate::gpu_links::GpuLinks;
+
 use crate::limits::ClusterLimits;
-use crate::missing_cables::MissingCable;
-use crate::proof::{Aspect, Element, Graded, Ledger, Outcome, Proof, Standing, Way};
+
+use crate::proof::{Aspect, Element, Graded, Ledger, Outcome, Standing, Way};
 use crate::requirements::proved::{self, Gap};
 use crate::requirements::{self, carried, doctor};
 use crate::verdict::{
@@ -42,11 +42,7 @@ pub fn judge_for_a_retest(mut evidence: Evidence, limits: ClusterLimits) -> (Acc
     let paths = evidence.fabric.as_ref().and_then(|fabric| fabric.paths).unwrap_or(Paths::Unknown);
     let mut ledger = Ledger::new(&fleet, &evidence, &limits, paths);
     let measurements = ledger.add_all(&evidence);
-    let (proof, cabling) = (Proof::of(&ledger), Cabling::of(&fleet, &evidence));
-    let matches = evidence.baseline.as_ref().map_or(Vec::new(), |baseline| matching::of(&evidence.hosts, baseline));
-    let (compared, missing_cables) = (cabling.compare(&proof.wiring), MissingCable::all(&proof, &cabling));
-    let gpu_links = GpuLinks::of(&evidence, &limits);
-    let case = Case { gpu_links, compared, missing_cables, proof, measurements, cabling, matches };
+    let case = Case::of(&ledger, measurements);
     let (claims, mut notes) = claims(&case);
     notes.splice(..0, notes::of(&case, &claims));
 
@@ -130,7 +126,7 @@ fn claims(case: &Case) -> (Vec<Claim>, Vec<Remark>) {
     (claims, warnings)
 }
 
-fn finding(case: &Case, claim: &Claim) -> Finding {
+pub(crate) fn finding(case: &Case, claim: &Claim) -> Finding {
     let (fleet, host) = (case.fleet, claim.place.host(case.fleet));
     let own = if let Place::Nic(nic) = claim.place { Some(nic) } else { None };
     let (nic, pci) = match (&claim.place, &claim.gone) {

@@ -40,6 +40,7 @@ pub mod testing;
 mod tests;
 pub mod upgrade;
 pub mod verdict;
+pub mod watch;
 pub mod wiring;
 
 pub use findings::judge;

@@ -9,7 +9,7 @@ use plan::QpType;
 use rdma_sys::ibv_qp_cap;
 
 use super::address_handle::Destination;
-use super::completion_queue::CompletionQueue;
+use super::completion_queue::{Completion, CompletionQueue};
 use super::queue_pair::{QpKind, QueuePair};
 use super::shared_receive_queue::SharedReceiveQueue;
 use super::{Device, MemoryRegion, Opcode, ProtectionDomain, QpAttrs, QueueId, cm, memlock_advice};
@@ -86,6 +86,30 @@ impl Connection {
         payload: MemoryRegion,
         scratch: Option<MemoryRegion>,
     ) -> Result<Self> {
+        Self::with(domain, config, (payload, scratch), |entries| {
+            CompletionQueue::new(&domain.device, entries, config.events)
+        })
+    }
+
+    /// Its completions have the NIC's timestamps, if there are any. They are read by [`Self::next_completion`].
+    pub fn stamped(domain: &Arc<ProtectionDomain>, config: QpConfig, payload: MemoryRegion) -> Result<Self> {
+        Self::with(domain, config, (payload, None), |entries| CompletionQueue::stamped(&domain.device, entries))
+    }
+
+    pub fn next_completion(&self) -> io::Result<Option<Completion>> {
+        self.completion_queues[0].next()
+    }
+
+    pub fn has_timestamps(&self) -> bool {
+        self.completion_queues[0].has_timestamps()
+    }
+
+    fn with(
+        domain: &Arc<ProtectionDomain>,
+        config: QpConfig,
+        (payload, scratch): (MemoryRegion, Option<MemoryRegion>),
+        completion_queue: impl Fn(i32) -> io::Result<Arc<CompletionQueue>>,
+    ) -> Result<Self> {
         let name = &domain.device.name;
         let limits = &domain.device.attributes;
         let for_credits = u32::from(config.uses_credits);
@@ -115,8 +139,7 @@ impl Connection {
                  lower them, or raise --threads"
             );
         }
-        let completions =
-            (0..config.threads).map(|_| CompletionQueue::new(&domain.device, entries as i32, config.events));
+        let completions = (0..config.threads).map(|_| completion_queue(entries as i32));
         let what = if config.events { "completion queue for --events" } else { "completion queue" };
         let completions = completions.collect::<io::Result<Vec<_>>>().map_err(|error| refusal(what, name, &error))?;
         let flushes = scratch.is_some() && config.qp_type != QpType::Ud;

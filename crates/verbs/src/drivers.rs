@@ -32,6 +32,8 @@ pub struct Driver {
     pub ignores_flow_labels: bool,
     /// It sends all datagrams from one UDP port, whatever their flow label.
     pub ignores_labels_of_datagrams: bool,
+    /// Where a datagram's UDP source port follows from the number of its queue pair alone.
+    pub udp_port_of_datagrams: Option<fn(u32) -> u16>,
     pub inline: InlineDefaults,
     pub counters: CounterNames,
     pub congestion_control: CongestionFiles,
@@ -67,7 +69,7 @@ pub struct CongestionFiles {
 /// Paths are under a port's folder in sysfs. In a list, the first that exists counts.
 #[derive(Debug)]
 pub struct CounterNames {
-    /// The counters of data sent and received, and the bytes that one unit of them stands for.
+    /// The counters of data, those of sending and of receiving by turns, and the bytes that one unit of them stands for.
     pub data: &'static [(&'static [&'static str], u64)],
     pub packets_received: &'static [&'static str],
     /// Given only where retransmits are judged as a share of the packets sent.
@@ -90,6 +92,7 @@ pub const GENERIC: Driver = Driver {
     rdma_devices: None,
     module: None,
     ignores_labels_of_datagrams: false,
+    udp_port_of_datagrams: None,
     congestion_control: CongestionFiles { folders: &[], switches: &[], skipped: &[] },
     has_mlxlink: false,
     copies_receives_with_cpu: false,
@@ -247,7 +250,15 @@ const DRIVERS: &[Driver] = &[
         },
         ..GENERIC
     },
-    Driver { name: "rxe", vendor_ids: &[0xff_ffff], is_software: true, moves_data_with_cpu: true, ..GENERIC },
+    Driver {
+        name: "rxe",
+        vendor_ids: &[0xff_ffff],
+        is_software: true,
+        moves_data_with_cpu: true,
+        // The kernel's multiplicative hash, to 14 bits.
+        udp_port_of_datagrams: Some(|number| 0xc000 | (number.wrapping_mul(0x61c8_8647) >> 18) as u16),
+        ..GENERIC
+    },
     Driver {
         name: "siw",
         vendor_ids: &[0x62_6d74],

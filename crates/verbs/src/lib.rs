@@ -8,6 +8,7 @@ mod connection;
 pub mod counter_names;
 mod credits;
 mod data_direct;
+mod datagram_socket;
 mod device;
 pub mod drivers;
 mod efa;
@@ -32,7 +33,9 @@ use std::io;
 use std::ptr::NonNull;
 
 pub use cm::{CmAttempt, CmListener, CmPort, CmServer, Negotiated, Patience, Rendezvous, needs_ip};
+pub use completion_queue::Completion;
 pub use connection::{Connection, Inline, Posting, QpConfig};
+pub use datagram_socket::{Datagram, DatagramSocket, Peer, SocketShape};
 pub use device::{Device, Forbidden};
 pub use efa::EfaCaps;
 pub use memory_region::{Access, MemoryRegion, MrKeys, RemoteAddr};
@@ -44,6 +47,7 @@ pub use protection_domain::ProtectionDomain;
 pub use queue_pair::{AckTimeout, QpAttrs, QueueId, RETRY_COUNT};
 pub use receive_queue::{GRH_BYTES, ReceiveQueue};
 pub use send_queue::{SendQueue, Shape};
+pub use status::DEVICE_FAILED;
 pub use work_request::{Opcode, WorkId};
 
 /// For calls that answer with a pointer, or with null and errno.

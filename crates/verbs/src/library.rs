@@ -194,6 +194,33 @@ pub unsafe fn ibv_alloc_null_mr(pd: *mut ibv_pd) -> *mut ibv_mr {
     }
 }
 
+/// The rate in kHz of the clock that stamps its completions, if it has one.
+///
+/// # Safety
+/// `context` is open.
+pub unsafe fn timestamp_khz(context: *mut ibv_context) -> Option<u64> {
+    // SAFETY: the caller's promise. The attributes are plain numbers, of which a provider fills as many as it is told.
+    unsafe {
+        let query = (*extended(context, mem::offset_of!(verbs_context, query_device_ex))?).query_device_ex?;
+        let mut attributes: rdma_sys::ibv_device_attr_ex = mem::zeroed();
+        let is_filled = query(context, ptr::null(), &mut attributes, size_of_val(&attributes)) == 0;
+        Some(attributes.hca_core_clock).filter(|khz| is_filled && *khz > 0 && attributes.completion_timestamp_mask != 0)
+    }
+}
+
+/// # Safety
+/// As ibv_create_cq_ex(3) has it.
+pub unsafe fn ibv_create_cq_ex(
+    context: *mut ibv_context,
+    attributes: &mut rdma_sys::ibv_cq_init_attr_ex,
+) -> Option<ptr::NonNull<rdma_sys::ibv_cq_ex>> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let create = (*extended(context, mem::offset_of!(verbs_context, create_cq_ex))?).create_cq_ex?;
+        ptr::NonNull::new(create(context, attributes))
+    }
+}
+
 /// # Safety
 /// As ibv_create_qp_ex(3) has it.
 pub unsafe fn ibv_create_qp_ex(context: *mut ibv_context, attributes: &mut ibv_qp_init_attr_ex) -> *mut ibv_qp {

@@ -196,6 +196,12 @@ impl Device {
         (answer == 0 && hundreds_of_megabits > 0).then(|| hundreds_of_megabits as f64 / 10.0)
     }
 
+    /// Whether the port is active, and its rate. It reads none of the port's tables.
+    pub fn link_state(&self, number: u8) -> Result<(bool, Option<f64>)> {
+        self.query(number)
+            .map(|port| (state(&port) == PortState::Active, self.effective_gbps(number).or(rate_of(&port))))
+    }
+
     fn port(&self, number: u8) -> Result<PortAttributes> {
         let port = self.query(number)?;
         let link_layer = match port.link_layer {
@@ -206,20 +212,13 @@ impl Device {
         };
         let roce = link_layer == LinkLayer::Ethernet && !self.is_iwarp();
         let indexes = (0..=u8::MAX).take(port.gid_tbl_len as usize);
-        let speed = if port.active_speed_ex != 0 { port.active_speed_ex } else { port.active_speed.into() };
-        let state = match port.state {
-            ibv_port_state::IBV_PORT_ACTIVE | ibv_port_state::IBV_PORT_ACTIVE_DEFER => PortState::Active,
-            ibv_port_state::IBV_PORT_INIT => PortState::Init,
-            ibv_port_state::IBV_PORT_ARMED => PortState::Armed,
-            _ => PortState::Down,
-        };
         Ok(PortAttributes {
             nic: self.name.clone(),
             number,
-            state,
+            state: state(&port),
             link_layer,
             iwarp: self.is_iwarp(),
-            rate_gbps: rate_gbps(port.active_width, speed),
+            rate_gbps: rate_of(&port),
             effective_gbps: self.effective_gbps(number),
             mtu: 128 << port.active_mtu.min(ibv_mtu::IBV_MTU_4096),
             max_message: port.max_msg_sz,
@@ -274,6 +273,22 @@ impl Device {
         };
         Ok((0..self.query(port)?.pkey_tbl_len).map(partition).collect())
     }
+}
+
+fn state(port: &ibv_port_attr) -> PortState {
+    match port.state {
+        ibv_port_state::IBV_PORT_ACTIVE | ibv_port_state::IBV_PORT_ACTIVE_DEFER => PortState::Active,
+        ibv_port_state::IBV_PORT_INIT => PortState::Init,
+        ibv_port_state::IBV_PORT_ARMED => PortState::Armed,
+        _ => PortState::Down,
+    }
+}
+
+fn rate_of(port: &ibv_port_attr) -> Option<f64> {
+    rate_gbps(
+        port.active_width,
+        if port.active_speed_ex != 0 { port.active_speed_ex } else { port.active_speed.into() },
+    )
 }
 
 fn rate_gbps(width: u8, speed: u32) -> Option<f64> {

@@ -42,6 +42,8 @@ pub(super) fn describe_status(status: u32, vendor_code: u32, is_efa: bool) -> St
     format!("{name} (status {status}, vendor code {vendor_code:#x}): {cause}; run `rdma-gpu-bench doctor` on both ends")
 }
 
+pub const DEVICE_FAILED: &str = "device failed";
+
 /// `None` for what is part of any connection's life.
 pub(super) fn describe_event(event: u32) -> Option<String> {
     let words = match event {
@@ -50,7 +52,7 @@ pub(super) fn describe_event(event: u32) -> Option<String> {
         2 => "invalid request received",
         3 => "access violation by the peer",
         4 | 5 | 16 => return None,
-        8 => "device failed",
+        8 => DEVICE_FAILED,
         9 => "port became active",
         10 => "port went down",
         11 => "LID changed",

@@ -1,5 +1,6 @@
 //! `accept`: a cluster in, a repair list out.
 
+pub(super) mod class_flags;
 pub(super) mod fabric_flags;
 pub(super) mod host_flags;
 mod journal_file;

@@ -8,9 +8,9 @@ mod junit;
 pub(super) mod library;
 mod node;
 mod page;
-mod prometheus;
-mod repair_list;
-mod repairs;
+pub(super) mod prometheus;
+pub(super) mod repair_list;
+pub(super) mod repairs;
 mod summary;
 mod terminal;
 

@@ -71,7 +71,7 @@ pub fn write(result: &Acceptance) -> String {
     .concat()
 }
 
-fn bytes_per_second(gbps: f64) -> f64 {
+pub fn bytes_per_second(gbps: f64) -> f64 {
     (gbps * 1e9 / 8.0).round()
 }
 
@@ -86,9 +86,11 @@ fn family(name: &str, help: &str, common: &str, samples: Vec<Sample>) -> String 
     if samples.is_empty() { samples } else { format!("# HELP {name} {help}\n# TYPE {name} gauge\n{samples}") }
 }
 
+pub fn label_value(text: &str) -> String {
+    printable(text).replace('\\', "\\\\").replace('"', "\\\"")
+}
+
 fn labels(pairs: &[(&str, &str)]) -> String {
-    let label = |(name, value): &(&str, &str)| {
-        format!("{name}=\"{}\"", printable(value).replace('\\', "\\\\").replace('"', "\\\""))
-    };
+    let label = |(name, value): &(&str, &str)| format!("{name}=\"{}\"", label_value(value));
     pairs.iter().map(label).collect::<Vec<_>>().join(",")
 }

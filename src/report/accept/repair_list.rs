@@ -9,7 +9,7 @@ use fabric::graph::{End, show_link};
 use judge::evidence::Measurement;
 use judge::verdict::{Acceptance, Finding, NicVerdict, Part};
 
-use super::repairs::{Repair, labels, rack, repaired, repairs};
+use super::repairs::{Repair, labels, of_findings, rack, repaired, repairs};
 use super::summary::{caveats, omission, tally};
 use crate::report::{Cell, Sheet};
 
@@ -41,31 +41,23 @@ const COLUMNS: [&str; 22] = [
 const MOST_HOSTS_NAMED: usize = 32;
 
 pub fn csv(result: &Acceptance) -> Result<String> {
-    crate::report::csv::write(&sheet(result))
+    let partners = partners(result);
+    let retest = |number, part: &Vec<&Finding>| retest(result, number, std::slice::from_ref(part), &partners);
+    crate::report::csv::write(&sheet(&repairs(result), &result.nics, &retest))
+}
+
+/// Of findings that close by themselves.
+pub fn csv_of(findings: &[Finding]) -> Result<String> {
+    crate::report::csv::write(&sheet(&of_findings(findings, None), &[], &|_, _| None))
 }
 
 /// A numbered section for each repair, with a box to tick for each step. It has no table, so it reads on a phone.
 pub fn markdown(result: &Acceptance) -> Result<String> {
     let (repairs, partners) = (repairs(result), partners(result));
     let item = |text: &str| format!("- {}\n", as_text(text));
-    let section = |repair: &Repair| {
-        let since = repair.since.map_or(String::new(), |since| format!(" ({since})"));
-        let status = repair.finding.status.to_string().to_uppercase();
-        let facts = repair.directions().map(|it| ("Where", it)).into_iter();
-        let facts = facts.chain(repair.evidence().into_iter().map(|it| ("Seen", it)));
-        let facts = facts.map(|(name, text)| format!("**{name}:** {}\n\n", as_text(&text)));
-        let steps = repair.steps().into_iter().map(|step| format!("- [ ] {}\n", as_text(&step)));
-        let retest = retest(result, repair.number, &repair.parts, &partners);
-        format!(
-            "## {}. {status} {}{since}\n\n{}Try in this order, until it passes:\n\n{}{}\n",
-            repair.number,
-            as_text(&repair.title()),
-            String::from_iter(facts),
-            String::from_iter(steps),
-            retest.map_or(String::new(), |command| format!("\nRetest: {}\n", as_code(&command)))
-        )
-    };
-    let work = Vec::from_iter(repairs.iter().filter(|repair| repair.is_work()).map(section));
+    let work = repairs.iter().filter(|repair| repair.is_work());
+    let work =
+        Vec::from_iter(work.map(|repair| section(repair, retest(result, repair.number, &repair.parts, &partners))));
     let closing = match (work.is_empty(), result.evidence.settings.is_a_check) {
         (true, _) => "Nothing to repair.\n\n".into(),
         (_, true) => String::new(),
@@ -94,6 +86,29 @@ pub fn markdown(result: &Acceptance) -> Result<String> {
     Ok(sections.concat().trim_end().to_owned() + "\n")
 }
 
+fn section(repair: &Repair, retest: Option<String>) -> String {
+    let since = repair.since.map_or(String::new(), |since| format!(" ({since})"));
+    let status = repair.finding.status.to_string().to_uppercase();
+    let facts = repair.directions().map(|it| ("Where", it)).into_iter();
+    let facts = facts.chain(repair.evidence().into_iter().map(|it| ("Seen", it)));
+    let facts = facts.map(|(name, text)| format!("**{name}:** {}\n\n", as_text(&text)));
+    let steps = repair.steps().into_iter().map(|step| format!("- [ ] {}\n", as_text(&step)));
+    format!(
+        "## {}. {status} {}{since}\n\n{}Try in this order, until it passes:\n\n{}{}\n",
+        repair.number,
+        as_text(&repair.title()),
+        String::from_iter(facts),
+        String::from_iter(steps),
+        retest.map_or(String::new(), |command| format!("\nRetest: {}\n", as_code(&command)))
+    )
+}
+
+/// Of findings that close by themselves, and so need no retest.
+pub fn markdown_of(findings: &[Finding]) -> String {
+    let work = String::from_iter(of_findings(findings, None).iter().map(|repair| section(repair, None)));
+    format!("# Repair list\n\n{}\n", if work.is_empty() { "Nothing to repair." } else { work.trim_end() })
+}
+
 /// An underscore inside a word means nothing, and is left as it is.
 fn as_text(text: &str) -> String {
     let text: Vec<char> = printable(text).chars().collect();
@@ -114,10 +129,8 @@ fn as_code(text: &str) -> String {
     format!("{fence}{space}{}{space}{fence}", printable(text))
 }
 
-fn sheet(result: &Acceptance) -> Sheet {
-    let nics: HashMap<_, &NicVerdict> =
-        result.nics.iter().map(|nic| ((Some(&nic.host), Some(&nic.nic)), nic)).collect();
-    let partners = partners(result);
+fn sheet(repairs: &[Repair], nics: &[NicVerdict], retest: &dyn Fn(usize, &Vec<&Finding>) -> Option<String>) -> Sheet {
+    let nics: HashMap<_, &NicVerdict> = nics.iter().map(|nic| ((Some(&nic.host), Some(&nic.nic)), nic)).collect();
     let row = |(repair, part): (&Repair, &Vec<&Finding>)| {
         let first = part[0];
         let nic = nics.get(&(first.host.as_ref(), first.nic.as_ref()));
@@ -127,6 +140,7 @@ fn sheet(result: &Acceptance) -> Sheet {
                 (name(near), near.port_names().next().cloned(), Some(far.to_string()))
             }
             (Some(_), [.., [_, End { switch, label: Some(label), .. }]]) => (switch.clone(), Some(label.clone()), None),
+            (Some(_), [.., [_, end]]) if nic.is_none() && first.nic.is_some() => (name(end), end.port.clone(), None),
             (None, links @ [_, ..]) => (None, None, Some(Vec::from_iter(links.iter().map(show_link)).join("; "))),
             _ => (nic.and_then(|nic| nic.switch.clone()), nic.and_then(|nic| nic.switch_port.clone()), None),
         };
@@ -154,7 +168,7 @@ fn sheet(result: &Acceptance) -> Sheet {
             first.time.map(|time| time.to_the_second().to_string()),
             Some(evidence.join("; ")),
             Some(first.action.clone()),
-            retest(result, repair.number, std::slice::from_ref(part), &partners),
+            retest(repair.number, part),
             Some(repair.number.to_string()),
             repair.since.map(String::from),
             first.planned.as_ref().and_then(|end| end.switch.clone()),
@@ -162,7 +176,6 @@ fn sheet(result: &Acceptance) -> Sheet {
         ];
         cells.map(Cell::from).into()
     };
-    let repairs = repairs(result);
     let work = repairs.iter().filter(|repair| repair.is_work());
     Sheet::new(&COLUMNS, work.flat_map(|repair| repair.parts.iter().map(move |part| (repair, part))).map(row))
 }

@@ -8,7 +8,7 @@ use base::text::{count, natural_key};
 use fabric::graph::{End, show_link};
 use judge::verdict::{Acceptance, Cause, Finding, Grade, Identity, Part, Retest};
 
-pub(super) fn links(finding: &Finding) -> Option<String> {
+pub fn links(finding: &Finding) -> Option<String> {
     let links: Vec<String> = finding.links.iter().map(show_link).collect();
     (!links.is_empty()).then(|| links.join("; "))
 }
@@ -32,7 +32,7 @@ pub(super) fn labels(finding: &Finding) -> Option<String> {
 }
 
 /// Where a finding between switches is.
-pub(super) fn between_switches(finding: &Finding) -> Option<String> {
+pub fn between_switches(finding: &Finding) -> Option<String> {
     match &finding.links[..] {
         _ if finding.host.is_some() || finding.nic.is_some() => None,
         [] => None,
@@ -128,7 +128,7 @@ fn place(finding: &Finding, hosts: Option<String>) -> Vec<String> {
     [hosts, nic, finding.pci.clone(), gpu, peer_gpu, between_switches(finding)].into_iter().flatten().collect()
 }
 
-fn title(finding: &Finding, hosts: Option<String>) -> String {
+pub fn title(finding: &Finding, hosts: Option<String>) -> String {
     let place = Some(place(finding, hosts).join(" ")).filter(|place| !place.is_empty());
     format!(
         "{}: {}",

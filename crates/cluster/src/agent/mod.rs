@@ -135,6 +135,7 @@ impl Agent {
             Order::Open(rank, site) => self.pool.open(rank, site),
             Order::Rank(rank, order) => self.pool.pass_on(rank, order),
             Order::Gpu(worker, task) => self.pool.work(worker, task),
+            Order::Probe(orders) => self.pool.probe(orders)?,
             Order::Close(ranks) => self.pool.close(ranks),
             Order::Serve { port } => {
                 let own = self.own_address.or_else(|| address::for_coordinator(self.interface.as_deref()).ok());

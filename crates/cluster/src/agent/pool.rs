@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use base::process;
+use engine::probe::messages::HostOrders;
 use engine::protocol::frame;
 use engine::rank::{Answer, Order};
 use judge::evidence::{Code, Failure, Kind};
@@ -39,6 +40,8 @@ pub struct WorkerEvent(usize, Result<WorkerReport, LastWords>);
 #[derive(PartialEq)]
 enum Duty {
     Survey,
+    /// The probes of all NICs.
+    Probe,
     Ranks(Option<NicChoice>, Kind),
     /// All ranks on a GPU that only one process can use, by its index.
     ExclusiveGpu(usize),
@@ -81,6 +84,11 @@ impl Pool {
 
     pub fn survey(&mut self, scope: SurveyScope) -> Result<()> {
         self.worker_for(Duty::Survey, scope.memory)?.send(&Task::Survey(scope));
+        Ok(())
+    }
+
+    pub fn probe(&mut self, orders: HostOrders) -> Result<()> {
+        self.worker_for(Duty::Probe, Kind::Host)?.send(&Task::Probe(orders));
         Ok(())
     }
 
@@ -191,10 +199,11 @@ impl Pool {
             Ok(WorkerReport::Closed(rank)) => _ = worker.ranks.remove(&rank),
             Err(last_words) => {
                 let reason = last_words.after(&worker.exit());
-                if worker.duty == Duty::Survey {
-                    bail!("its survey failed: {reason}");
+                match worker.duty {
+                    Duty::Survey => bail!("its survey failed: {reason}"),
+                    Duty::Probe => bail!("its prober failed: {reason}"),
+                    _ => self.dismiss(number, &reason),
                 }
-                self.dismiss(number, &reason);
             }
         }
         Ok(())

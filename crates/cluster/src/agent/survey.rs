@@ -30,15 +30,18 @@ pub fn survey(scope: SurveyScope, pairs: &PairMap) -> Result<(Survey, Kind)> {
     let probe = Probe::new(Some(memory), Open::All, pairs)?;
     let inventory = Inventory::of(&probe);
     let mut traffic = TrafficWatch::start(&probe.machine);
-    let states = usage::of_gpus(&probe.machine);
+    let states = if scope.is_of_a_watch { Default::default() } else { usage::of_gpus(&probe.machine) };
     let in_use = states.iter().filter(|(_, state)| state.is_in_use == Some(true) && scope.spares_jobs);
     let in_use = Vec::from_iter(in_use.map(|(pci, _)| pci));
     let is_busy = Vec::from_iter(
         probe.machine.ports().map(|(nic, port)| scope.spares_jobs && traffic.has_seen_traffic(nic, port)),
     );
     let has_a_job = !in_use.is_empty() || is_busy.contains(&true);
-    let proof =
-        if scope.is_of_a_check || has_a_job { GpuProof::Loopbacks { in_use: &in_use } } else { GpuProof::Doctor };
+    let proof = if scope.is_of_a_check || scope.is_of_a_watch || has_a_job {
+        GpuProof::Loopbacks { in_use: &in_use }
+    } else {
+        GpuProof::Doctor
+    };
     let (diagnosis, readings) = diagnose(&probe, &[], pairs, Some(scope.traffic_class.unwrap_or(0)), proof);
 
     let nics = probe.machine.nics.iter().zip(&inventory.nics);
@@ -62,7 +65,7 @@ pub fn survey(scope: SurveyScope, pairs: &PairMap) -> Result<(Survey, Kind)> {
     let surveyed = |gpu: &Gpu| SurveyedGpu {
         kind: gpu.kind,
         pci: gpu.pci.clone(),
-        serial: states[&gpu.pci].serial.clone(),
+        serial: states.get(&gpu.pci).and_then(|state| state.serial.clone()),
         slot: gpu.function.as_ref().and_then(|function| function.slot_name(&probe.machine.sysfs)),
         is_off_the_bus: gpu.function.as_ref().is_some_and(|it| ConfigSpace::read(&it.folder).is_off_the_bus()),
     };

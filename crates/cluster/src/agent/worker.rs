@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use base::failure::Failure;
+use engine::probe::Prober;
+use engine::probe::messages::HostOrders;
 use engine::protocol::frame;
 use engine::rank::{Answer, Budget, Order, RankHandle, Site};
 use machine::pairing::PairMap;
@@ -26,6 +28,7 @@ pub(super) enum Task {
     Open(RankId, Box<RankSite>),
     Order(RankId, Order),
     Gpu(WorkerId, GpuTask),
+    Probe(HostOrders),
     Close(RankId),
 }
 
@@ -44,8 +47,10 @@ pub fn run(pairs: PairMap) -> Result<()> {
     // Without its agent, this process is about to be killed.
     let report = move |report| _ = frame::write(&*agent.lock().expect("no holder panics"), &report);
     let mut ranks: HashMap<RankId, RankHandle> = HashMap::new();
+    let mut prober = Prober::default();
     while let Ok(task) = frame::read(&socket, MAX_FRAME) {
         match task {
+            Task::Probe(orders) => report(WorkerReport::Reply(Reply::Probed(prober.carry_out(orders)?))),
             Task::Survey(scope) => {
                 let (survey, memory) = survey::survey(scope, &pairs)?;
                 report(WorkerReport::Reply(Reply::Surveyed(Box::new(survey), memory)));

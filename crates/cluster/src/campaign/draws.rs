@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use anyhow::Result;
-use fabric::graph::{Crossing, Graph, LinkKind, Path};
+use fabric::graph::{Crossing, Graph, Path};
 use fabric::placement::{Aim, Placer};
 use fabric::routes::Route;
 use fabric::sources::tracer::{Source, TraceOrder};
@@ -15,7 +15,7 @@ use judge::schedule::{Flow, Round, Width};
 use plan::Test;
 
 use super::{Campaign, Kept, Testbed};
-use crate::discovery::{Asker, probe_pause};
+use crate::discovery::{Asker, Follower, probe_pause};
 use crate::journal::Journal;
 use crate::planner::LinkAim;
 use crate::question::{Answer, Question};
@@ -126,39 +126,4 @@ fn trace(
         Some(Route { from: flow.from, to: flow.to, label: Some(label), path })
     };
     Ok(draws.iter().zip(0..).filter_map(route).collect())
-}
-
-/// Follows a trace over the graph that earlier traces have drawn.
-struct Follower<'g> {
-    graph: &'g Graph,
-    /// By the switch that it starts at, and the address that answers at its far end. Silence has none.
-    crossings: HashMap<(usize, Option<std::net::IpAddr>), Vec<Crossing>>,
-}
-
-impl<'g> Follower<'g> {
-    fn new(graph: &'g Graph) -> Self {
-        let mut crossings: HashMap<_, Vec<Crossing>> = HashMap::new();
-        for crossing in (0..graph.links.len()).flat_map(|link| graph.directions(link)) {
-            let far = graph.far(crossing);
-            let address =
-                far.address.or(graph.switches[far.switch].address).filter(|_| graph.kind(crossing) != LinkKind::Silent);
-            crossings.entry((graph.near(crossing).switch, address)).or_default().push(crossing);
-        }
-        Self { graph, crossings }
-    }
-
-    fn way(&self, (mut switch, last): (usize, usize), hops: &[Option<std::net::IpAddr>]) -> Option<Vec<Crossing>> {
-        let mut way = Vec::new();
-        for (place, hop) in hops.iter().enumerate().skip(1) {
-            let known = self.crossings.get(&(switch, *hop))?;
-            if hop.is_none() {
-                let far = if place + 1 == hops.len() { last } else { switch };
-                way.push(*known.iter().find(|it| self.graph.far(**it).switch == far)?);
-                return hops[place..].iter().all(Option::is_none).then_some(way);
-            }
-            way.push(known[0]);
-            switch = self.graph.far(known[0]).switch;
-        }
-        (switch == last && !way.is_empty()).then_some(way)
-    }
 }

@@ -9,6 +9,7 @@ use base::interrupt;
 use base::statistics::commonest;
 use base::text::count;
 use base::time::{Timestamp, monotonic};
+use engine::probe::messages::HostReport;
 use engine::rank;
 use engine::step::Patience;
 use judge::evidence::Kind;
@@ -47,6 +48,10 @@ pub struct Coordinator {
     pub finds_memory: bool,
     /// GPUs and NICs that a job is using are left alone.
     pub spares_jobs: bool,
+    is_a_watch: bool,
+    has_started: bool,
+    /// The probers' reports, which may come while something else is awaited.
+    pub(super) probed: Vec<(usize, HostReport)>,
 }
 
 /// What `check` asks of its coordinator beyond what `accept` does.
@@ -61,6 +66,9 @@ impl Coordinator {
     pub fn new(launch: Launch, hosts: Vec<usize>) -> Self {
         Self {
             timeout: launch.timeout,
+            is_a_watch: launch.is_lasting,
+            has_started: false,
+            probed: Vec::new(),
             links: Links::new(launch),
             hosts,
             surveyed: BTreeSet::new(),
@@ -112,6 +120,7 @@ impl Coordinator {
         for (host, event) in events {
             match event {
                 LinkEvent::Reply(Reply::Alive(theirs)) => self.clocks.compare(host, theirs, now),
+                LinkEvent::Reply(Reply::Probed(report)) => self.probed.push((host, report)),
                 LinkEvent::Reply(reply) => {
                     if let Reply::Rank(rank, rank::Answer::Lost(_)) = reply {
                         self.ranks.mark_closed(rank);
@@ -159,6 +168,20 @@ impl Coordinator {
         Ok(())
     }
 
+    /// From now on it prints nothing.
+    pub(crate) fn fall_silent(&mut self) {
+        self.progress = Progress::silent();
+    }
+
+    /// The first time it starts the agents. After that it surveys those that run.
+    pub(super) fn survey_all(&mut self, journal: &mut Journal) -> Result<()> {
+        if !std::mem::replace(&mut self.has_started, true) {
+            return self.join(&self.hosts.clone(), journal);
+        }
+        self.survey_hosts(self.hosts.iter().copied().filter(|host| self.links.has_greeted(*host)).collect(), journal)
+            .map(drop)
+    }
+
     /// Starts the agents of `hosts`, and records their surveys. A host that was lost before may come back this way.
     pub(super) fn join(&mut self, hosts: &[usize], journal: &mut Journal) -> Result<()> {
         let hellos = self.greet(hosts, journal)?;
@@ -185,7 +208,8 @@ impl Coordinator {
             finds_memory: self.finds_memory,
             traffic_class: settings.path_options(self.timeout).traffic_class,
             is_of_a_check: settings.is_a_check,
-            spares_jobs: self.spares_jobs,
+            is_of_a_watch: self.is_a_watch,
+            spares_jobs: self.spares_jobs && !self.is_a_watch,
         };
         hosts.iter().for_each(|host| self.links.send(*host, &Order::Survey(scope)));
         self.gather(hosts, Some(protocol::SURVEY_TIMEOUT + self.timeout), journal, |host, reply, journal| {
@@ -259,7 +283,8 @@ impl Coordinator {
         let longest = questions.iter().map(|(_, question)| question.timeout()).max().unwrap_or_default();
         let deadline = Instant::now() + longest + self.timeout;
         let mut awaited: HashMap<usize, String> = HashMap::new();
-        for (host, question) in questions.into_iter().filter(|(host, _)| self.reaches(*host)).collect::<Vec<_>>() {
+        let is_there = |(host, _): &(usize, _)| self.reaches(*host) && self.links.has_greeted(*host);
+        for (host, question) in Vec::from_iter(questions.into_iter().filter(is_there)) {
             self.links.send(host, &Order::Ask { number: self.questions, question });
             awaited.insert(host, String::new());
         }

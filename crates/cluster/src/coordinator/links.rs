@@ -11,8 +11,9 @@ use engine::protocol::greeting;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::Signal;
 
+use super::batches::Batches;
 use super::kubernetes_job::KubernetesAgents;
-use super::shared_launcher::{SharedEvent, SharedLauncher};
+use super::shared_launcher::SharedEvent;
 use super::slurm_step::SlurmAgents;
 use crate::launch::last_words::LastWords;
 use crate::launch::logins::Logins;
@@ -48,7 +49,7 @@ pub struct Links {
     open: BTreeMap<usize, AgentLink>,
     /// Launchers that have been hung up on.
     closing: Vec<Pipe>,
-    shared: Option<Box<dyn SharedLauncher>>,
+    shared: Option<Batches>,
     connects: (Sender<PendingConnect>, Receiver<PendingConnect>),
     events: Vec<(usize, LinkEvent)>,
     spoke: Instant,
@@ -65,8 +66,8 @@ impl Links {
         Self {
             logins: Logins::new(launch.max_logins),
             shared: match launch.launcher {
-                Launcher::Slurm => Some(Box::<SlurmAgents>::default()),
-                Launcher::Kubernetes => Some(Box::<KubernetesAgents>::default()),
+                Launcher::Slurm => Some(Batches::of::<SlurmAgents>()),
+                Launcher::Kubernetes => Some(Batches::of::<KubernetesAgents>()),
                 Launcher::Ssh | Launcher::Command(..) | Launcher::Here => None,
             },
             launch,
@@ -124,16 +125,27 @@ impl Links {
             || self.events.iter().any(|(other, _)| *other == host)
     }
 
-    /// A shared launcher starts all its agents at once, and no further one.
+    pub fn has_greeted(&self, host: usize) -> bool {
+        self.open.get(&host).is_some_and(|link| link.greeted)
+    }
+
+    /// A run that ends by itself does not wait for a shared launcher again.
     pub fn can_restart(&self, host: usize) -> bool {
         !self.is_open(host) && self.shared.is_none()
+    }
+
+    pub fn may_start_more(&self) -> bool {
+        self.shared.as_ref().is_none_or(Batches::has_rested)
     }
 
     pub fn send(&mut self, host: usize, order: &Order) {
         let Some(link) = self.open.get_mut(&host).filter(|link| link.greeted) else { return };
         match (&mut link.pipe, &mut self.shared) {
             (Some(pipe), _) => pipe.send(protocol::encode(order).into_bytes().into()),
-            (None, shared) => shared.iter_mut().for_each(|shared| shared.send(host, protocol::encode(order))),
+            (None, shared) => shared
+                .iter_mut()
+                .filter_map(|all| all.of_host(host))
+                .for_each(|it| it.send(host, protocol::encode(order))),
         }
     }
 
@@ -173,6 +185,7 @@ impl Links {
 
     /// A launcher that has ended still counts against `ulimit -u` until it is reaped.
     fn reap_ended_launchers(&mut self) {
+        self.closing.extend(self.shared.iter_mut().filter(|_| self.launch.is_lasting).flat_map(Batches::end_the_idle));
         self.closing.extract_if(.., |pipe| pipe.has_ended()).for_each(|mut pipe| pipe.reap());
     }
 
@@ -209,7 +222,7 @@ impl Links {
         // Letting lines gather keeps the coordinator off the cores of a host that is also under test.
         std::thread::sleep(Duration::from_millis(2));
         let pipes = self.open.iter().filter_map(|(host, link)| Some((Some(*host), link.pipe.as_ref()?)));
-        Ok(Pipe::wait(pipes.chain(self.shared.iter().filter_map(|shared| Some((None, shared.pipe()?)))))?)
+        Ok(Pipe::wait(pipes.chain(self.shared.iter().flat_map(Batches::pipes).map(|pipe| (None, pipe))))?)
     }
 
     fn read(&mut self, host: usize) {
@@ -233,7 +246,10 @@ impl Links {
         let Some(shared) = &mut self.shared else { return Ok(()) };
         let events = shared.events(&self.launch)?;
         for (host, link) in self.open.iter_mut().filter(|(_, link)| !link.greeted) {
-            link.heard = shared.greeting_due_since(*host).map_or(link.heard, |since| since.max(link.heard));
+            link.heard = shared
+                .of_host(*host)
+                .and_then(|it| it.greeting_due_since(*host))
+                .map_or(link.heard, |since| since.max(link.heard));
         }
         for (host, event) in events {
             match event {

@@ -1,6 +1,7 @@
 //! Real hosts as a testbed: gives their agents orders, and records what comes back.
 
 mod agents;
+mod batches;
 mod clocks;
 mod culprits;
 mod gpu_workers;
@@ -8,6 +9,7 @@ mod kubernetes_job;
 mod launched_server;
 mod links;
 mod pod_watch;
+mod probers;
 mod progress;
 mod rank_table;
 mod ranks;
@@ -19,4 +21,5 @@ mod soak_log;
 
 pub use agents::{CheckTerms, Coordinator};
 pub use launched_server::LaunchedServer;
+pub(crate) use probers::Probers;
 pub use ranks::ClusterRanks;

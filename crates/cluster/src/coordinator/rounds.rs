@@ -24,7 +24,7 @@ use crate::testbed::{Choose, Kept, Testbed};
 
 impl Testbed for Coordinator {
     fn survey(&mut self, journal: &mut Journal) -> Result<()> {
-        self.join(&self.hosts.clone(), journal)
+        self.survey_all(journal)
     }
 
     fn gpu_workers(&mut self) -> Option<&mut dyn GpuWorkers> {

@@ -129,6 +129,18 @@ fn rerouted(asker: &mut Asker, learned: &mut Learned) -> Result<Vec<[NicId; 2]>>
     if !learned.has_live_tables {
         return Ok(Vec::new());
     }
+    read_tables_again(asker, learned)?;
+    let forwarding = &learned.routes.forwarding;
+    let evidence = asker.journal.evidence();
+    let placed = evidence.measurements.iter().chain(&evidence.link_measurements);
+    let moved = placed.filter(|it| it.path.is_some() && it.flow_label.is_none()).filter(|it| {
+        it.flow(asker.fleet).is_some_and(|flow| forwarding.path(flow.from, flow.to).as_ref() != it.path.as_deref())
+    });
+    let mut seen = HashSet::new();
+    Ok(moved.map(|it| [(*it.from).clone(), (*it.to).clone()]).filter(|pair| seen.insert(pair.clone())).collect())
+}
+
+pub fn read_tables_again(asker: &mut Asker, learned: &mut Learned) -> Result<()> {
     let switches = asker.journal.evidence().fabric.iter().flat_map(|fabric| &fabric.graph.switches);
     let indices: HashMap<String, usize> =
         switches.zip(0..).filter_map(|(it, index)| Some((it.id.clone()?, index))).collect();
@@ -142,11 +154,5 @@ fn rerouted(asker: &mut Asker, learned: &mut Learned) -> Result<Vec<[NicId; 2]>>
                 .extend(tables.into_iter().filter_map(|(guid, table)| Some((*indices.get(&show_guid(guid))?, table))));
         }
     }
-    let evidence = asker.journal.evidence();
-    let placed = evidence.measurements.iter().chain(&evidence.link_measurements);
-    let moved = placed.filter(|it| it.path.is_some() && it.flow_label.is_none()).filter(|it| {
-        it.flow(asker.fleet).is_some_and(|flow| forwarding.path(flow.from, flow.to).as_ref() != it.path.as_deref())
-    });
-    let mut seen = HashSet::new();
-    Ok(moved.map(|it| [(*it.from).clone(), (*it.to).clone()]).filter(|pair| seen.insert(pair.clone())).collect())
+    Ok(())
 }

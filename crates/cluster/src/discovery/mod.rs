@@ -2,6 +2,7 @@
 
 mod counters;
 mod ethernet;
+mod follower;
 mod infiniband;
 
 use std::collections::{BTreeMap, HashMap};
@@ -22,7 +23,9 @@ use crate::journal::Journal;
 use crate::question::{Answer, Question};
 use crate::testbed::Testbed;
 pub use counters::Counters;
+pub(crate) use counters::read_tables_again;
 pub(crate) use ethernet::probe_pause;
+pub(crate) use follower::Follower;
 
 /// What the user allows and hands in.
 #[derive(Default)]

@@ -16,10 +16,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use base::failure::fail;
 use kubernetes::PodOptions;
 pub use slurm::allocation;
 
 const USUAL_PROLOG_TIMEOUT: Duration = Duration::from_secs(600);
+const LIFETIME_OF_A_WATCH: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 const USUAL_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -56,9 +58,19 @@ pub struct Launch {
     pub pods: PodOptions,
     /// No run lasts longer. A caller adds what the user has asked to be measured.
     pub lifetime: Duration,
+    /// It runs beside jobs until it is stopped, and starts lost hosts again.
+    pub is_lasting: bool,
 }
 
 impl Launch {
+    /// For a watch, which must take no node and no device from the jobs.
+    pub fn lasting(mut self) -> Result<Self> {
+        if self.launcher == Launcher::Slurm && allocation()?.is_none() {
+            fail!(Usage, "outside a job, --launch slurm would take the nodes from the jobs; use --launch ssh");
+        }
+        self.pods.template = kubernetes::manifests::beside_jobs(&self.pods.template);
+        Ok(Self { is_lasting: true, lifetime: LIFETIME_OF_A_WATCH, ..self })
+    }
     pub fn here(timeout: Duration) -> Self {
         Self {
             launcher: Launcher::Here,
@@ -69,6 +81,7 @@ impl Launch {
             prolog_timeout: USUAL_PROLOG_TIMEOUT,
             pods: PodOptions::default(),
             lifetime: USUAL_LIFETIME,
+            is_lasting: false,
         }
     }
 

@@ -10,7 +10,7 @@ mod figures;
 mod gpu_links;
 mod inventory;
 mod library;
-mod missing_cables;
+pub mod missing_cables;
 mod miswiring;
 pub mod proved;
 mod rings;

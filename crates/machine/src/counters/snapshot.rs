@@ -18,6 +18,17 @@ pub fn aer_total(function: &Folder, name: &str) -> Option<u64> {
     function.text(name)?.lines().find(|line| line.starts_with("TOTAL_"))?.rsplit(' ').next()?.parse().ok()
 }
 
+/// What a port has sent, and what it has received.
+pub fn bytes_each_way(nic: &Nic, port: u8) -> Option<[u64; 2]> {
+    let folder = nic.port_folder(port);
+    nic.port_driver(port).counters.data.iter().find_map(|(names, unit)| {
+        let sum = |way: usize| {
+            names.iter().skip(way).step_by(2).try_fold(0, |sum, name| Some(folder.number(name)?.saturating_add(sum)))
+        };
+        Some([sum(0)?, sum(1)?].map(|units: u64| units.saturating_mul(*unit)))
+    })
+}
+
 /// The counters of one port at one time. A value of `None` could not be read.
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
@@ -53,10 +64,7 @@ impl Snapshot {
                 self.values.insert(name, (meaning, value));
             }
         }
-        self.bytes = names.data.iter().find_map(|(names, unit)| {
-            let sum = names.iter().try_fold(0, |sum, name| Some(folder.number(name)?.saturating_add(sum)))?;
-            Some(u64::saturating_mul(sum, *unit))
-        });
+        self.bytes = bytes_each_way(nic, port).map(|[sent, received]| sent.saturating_add(received));
         self.packets_received = names.packets_received.iter().find_map(|name| folder.number(name));
         self.packets_sent = names.packets_sent.and_then(|name| folder.number(name));
     }

@@ -46,6 +46,22 @@ fn merge(into: &mut Value, patch: &Value) {
     }
 }
 
+/// A template that names no resources gets pods that ask for no device. Only a privileged one may then open the NICs.
+pub fn beside_jobs(template: &Value) -> Value {
+    let (given, mut whole) = (&template["spec"]["containers"][0], template.clone());
+    if !given["resources"].is_null() {
+        return whole;
+    }
+    let mut agent = json!({
+        "securityContext": {"privileged": true},
+        "resources": {"requests": {"cpu": "20m", "memory": "32Mi"}},
+    });
+    given.is_object().then(|| merge(&mut agent, given));
+    let others = template["spec"]["containers"].as_array().into_iter().flatten().skip(1).cloned();
+    merge(&mut whole, &json!({"spec": {"containers": Vec::from_iter([agent].into_iter().chain(others))}}));
+    whole
+}
+
 impl Manifests<'_> {
     /// `lifetime` ends a Job whose relay never ran, and so cannot end it.
     pub fn job<'t>(&self, taints: impl Iterator<Item = &'t str>, lifetime: Duration) -> Value {

@@ -4,7 +4,7 @@ mod ack_timeout;
 mod config;
 mod credits;
 mod guarantees;
-mod partition;
+pub(crate) mod partition;
 mod queues;
 mod requests;
 

@@ -1,0 +1,384 @@
+//! The real planner and judge of `watch` over a simulated fat tree. The probers are simulated too, by counts and not packet
+//! by packet. Hosts starve, reboot and lend their NICs, jobs fill links, and faults come and go.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use base::time::Timestamp;
+use cluster::journal::Journal;
+use cluster::watch::{Carried, Layout, ROUND, Watch};
+use engine::probe::messages::*;
+use fabric::sources::tracer::source_port;
+use judge::evidence::{Evidence, Kind};
+use judge::settings::Settings;
+use judge::verdict::Finding;
+use judge::wiring::Wiring;
+use machine::counters::{Meaning, Rise};
+
+use super::fat_tree::{FatTree, Hashing, Hop};
+use super::{Place, Random, Simulation, host_name, place};
+
+const GBPS: f64 = 400.0;
+const SECOND: u64 = 2;
+/// A fault is repaired after this long, and its finding then has as long to close.
+const LIFE: u64 = 150 * SECOND;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Harm {
+    Dead,
+    Lossy,
+    LossyOneWay,
+    HalfSpeed,
+}
+
+/// One direction of a host's cable, or of a link. The first of each pair leaves the NIC, or the link's first end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Wire {
+    Cable(Place, usize),
+    Link(Hop),
+}
+
+#[derive(Debug)]
+pub struct Fault {
+    pub harm: Harm,
+    wires: [Wire; 2],
+    began: u64,
+    /// In seconds: until it was named, and from its repair until its finding closed.
+    pub named: Option<f64>,
+    pub closed: Option<f64>,
+    /// It was named alone, and not among candidates.
+    pub is_exact: bool,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub faults: Vec<Fault>,
+    pub false_findings: Vec<Finding>,
+    /// Of planning and judging.
+    pub computing: Duration,
+    pub most_probes_a_second: u32,
+}
+
+/// How often things happen, each in one round of so many.
+#[derive(Clone, Copy)]
+pub struct Weather {
+    pub fault: u64,
+    pub incast: u64,
+    pub starving: u64,
+    pub reboot: u64,
+}
+
+struct Stream {
+    order: StreamOrder,
+    to: Place,
+    wires: Vec<Wire>,
+    sent: f64,
+}
+
+#[derive(Default)]
+struct Nic {
+    nonce: u32,
+    streams: Vec<Stream>,
+    news: News,
+    lent_until: u64,
+}
+
+#[derive(Default)]
+struct Host {
+    starved_until: u64,
+    /// When its ports go down, it goes, it comes back, and they come up.
+    reboot: [u64; 4],
+    /// The order that it has yet to answer.
+    waiting: Option<HostOrders>,
+    key: Option<u32>,
+}
+
+struct World<'t> {
+    tree: &'t FatTree,
+    random: Random,
+    round: u64,
+    hosts: Vec<Host>,
+    nics: Vec<Nic>,
+    tallies: Vec<Vec<Tally>>,
+    /// What each wire loses, and the share of its rate that it has.
+    harmed: HashMap<Wire, (f64, f64)>,
+    /// Until when jobs fill each wire, and with how many queue pairs.
+    filled: HashMap<Wire, (u64, f64)>,
+}
+
+impl Fault {
+    pub fn is_of_a_link(&self) -> bool {
+        matches!(self.wires[0], Wire::Link(_))
+    }
+}
+
+impl World<'_> {
+    fn below(&mut self, end: usize) -> usize {
+        (self.random.between(0.0, end as f64) as usize).min(end - 1)
+    }
+
+    fn happens(&mut self, rounds: u64) -> bool {
+        self.random.between(0.0, rounds as f64) < 1.0
+    }
+
+    fn index(&self, (host, rail): Place) -> usize {
+        host * self.tree.rails + rail
+    }
+
+    fn any_nic(&mut self) -> Place {
+        (self.below(self.hosts.len()), self.below(self.tree.rails))
+    }
+
+    fn is_up(&self, nic: Place) -> bool {
+        let [down, .., up] = self.hosts[nic.0].reboot;
+        !(down..up).contains(&self.round) && self.nics[self.index(nic)].lent_until <= self.round
+    }
+
+    fn wires(&self, from: Place, to: &Contact, lane: Lane) -> (Place, Vec<Wire>) {
+        let to = (to.streams as usize / self.tree.rails, to.streams as usize % self.tree.rails);
+        let port = if let Lane::Label(label) = lane { source_port(label) } else { 0xc000 };
+        let port = if self.tree.hashing == Hashing::Labels { port } else { port ^ 0x2a2a };
+        let links = self.tree.path(from, to, port.into()).into_iter().map(Wire::Link);
+        (to, [Wire::Cable(from, 0), Wire::Cable(to, 1)].into_iter().chain(links).collect())
+    }
+
+    fn disturb(&mut self, weather: Weather) {
+        let round = self.round;
+        self.filled.retain(|_, (until, _)| *until > round);
+        if self.happens(weather.incast) {
+            let ((host, rail), senders) = (self.any_nic(), 2 + self.below(14));
+            let until = round + self.below(300) as u64;
+            for _ in 0..senders {
+                let (from, port) = ((self.below(self.hosts.len()), rail), self.below(1 << 14) as u32);
+                let links = self.tree.path(from, (host, rail), port).into_iter().map(Wire::Link);
+                for wire in links.chain([Wire::Cable(from, 0), Wire::Cable((host, rail), 1)]) {
+                    self.filled.entry(wire).or_insert((until, 0.0)).1 += 4.0;
+                }
+            }
+        }
+        if self.happens(weather.starving) {
+            let host = self.below(self.hosts.len());
+            self.hosts[host].starved_until = round + 1 + self.below(30) as u64;
+        }
+        if self.happens(weather.reboot) {
+            let (host, nic) = (self.below(self.hosts.len()), self.any_nic());
+            let [down, away, training] = [20, 400, 120].map(|most| 1 + self.below(most) as u64);
+            if self.hosts[host].reboot[3] < round {
+                self.hosts[host].reboot = [round, round + down, round + down + away, round + down + away + training];
+            }
+            let (nic, until) = (self.index(nic), round + self.below(600) as u64);
+            self.nics[nic].lent_until = until;
+        }
+    }
+
+    fn plant(&mut self, others: &[Fault]) -> Option<Fault> {
+        let harm = [Harm::Dead, Harm::Lossy, Harm::LossyOneWay, Harm::HalfSpeed][others.len() % 4];
+        let (nic, link, way) = (self.any_nic(), self.below(self.tree.links.len()), self.below(2));
+        let is_a_link = others.len() % 8 < 4;
+        let wires =
+            [way, 1 - way].map(|way| if is_a_link { Wire::Link(2 * link + way) } else { Wire::Cable(nic, way) });
+        if others.iter().any(|it| it.began + 2 * LIFE > self.round && it.wires.contains(&wires[0])) {
+            return None;
+        }
+        let (harmed, effect) = match harm {
+            Harm::Dead => (&wires[..], (1.0, 0.0)),
+            Harm::Lossy => (&wires[..], (0.01, 0.5)),
+            Harm::LossyOneWay => (&wires[..1], (0.01, 0.5)),
+            Harm::HalfSpeed => (&wires[..], (0.0, 0.5)),
+        };
+        self.harmed.extend(harmed.iter().map(|wire| (*wire, effect)));
+        Some(Fault { harm, wires, began: self.round, named: None, closed: None, is_exact: false })
+    }
+
+    /// Half a second of probes.
+    fn send(&mut self) {
+        let mut is_harmed = vec![false; 2 * (self.nics.len() + self.tree.links.len())];
+        let number = |world: &Self, wire: &Wire| match *wire {
+            Wire::Cable(nic, way) => 2 * world.index(nic) + way,
+            Wire::Link(hop) => 2 * world.nics.len() + hop,
+        };
+        self.harmed.keys().for_each(|wire| is_harmed[number(self, wire)] = true);
+        for nic in 0..self.nics.len() {
+            let (mut streams, from) =
+                (std::mem::take(&mut self.nics[nic].streams), (nic / self.tree.rails, nic % self.tree.rails));
+            let is_sending = self.hosts[from.0].starved_until <= self.round && self.is_up(from);
+            for stream in streams.iter_mut().filter(|_| is_sending) {
+                let (first, to) = (stream.sent as u64, self.index(stream.to));
+                stream.sent += f64::from(stream.order.per_second) / SECOND as f64;
+                let harmed = stream.wires.iter().filter(|wire| is_harmed[number(self, wire)]);
+                let loss = harmed.map(|wire| self.harmed[wire].0).fold(0.0, f64::max);
+                if self.hosts[stream.to.0].starved_until > self.round + 1 {
+                    self.nics[to].news.has_overrun = true;
+                } else if self.is_up(stream.to) && self.nics[to].nonce == stream.order.to.nonce && loss < 1.0 {
+                    let (tallies, id) = (&mut self.tallies[to], stream.order.id);
+                    let place = tallies.iter().position(|it| it.0 == id).unwrap_or_else(|| {
+                        tallies.push(Tally(id, 0, [0; 2], 0));
+                        tallies.len() - 1
+                    });
+                    for probe in
+                        (first..stream.sent as u64).filter(|_| loss == 0.0 || self.random.between(0.0, 1.0) >= loss)
+                    {
+                        tallies[place].1 = probe + 1;
+                        tallies[place].2[probe as usize % 2] += 1;
+                    }
+                }
+            }
+            self.nics[nic].streams = streams;
+        }
+    }
+
+    fn burst(&mut self, from: Place, order: BurstOrder) -> Option<BurstResult> {
+        let (to, wires) = self.wires(from, &order.to, order.lane);
+        let mut rate = |width: f64| {
+            let of_wire = |wire: &Wire| {
+                self.harmed.get(wire).map_or(1.0, |it| it.1) * width
+                    / (width + self.filled.get(wire).map_or(0.0, |it| it.1))
+            };
+            Some(GBPS * wires.iter().map(of_wire).fold(1.0, f64::min) * self.random.between(0.93, 0.97))
+                .filter(|gbps| *gbps > 0.0)
+        };
+        let gbps = if order.is_wide { [rate(4.0), rate(16.0)] } else { [rate(1.0), None] };
+        (self.is_up(to) && self.hosts[to.0].starved_until <= self.round).then_some(BurstResult { id: order.id, gbps })
+    }
+
+    fn report(&mut self, nic: Place, round: u64, orders: NicOrders) -> NicReport {
+        let (index, is_up) = (self.index(nic), self.is_up(nic));
+        let is_filled = |way| !self.filled.is_empty() && self.filled.contains_key(&Wire::Cable(nic, way));
+        let traffic_gbps = Some([0, 1].map(|way| if is_filled(way) { GBPS } else { 0.0 }));
+        let mut news = std::mem::take(&mut self.nics[index].news);
+        if round.is_multiple_of(5 * SECOND) {
+            news.counters =
+                Some((5.0, Vec::from_iter(is_filled(1).then(|| Rise::new("pauses", Meaning::Pause, 9000)))));
+        }
+        let started =
+            orders.start.into_iter().filter(|new| self.nics[index].streams.iter().all(|it| it.order.id != new.id));
+        let started = Vec::from_iter(started.map(|order| {
+            let (to, wires) = self.wires(nic, &order.to, order.lane);
+            Stream { order, to, wires, sent: 0.0 }
+        }));
+        let bursts = Vec::from_iter(orders.bursts.into_iter().filter_map(|order| self.burst(nic, order)));
+        let own = &mut self.nics[index];
+        own.news.bursts = bursts;
+        own.streams.extend(started);
+        own.streams.retain(|it| is_up && !orders.end.contains(&it.order.id));
+        self.tallies[index].retain(|it| is_up && !orders.end.contains(&it.0));
+        own.nonce += u32::from(!is_up);
+        let contact = Contact {
+            gid: std::net::Ipv6Addr::UNSPECIFIED,
+            lid: index as u16 + 1,
+            needs_grh: false,
+            mtu: 4096,
+            streams: index as u32,
+            calls: 0,
+            nonce: own.nonce,
+            steering: if self.tree.is_infiniband { Steering::None } else { Steering::Labels },
+            takes_bursts: true,
+        };
+        NicReport {
+            place: nic.1,
+            round,
+            state: match is_up {
+                true => PortState::Up(Some(contact)),
+                false if own.lent_until > self.round => PortState::Unavailable("lent".into()),
+                false => PortState::Down,
+            },
+            rate_gbps: is_up.then_some(GBPS),
+            traffic_gbps,
+            sent: own.streams.iter().map(|it| (it.order.id, it.sent as u64)).collect(),
+            tallies: self.tallies[index].clone(),
+            news: (news != News::default()).then(|| news.into()),
+        }
+    }
+
+    fn answer(&mut self, host: usize) -> Option<HostReport> {
+        let own = &mut self.hosts[host];
+        let HostOrders { round, setup, nics } = own.waiting.take_if(|_| own.starved_until <= self.round)?;
+        own.key = setup.map(|it| it.key).or(own.key);
+        let since_boot = self.round.checked_sub(own.reboot[2]).filter(|_| own.reboot[2] > 0);
+        let (key, uptime) = (own.key, since_boot.map_or(Duration::MAX, |rounds| ROUND * rounds as u32));
+        let nics =
+            nics.into_iter().enumerate().map(|(rail, orders)| self.report((host, rail), round, orders)).collect();
+        Some(HostReport { key, uptime, nics })
+    }
+
+    fn is_named_by(&self, fault: &Fault, finding: &Finding) -> bool {
+        match (fault.wires[0], finding.host.as_deref().zip(finding.nic.as_deref())) {
+            (Wire::Cable(nic, _), Some((host, name))) => nic == place(host, name),
+            (Wire::Link(hop), None) => self.tree.named_by(finding).contains(&(hop / 2)),
+            _ => false,
+        }
+    }
+}
+
+/// Faults are planted for `seconds`, and it goes on until the last has had its time to close.
+pub fn watch(mut cluster: Simulation, weather: Weather, seconds: u64, seed: u64) -> Outcome {
+    let (names, settings) =
+        (Vec::from_iter((0..cluster.hosts).map(host_name)), Settings { memory: Kind::Host, ..Settings::default() });
+    let (mut journal, discovery) =
+        (Journal::in_memory(Evidence::new(settings, &names)), std::mem::take(&mut cluster.discovery));
+    let (layout, learned) = Layout::learn(&mut cluster, &mut journal, &discovery).unwrap();
+    let (wiring, start) = (Wiring::of(&layout.fleet, &layout.evidence), Timestamp::from_unix(Duration::ZERO));
+    let setup = Setup { key: seed as u32, ..Setup::default() };
+    let mut watch = Watch::new((&layout, &wiring, &learned.routes), setup, Carried::default(), start);
+    drop(learned);
+    let mut world = World {
+        tree: cluster.tree.as_ref().unwrap(),
+        random: Random::new(seed),
+        round: 0,
+        hosts: (0..cluster.hosts).map(|_| Host::default()).collect(),
+        nics: (0..cluster.hosts * cluster.rails).map(|_| Nic::default()).collect(),
+        tallies: vec![Vec::new(); cluster.hosts * cluster.rails],
+        harmed: HashMap::new(),
+        filled: HashMap::new(),
+    };
+    let (mut outcome, planting) = (Outcome::default(), 10 * SECOND..(10 + seconds) * SECOND);
+    for round in 0..planting.end + 2 * LIFE {
+        world.round = round;
+        world.disturb(weather);
+        if planting.contains(&round) && world.happens(weather.fault) {
+            let new = world.plant(&outcome.faults);
+            outcome.faults.extend(new);
+        }
+        outcome
+            .faults
+            .iter()
+            .filter(|it| it.began + LIFE == round)
+            .flat_map(|it| it.wires)
+            .for_each(|it| _ = world.harmed.remove(&it));
+        let began = Instant::now();
+        for (host, own) in world.hosts.iter_mut().enumerate() {
+            if (own.reboot[1]..own.reboot[2]).contains(&round) {
+                (own.waiting, own.key) = (None, None);
+                watch.lose(host);
+            } else if own.waiting.is_none() {
+                own.waiting = Some(watch.orders(host));
+            }
+        }
+        outcome.computing += began.elapsed();
+        let reports = Vec::from_iter((0..cluster.hosts).filter_map(|host| Some((host, world.answer(host)?))));
+        let began = Instant::now();
+        watch.judge(start.after(ROUND * round as u32), reports);
+        watch.to_check.clear();
+        outcome.computing += began.elapsed();
+        for changed in std::mem::take(&mut watch.episodes.changed) {
+            let own = outcome
+                .faults
+                .iter_mut()
+                .filter(|it| it.began + 2 * LIFE > round && world.is_named_by(it, &changed.finding));
+            let (mut own, since) = (own.peekable(), |then: u64| round.saturating_sub(then) as f64 / SECOND as f64);
+            outcome.false_findings.extend((own.peek().is_none() && changed.is_open()).then(|| changed.finding.clone()));
+            for fault in own {
+                fault.closed = changed.closed.map(|_| since(fault.began + LIFE));
+                fault.named = fault.named.or(changed.is_open().then(|| since(fault.began)));
+                fault.is_exact |=
+                    changed.finding.links.len() <= 1 && changed.finding.part != judge::verdict::Part::Undetermined;
+            }
+        }
+        if round.is_multiple_of(100) {
+            let rates = world.nics.iter().map(|nic| nic.streams.iter().map(|it| it.order.per_second).sum());
+            outcome.most_probes_a_second = rates.fold(outcome.most_probes_a_second, u32::max);
+        }
+        world.send();
+    }
+    outcome
+}

@@ -1,0 +1,112 @@
+//! What a watch knows of the cluster between two discoveries, and asking whether its paths still hold.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use engine::probe::messages::Lane;
+use fabric::graph::{Crossing, Graph};
+use fabric::sources::tracer::{Source, TraceOrder};
+use judge::cabling;
+use judge::evidence::Evidence;
+use judge::fleet::Fleet;
+use judge::wiring::Wiring;
+
+use super::ways::Way;
+use crate::campaign;
+use crate::discovery::{Asker, Discovery, Follower, Learned, probe_pause, read_tables_again};
+use crate::journal::Journal;
+use crate::question::{Answer, Question};
+use crate::testbed::Testbed;
+
+/// A check runs beside the probes that confirm a dead link, and must not outlast them.
+const CHECK_TIMEOUT: Duration = Duration::from_millis(700);
+const TRACING_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub struct Layout {
+    pub evidence: Evidence,
+    pub fleet: Fleet,
+}
+
+type Hops = Vec<Option<IpAddr>>;
+
+impl Layout {
+    /// It starts the hosts that are not running.
+    pub fn learn(testbed: &mut dyn Testbed, journal: &mut Journal, discovery: &Discovery) -> Result<(Self, Learned)> {
+        journal.forget_fabric();
+        campaign::survey(testbed, journal)?;
+        let fleet = Fleet::of(journal.evidence());
+        let learned = discovery.learn(Asker { testbed, journal, fleet: &fleet })?;
+        let mut evidence = journal.evidence().clone();
+        evidence.fabric.iter_mut().for_each(|fabric| cabling::name_links(&mut fabric.graph, &evidence.cabling));
+        Ok((Self { evidence, fleet }, learned))
+    }
+}
+
+/// The routers that answer along each of `ways`, where it can be traced.
+fn trace(asker: &mut Asker, ways: &[Way], timeout: Duration) -> Result<Vec<Option<Hops>>> {
+    let (fleet, mut wanted) = (asker.fleet, BTreeMap::<usize, (Vec<usize>, Vec<Source>)>::new());
+    let link = |nic: usize| fleet.nics[nic].port.as_ref().map(|port| &port.link);
+    let source = |way: &Way| match way.lane {
+        _ if [way.from, way.to].iter().any(|nic| link(*nic).is_none_or(|it| it.address.is_none())) => None,
+        Lane::Label(label) => Some(Source { label, port: None }),
+        Lane::Port(port) => Some(Source { label: port.into(), port: Some(port) }),
+        Lane::Any => None,
+    };
+    for (way, source) in ways.iter().filter_map(|way| Some((way, source(way)?))) {
+        let (targets, sources) = wanted.entry(way.from).or_default();
+        targets.extend(Some(way.to).filter(|to| !targets.contains(to)));
+        sources.extend(Some(source).filter(|new| sources.iter().all(|known| known.label != new.label)));
+    }
+    let order = |nic: &usize| {
+        Some(TraceOrder {
+            source: link(*nic)?.address?,
+            interface: link(*nic)?.interface.clone(),
+            targets: wanted[nic].0.iter().filter_map(|target| link(*target)?.address).collect(),
+            sources: wanted[nic].1.clone(),
+            pause: probe_pause(wanted.len().min(if timeout == CHECK_TIMEOUT { 4 } else { usize::MAX })),
+            timeout,
+        })
+    };
+    let question = |own: &[usize]| Question::Traces(own.iter().filter_map(order).collect());
+    let parts = |answer| if let Answer::Traces(traced) = answer { traced } else { Vec::new() };
+    let senders = Vec::from_iter(wanted.keys().copied());
+    let traced = BTreeMap::from_iter(asker.ask_about("tracing paths again", &senders, question, parts)?);
+    let hops = |way: &Way| {
+        let (label, target) = (source(way)?.label, wanted.get(&way.from)?.0.iter().position(|it| *it == way.to)?);
+        let to_target = traced.get(&way.from)?.as_ref().ok()?.get(target)?;
+        to_target.labels.iter().find(|(own, _)| *own == label).map(|(_, hops)| hops.clone())
+    };
+    Ok(ways.iter().map(hops).collect())
+}
+
+/// Those of `ways` whose links can be found, with those.
+pub fn follow(mut asker: Asker, wiring: &Wiring, ways: Vec<Way>) -> Result<Vec<Way>> {
+    let (traced, follower) = (trace(&mut asker, &ways, TRACING_TIMEOUT)?, Follower::new(wiring.graph));
+    let followed = |(way, hops): (Way, Option<Hops>)| {
+        let links = follower.way(wiring.leaf(way.from).zip(wiring.leaf(way.to))?, &hops?)?;
+        Some(Way { links: links.into(), ..way })
+    };
+    Ok(ways.into_iter().zip(traced).filter_map(followed).collect())
+}
+
+/// A router that is silent contradicts nothing, since that is what a dead link looks like.
+fn contradicts(graph: &Graph, links: &[Crossing], hops: &[Option<IpAddr>]) -> bool {
+    let mut known = links.iter().map(|link| Follower::answer(graph, *link));
+    hops.iter().skip(1).any(|hop| Some(*hop) != known.next() && hop.is_some())
+}
+
+/// Whether any of `ways` now takes other links than it is believed to.
+pub fn have_moved(mut asker: Asker, learned: &mut Learned, graph: &Graph, ways: &[Way]) -> Result<bool> {
+    let is_routed = |way: &&Way| way.lane == Lane::Any && !way.links.is_empty();
+    if ways.iter().any(|way| is_routed(&way)) && learned.has_live_tables {
+        read_tables_again(&mut asker, learned)?;
+        let path = |way: &Way| learned.routes.forwarding.path(way.from, way.to);
+        if ways.iter().filter(is_routed).any(|way| path(way).is_some_and(|path| path.forth != way.links)) {
+            return Ok(true);
+        }
+    }
+    let traced = ways.iter().zip(trace(&mut asker, ways, CHECK_TIMEOUT)?);
+    Ok(traced.into_iter().any(|(way, hops)| hops.is_some_and(|hops| contradicts(graph, &way.links, &hops))))
+}

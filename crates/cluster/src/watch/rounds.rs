@@ -1,0 +1,294 @@
+//! A watch between two discoveries. In each round it gives orders, takes the reports, and judges. It does no I/O.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use base::time::Timestamp;
+use engine::probe::messages::{BurstResult, HostOrders, HostReport, Lane, PortState, Setup, Steering};
+use fabric::routes::Routes;
+use judge::evidence::{NicId, Side};
+use judge::proof::Element;
+use judge::watch::{Episodes, Seen, Sign, SignKind, Symptom, WatchFinding};
+use judge::wiring::Wiring;
+
+use super::bursts::Bursts;
+use super::layout::Layout;
+use super::loss_trials::{LossTrials, Scene};
+use super::nics::{Nic, Totals};
+use super::streams::{Stream, Streams};
+use super::ways::{Way, Ways};
+
+pub const ROUND: Duration = Duration::from_millis(500);
+/// Some paths are traced again in every so many rounds, and those of a bad link in every so many.
+const ROUNDS_BETWEEN_CHECKS: [u64; 2] = [1200, 30];
+const CHECKED_WAYS: usize = 64;
+/// A part is clean once it has passed so many probes that it would have lost this many before, and at least the second.
+const PROBES_TO_CLEAR: [f64; 2] = [8.0, 400.0];
+
+/// What a watch passes on to the next.
+#[derive(Default)]
+pub struct Carried {
+    pub findings: Vec<WatchFinding>,
+    totals: HashMap<NicId, Totals>,
+}
+
+pub struct Watch<'a> {
+    pub(super) layout: &'a Layout,
+    pub(super) setup: Setup,
+    pub(super) round: u64,
+    /// By host, it has the setup.
+    pub(super) is_set_up: Vec<bool>,
+    pub(super) nics: Vec<Nic>,
+    pub(super) ways: Ways<'a>,
+    pub(super) streams: Streams,
+    loss_trials: LossTrials,
+    pub(super) bursts: Bursts,
+    pub episodes: Episodes<'a>,
+    /// By rail, the highest rate that a port has told.
+    usual_gbps: Vec<Option<f64>>,
+    must_cover: bool,
+    /// Paths that are to be traced: whether they are as they are believed to be, and to learn their links.
+    pub to_check: Vec<Way>,
+    pub to_follow: Vec<Way>,
+    /// A NIC is not as it was in the last discovery.
+    pub is_outdated: bool,
+}
+
+impl Carried {
+    pub fn of(findings: Vec<WatchFinding>) -> Self {
+        Self { findings, totals: HashMap::new() }
+    }
+}
+
+impl<'a> Watch<'a> {
+    /// `setup` has no NICs yet, and its key seeds every choice.
+    pub fn new(
+        (layout, wiring, routes): (&'a Layout, &'a Wiring<'a>, &Routes),
+        setup: Setup,
+        Carried { findings, mut totals }: Carried,
+        now: Timestamp,
+    ) -> Self {
+        let Layout { evidence, fleet } = layout;
+        let ways = Ways::new(fleet, wiring, routes, setup.key.into());
+        Self {
+            round: 0,
+            is_set_up: vec![false; evidence.hosts.len()],
+            nics: fleet.nics.iter().map(|nic| Nic::with(totals.remove(&*nic.id).unwrap_or_default())).collect(),
+            streams: Streams::new(fleet.nics.len()),
+            loss_trials: LossTrials::default(),
+            bursts: Bursts::new(&ways),
+            episodes: Episodes::new((evidence, fleet, wiring), findings, now),
+            usual_gbps: vec![None; fleet.rails.len()],
+            must_cover: false,
+            to_check: Vec::new(),
+            to_follow: Vec::new(),
+            is_outdated: false,
+            layout,
+            setup,
+            ways,
+        }
+    }
+
+    pub fn end(self) -> Carried {
+        let ids = self.layout.fleet.nics.iter().map(|nic| (*nic.id).clone());
+        Carried { findings: self.episodes.all, totals: ids.zip(self.nics.into_iter().map(|nic| nic.totals)).collect() }
+    }
+
+    pub fn orders(&mut self, host: usize) -> HostOrders {
+        let (fleet, own) = (&self.layout.fleet, self.layout.fleet.by_host[host].clone());
+        let site = |nic: &judge::fleet::FleetNic| match &nic.port {
+            Some(port) => (port.choice(), port.pci.clone()),
+            None => (plan::NicChoice { name: nic.id.nic.clone(), port: None }, None),
+        };
+        let setup = || Setup { nics: fleet.nics[own.clone()].iter().map(site).collect(), ..self.setup.clone() };
+        let setup = (!self.is_set_up[host]).then(setup);
+        let of_nic = |nic: usize| {
+            let mut orders = self.streams.orders(&self.ways, nic);
+            orders.bursts = if self.bursts.orders.is_empty() {
+                Vec::new()
+            } else {
+                self.bursts.orders.remove(&nic).unwrap_or_default()
+            };
+            orders
+        };
+        HostOrders { round: self.round, setup, nics: own.map(of_nic).collect() }
+    }
+
+    pub fn lose(&mut self, host: usize) {
+        self.is_set_up[host] = false;
+        for nic in &mut self.nics[self.layout.fleet.by_host[host].clone()] {
+            *nic = Nic::with(std::mem::take(&mut nic.totals));
+        }
+    }
+
+    /// Probes keep to the links of these.
+    pub fn learn_ways(&mut self, ways: Vec<Way>) {
+        self.must_cover |= !ways.is_empty();
+        self.ways.extend(ways);
+    }
+
+    pub fn distrust_paths(&mut self) {
+        (self.ways.are_stale, self.is_outdated) = (true, true);
+    }
+
+    /// Ends this round with the reports that have come.
+    pub fn judge(&mut self, now: Timestamp, mut reports: Vec<(usize, HostReport)>) {
+        let fleet = &self.layout.fleet;
+        reports.retain(|(_, report)| report.key == Some(self.setup.key));
+        let mut of_nics = Vec::new();
+        for (host, HostReport { uptime, nics, .. }) in reports {
+            self.is_set_up[host] = true;
+            for mut report in nics {
+                let Some(nic) = fleet.by_host[host].clone().nth(report.place) else { continue };
+                self.nics[nic].take(self.round, uptime, &mut report);
+                of_nics.push((nic, report));
+            }
+        }
+        self.note_contacts();
+        self.streams.begin_round();
+        let mut bursts = Vec::new();
+        for (nic, report) in &mut of_nics {
+            let own = &mut self.nics[*nic];
+            self.streams.take_tallies(*nic, report, own.is_excused(self.round), &mut own.totals.probes);
+            bursts.extend(report.news.iter_mut().flat_map(|news| news.bursts.drain(..)));
+        }
+        of_nics.iter().for_each(|(nic, report)| self.streams.take_sent(*nic, report, self.round));
+        let mut symptoms = self.of_ports();
+        symptoms.extend(self.of_probes(bursts));
+        self.must_cover |= self.observe(now) || !symptoms.is_empty();
+        self.episodes.raise(now, symptoms);
+        if std::mem::take(&mut self.must_cover) {
+            let bad = self.parts_of(&[SignKind::Loss], true);
+            self.streams.cover(&mut self.ways, &bad);
+        }
+        self.choose_checks();
+        self.round += 1;
+    }
+
+    /// The parts of the open signs of these kinds. A group may be left out, since most paths through it are good.
+    fn parts_of(&self, kinds: &[SignKind], only_wires: bool) -> HashSet<Element> {
+        let graph = self.ways.wiring.graph;
+        // Nothing gets through a link at which traces end.
+        let is_wire = |it: &Element| match it {
+            Element::Link(crossing) => graph.kind(*crossing) != fabric::graph::LinkKind::Bundle,
+            _ => !it.is_group(graph),
+        };
+        let signs = self.episodes.open_signs().filter(|sign| kinds.contains(&sign.kind));
+        signs.flat_map(|sign| sign.elements.iter().copied()).filter(|it| !only_wires || is_wire(it)).collect()
+    }
+
+    fn note_contacts(&mut self) {
+        let (fleet, mut unsteered) = (&self.layout.fleet, Vec::new());
+        for (nic, own) in self.nics.iter().enumerate() {
+            let (contact, usual) = (own.contact(self.round), &mut self.usual_gbps[fleet.nics[nic].rail]);
+            *usual = usual.iter().copied().chain(own.rate_gbps).reduce(f64::max);
+            if contact != self.ways.contacts[nic] {
+                self.streams.end_all_of(nic);
+                (self.ways.contacts[nic], self.must_cover) = (contact, true);
+                let link = fleet.nics[nic].port.as_ref().filter(|_| fleet.nics[nic].is_up()).map(|port| &port.link);
+                let is_known = |it: engine::probe::messages::Contact| {
+                    link.is_some_and(|link| link.lid.is_none_or(|lid| lid == it.lid))
+                };
+                self.is_outdated |= contact.is_some_and(|it| !is_known(it));
+                unsteered.extend(
+                    contact.and_then(
+                        |it| if let Steering::Ports(ports) = it.steering { Some((nic, ports)) } else { None },
+                    ),
+                );
+            }
+        }
+        // The ports of these NICs were not known when paths were traced.
+        for (from, ports) in unsteered.into_iter().filter(|_| !self.ways.wiring.graph.links.is_empty()) {
+            let partners = fleet.rails[fleet.nics[from].rail].nics.iter().copied();
+            let partners = partners
+                .filter(|to| self.ways.wiring.are_apart(from, *to) && fleet.nics[*to].host != fleet.nics[from].host);
+            let partners = fastrand::Rng::with_seed(from as u64).choose_multiple(partners, 4);
+            let way = |to: usize| ports.map(|port| Way { from, to, lane: Lane::Port(port), links: Default::default() });
+            self.to_follow.extend(partners.into_iter().flat_map(way));
+        }
+    }
+
+    fn of_ports(&mut self) -> Vec<(Vec<Element>, Symptom)> {
+        let (fleet, mut found) = (&self.layout.fleet, Vec::new());
+        let open = self.episodes.open_signs().filter_map(|sign| Some((sign.elements.first()?.nic()?, sign.kind)));
+        let open = HashSet::<_>::from_iter(open);
+        for (nic, own) in self.nics.iter().enumerate() {
+            let are_all_down = || {
+                let all = &self.nics[fleet.by_host[fleet.nics[nic].host].clone()];
+                all.len() > 1 && !all.iter().any(|it| matches!(it.state, Some(PortState::Up(_))))
+            };
+            let fault = own.fault(self.usual_gbps[fleet.nics[nic].rail]).filter(|_| own.has_lasted(are_all_down()));
+            let is_new = |it: &Symptom| !open.contains(&(nic, it.kind())) && !open.contains(&(nic, SignKind::Port));
+            let new = fault.into_iter().chain(own.counted.iter().cloned()).filter(is_new);
+            found.extend(new.map(|symptom| (vec![Element::Cable(nic, Side::From)], symptom)));
+        }
+        found
+    }
+
+    fn of_probes(&mut self, results: Vec<BurstResult>) -> Vec<(Vec<Element>, Symptom)> {
+        let (bad, named) = (&self.parts_of(&[SignKind::Loss], true), &self.parts_of(&[SignKind::Loss], false));
+        let mut slow = [true, false].map(|only_wires| self.parts_of(&[SignKind::Loss, SignKind::Slow], only_wires));
+        // A port that has trained low is slow for that reason.
+        let ports = self.parts_of(&[SignKind::Port], true);
+        slow.iter_mut().for_each(|all| all.extend(ports.iter().flat_map(|it| it.both_ways())));
+        let losing = named.iter().flat_map(|it| it.both_ways()).filter(|it| bad.contains(it)).collect();
+        let Self { round, ways, streams, nics, to_check, .. } = self;
+        let mut scene = Scene { round: *round, ways, streams, nics, bad, named, to_check };
+        let mut found = self.loss_trials.advance(&mut scene);
+        (scene.bad, scene.named) = (&slow[0], &slow[1]);
+        self.bursts.seen.clear();
+        results.into_iter().for_each(|result| self.bursts.take(&scene, result));
+        found.extend(self.bursts.advance(&mut scene, &losing));
+        found
+    }
+
+    fn observe(&mut self, now: Timestamp) -> bool {
+        let bad = self.parts_of(&[SignKind::Loss], true);
+        let Self { round, nics, ways, streams, bursts, usual_gbps, .. } = self;
+        let of_losses = |sign: &Sign| {
+            let all = sign.elements.iter().flat_map(|element| streams.over(*element));
+            let is_its_own =
+                |it: &&Stream| !it.elements.iter().any(|own| bad.contains(own) && !sign.elements.contains(own));
+            let has_its_own = all.clone().any(|it| is_its_own(&it));
+            let latest = all.filter(|it| !has_its_own || is_its_own(it)).map(|it| it.latest).reduce(|a, b| a + b)?;
+            let wanted = (PROBES_TO_CLEAR[0] / sign.lost_share).max(PROBES_TO_CLEAR[1]);
+            (latest.of > 0).then_some(if latest.lost > 0 { Seen::Bad } else { Seen::Good(latest.of as f64 / wanted) })
+        };
+        let of_bursts = |sign: &Sign| {
+            let own =
+                bursts.seen.iter().filter(|(way, _)| ways.elements(way).iter().any(|it| sign.elements.contains(it)));
+            // Only some paths through a group are slow.
+            let is_group = sign.elements.iter().any(|it| it.is_group(ways.wiring.graph));
+            own.map(|(_, has_passed)| *has_passed)
+                .min()
+                .map(|it| if it { Seen::Good(if is_group { 0.05 } else { 0.5 }) } else { Seen::Bad })
+        };
+        let is_of_links = |sign: &Sign| sign.elements.iter().any(|it| matches!(it, Element::Link(_)));
+        let has_cleared = self.episodes.observe(now, |sign| match sign.kind {
+            _ if ways.are_stale && is_of_links(sign) => None,
+            SignKind::Loss => of_losses(sign),
+            SignKind::Slow => of_bursts(sign),
+            kind => {
+                let nic = sign.elements.first()?.nic()?;
+                let shows = nics[nic].shows(*round, kind, usual_gbps[ways.fleet.nics[nic].rail])?;
+                Some(if shows { Seen::Bad } else { Seen::Good(1.0) })
+            }
+        });
+        nics.iter_mut().for_each(|nic| nic.counted.clear());
+        has_cleared
+    }
+
+    /// A bad link would seem repaired once the routes go round it.
+    fn choose_checks(&mut self) {
+        let [of_all, of_the_bad] = ROUNDS_BETWEEN_CHECKS.map(|rounds| self.round % rounds == rounds - 1);
+        let links = 2 * self.ways.wiring.graph.links.len();
+        let some = self.ways.wiring.graph.crossings().skip(self.round as usize % links.div_ceil(CHECKED_WAYS).max(1));
+        let some = some
+            .step_by(links.div_ceil(CHECKED_WAYS).max(1))
+            .take(if of_all { CHECKED_WAYS } else { 0 })
+            .map(Element::Link);
+        let bad = self.episodes.open_signs().filter(|_| of_the_bad).flat_map(|sign| sign.elements.iter().copied());
+        let links = some.chain(bad.filter(|it| matches!(it, Element::Link(_))));
+        self.to_check.extend(links.filter_map(|link| self.streams.over(link).next()).map(|it| it.way.clone()));
+    }
+}

@@ -1,0 +1,224 @@
+//! The streams of probes that are running, and what each has lost.
+//!
+//! No clocks are compared. A probe is lost if a later one of its stream has arrived, or if its sender had reported it
+//! before the receiver was asked.
+
+use std::collections::{HashMap, HashSet};
+
+use engine::probe::messages::{NicOrders, NicReport, StreamOrder, Tally};
+use judge::evidence::Side;
+use judge::proof::Element;
+use judge::watch::{Losses, Probes};
+
+use super::ways::{Way, Ways};
+
+const PER_SECOND: u32 = 25;
+/// A NIC's further streams are slower, once its streams come to this.
+const PER_SECOND_OF_A_NIC: u32 = 300;
+/// How many streams cross each link each way.
+const OF_A_LINK: usize = 3;
+/// How many each NIC sends and receives: within its leaf, in all, and in all where its paths are unknown.
+const OF_A_NIC: [usize; 3] = [2, 4, 10];
+/// The low bits of an id are its stream's place.
+const PLACE_BITS: u32 = 24;
+
+pub struct Stream {
+    id: u64,
+    pub way: Way,
+    pub elements: Vec<Element>,
+    per_second: u32,
+    /// It is a part of the lasting cover, and not of a trial.
+    is_lasting: bool,
+    /// What its sender has last reported, and in which round that came.
+    sent: Option<(u64, u64)>,
+    /// All since it began, whether its receiver was excused or not.
+    counted: Losses,
+    /// In all, and in this round.
+    pub total: Losses,
+    pub latest: Losses,
+    pub rounds_with_losses: u32,
+}
+
+pub struct Streams {
+    all: Vec<Option<Stream>>,
+    free: Vec<usize>,
+    started: u64,
+    /// Places, by NIC and side; and of the lasting ones, by element.
+    at: Vec<[Vec<usize>; 2]>,
+    over: HashMap<Element, Vec<usize>>,
+    /// By NIC, the streams that it has and should not.
+    strays: Vec<Vec<u64>>,
+    /// Those that have lost probes in this round.
+    pub losing: Vec<u64>,
+}
+
+fn place_of(id: u64) -> usize {
+    id as usize % (1 << PLACE_BITS)
+}
+
+impl Stream {
+    /// Gives what is new.
+    fn count(&mut self, round: u64, Tally(_, next, [small, full], damaged): Tally) -> Losses {
+        let known = self.counted;
+        let of = self.sent.filter(|(_, came)| *came < round).map_or(0, |(sent, _)| sent).max(next).max(known.of);
+        let (lost, small_lost) = (of.saturating_sub(small + full), of.div_ceil(2).saturating_sub(small));
+        self.counted = Losses { of, lost, damaged, small_lost };
+        // A probe that was only late is taken back.
+        self.total.lost = self.total.lost.saturating_sub(known.lost.saturating_sub(lost));
+        Losses {
+            of: of - known.of,
+            lost: lost.saturating_sub(known.lost),
+            damaged: damaged.saturating_sub(known.damaged),
+            small_lost: small_lost.saturating_sub(known.small_lost),
+        }
+    }
+}
+
+impl Streams {
+    pub fn new(nics: usize) -> Self {
+        let (at, strays) = (vec![Default::default(); nics], vec![Vec::new(); nics]);
+        Self { all: Vec::new(), free: Vec::new(), started: 0, at, over: HashMap::new(), strays, losing: Vec::new() }
+    }
+
+    pub fn get(&self, id: u64) -> Option<&Stream> {
+        self.all.get(place_of(id))?.as_ref().filter(|stream| stream.id == id)
+    }
+
+    fn at_places<'s>(&'s self, places: &'s [usize]) -> impl Iterator<Item = &'s Stream> + Clone {
+        places.iter().flat_map(|place| &self.all[*place])
+    }
+
+    /// The lasting ones.
+    pub fn over(&self, element: Element) -> impl Iterator<Item = &Stream> + Clone {
+        self.at_places(self.over.get(&element).map_or(&[], Vec::as_slice))
+    }
+
+    pub fn load(&self, way: &Way) -> usize {
+        self.at[way.from][0].len().max(self.at[way.to][1].len())
+    }
+
+    /// Without a rate it is a lasting one.
+    pub fn start(&mut self, ways: &Ways, way: Way, per_second: Option<u32>) -> u64 {
+        let place = self.free.pop().unwrap_or(self.all.len());
+        self.all.resize_with(self.all.len().max(place + 1), || None);
+        self.started += 1;
+        let (id, elements, is_lasting) =
+            (self.started << PLACE_BITS | place as u64, ways.elements(&way), per_second.is_none());
+        let per_second =
+            per_second.unwrap_or((PER_SECOND_OF_A_NIC / (self.load(&way) as u32 + 1)).clamp(2, PER_SECOND));
+        Side::BOTH.into_iter().for_each(|side| self.at[way.end(side)][side as usize].push(place));
+        elements.iter().filter(|_| is_lasting).for_each(|element| self.over.entry(*element).or_default().push(place));
+        let none = Losses::default();
+        self.all[place] = Some(Stream {
+            id,
+            way,
+            elements,
+            per_second,
+            is_lasting,
+            sent: None,
+            counted: none,
+            total: none,
+            latest: none,
+            rounds_with_losses: 0,
+        });
+        id
+    }
+
+    pub fn end(&mut self, id: u64) {
+        let place = place_of(id);
+        let Some(stream) = self.all[place].take_if(|stream| stream.id == id) else { return };
+        for side in Side::BOTH {
+            self.at[stream.way.end(side)][side as usize].retain(|other| *other != place);
+            self.strays[stream.way.end(side)].push(id);
+        }
+        for element in stream.elements.iter().filter(|_| stream.is_lasting) {
+            self.over.entry(*element).or_default().retain(|other| *other != place);
+        }
+        self.free.push(place);
+    }
+
+    pub fn end_all_of(&mut self, nic: usize) {
+        let ids = Vec::from_iter(self.at[nic].iter().flat_map(|places| self.at_places(places)).map(|it| it.id));
+        ids.into_iter().for_each(|id| self.end(id));
+    }
+
+    /// Adds streams until every cable and link has its share of those that cross no other part that is `bad`.
+    pub fn cover(&mut self, ways: &mut Ways, bad: &HashSet<Element>) {
+        let probed = Vec::from_iter((0..ways.contacts.len()).filter(|nic| ways.contacts[*nic].is_some()));
+        let cables = || probed.iter().flat_map(|nic| Side::BOTH.map(|side| (*nic, Element::Cable(*nic, side))));
+        cables().for_each(|(_, cable)| self.fill(ways, bad, cable, OF_A_NIC[0], true));
+        for crossing in ways.wiring.graph.crossings().filter(|_| !ways.are_stale).collect::<Vec<_>>() {
+            self.fill(ways, bad, Element::Link(crossing), OF_A_LINK, false);
+        }
+        for (nic, cable) in cables() {
+            let wanted = OF_A_NIC[if ways.knows_a_way(nic) { 1 } else { 2 }];
+            self.fill(ways, bad, cable, wanted, false);
+        }
+    }
+
+    fn fill(&mut self, ways: &mut Ways, bad: &HashSet<Element>, element: Element, wanted: usize, is_near: bool) {
+        let is_telling =
+            |it: &&Stream| bad.is_empty() || !it.elements.iter().any(|own| *own != element && bad.contains(own));
+        for _ in self.over(element).filter(is_telling).count()..wanted {
+            let cost = |ways: &Ways, way: &Way| {
+                let covered =
+                    way.links.iter().filter(|link| self.over(Element::Link(**link)).count() >= OF_A_LINK).count();
+                let is_twin = self.over(element).any(|it| (it.way.from, it.way.to) == (way.from, way.to));
+                (
+                    ways.wiring.are_apart(way.from, way.to) == is_near,
+                    2 * self.load(way) + covered + 2 * usize::from(is_twin),
+                )
+            };
+            // A bad part keeps a stream even beside another, or it could never clear.
+            let must_have_one = bad.contains(&element) && self.over(element).next().is_none();
+            let way = ways
+                .choose(element, bad, cost)
+                .or_else(|| ways.choose(element, &HashSet::new(), cost).filter(|_| must_have_one));
+            let Some(way) = way else { return };
+            self.start(ways, way, None);
+        }
+    }
+
+    pub fn orders(&mut self, ways: &Ways, nic: usize) -> NicOrders {
+        let order = |it: &Stream| {
+            Some(StreamOrder { id: it.id, to: ways.contacts[it.way.to]?, lane: it.way.lane, per_second: it.per_second })
+        };
+        let start = self.at_places(&self.at[nic][0]).filter(|it| it.sent.is_none()).filter_map(order).collect();
+        NicOrders { start, end: std::mem::take(&mut self.strays[nic]), bursts: Vec::new() }
+    }
+
+    pub fn begin_round(&mut self) {
+        self.losing.clear();
+        self.all.iter_mut().flatten().for_each(|stream| stream.latest = Losses::default());
+    }
+
+    /// Adds to `probes` those that were sent to the NIC. While it `is_excused`, none counts.
+    pub fn take_tallies(&mut self, nic: usize, report: &NicReport, is_excused: bool, probes: &mut Probes) {
+        let mut found = 0;
+        for &place in &self.at[nic][1] {
+            let Some(stream) = &mut self.all[place] else { continue };
+            let tally = report.tallies.iter().find(|tally| tally.0 == stream.id);
+            found += usize::from(tally.is_some());
+            let new = stream.count(report.round, tally.copied().unwrap_or_default());
+            if !is_excused {
+                (stream.total, stream.latest) = (stream.total + new, stream.latest + new);
+                stream.rounds_with_losses += u32::from(new.lost > 0);
+                (probes.sent, probes.lost) = (probes.sent + new.of, probes.lost + new.lost);
+                self.losing.extend((new.lost > 0 && stream.is_lasting).then_some(stream.id));
+            }
+        }
+        if found < report.tallies.len() {
+            self.strays[nic] =
+                report.tallies.iter().map(|tally| tally.0).filter(|id| self.get(*id).is_none()).collect();
+        }
+    }
+
+    pub fn take_sent(&mut self, nic: usize, report: &NicReport, round: u64) {
+        for &(id, sent) in &report.sent {
+            match self.all.get_mut(place_of(id)).and_then(Option::as_mut).filter(|stream| stream.id == id) {
+                Some(stream) => stream.sent = Some((sent, round)),
+                None => self.strays[nic].push(id),
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! A short burst of RDMA writes, on queue pairs that last no longer than it does.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use plan::QpType;
+use plan::units::gbps;
+use verbs::{
+    Access, Connection, Inline, MemoryRegion, Opcode, Posting, QpAttrs, QpConfig, QueueId, RemoteAddr, SendQueue,
+    Shape, WorkId,
+};
+
+use super::endpoint::{Endpoint, host_memory};
+use super::messages::BurstOrder;
+
+const MESSAGE: u32 = 64 << 10;
+/// At the port's rate. Posting and the last acknowledgement take a few hundredths of the first.
+pub const NARROW: Duration = Duration::from_micros(400);
+pub const WIDE: Duration = Duration::from_millis(2);
+const WIDTHS: [u32; 2] = [4, 16];
+/// It stops after two that kept their CPU.
+const TRIES: usize = 4;
+/// A try is given up after so many times its length.
+const PATIENCE: u32 = 25;
+const USUAL_GBPS: f64 = 100.0;
+
+pub struct BurstEnd(Connection);
+
+fn messages(endpoint: &Endpoint, time: Duration, width: u32) -> u32 {
+    let bytes = endpoint.rate_gbps().unwrap_or(USUAL_GBPS) * 1e9 / 8.0 * time.as_secs_f64();
+    (bytes / f64::from(MESSAGE * width)) as u32 + 2
+}
+
+impl BurstEnd {
+    pub fn open(endpoint: &Endpoint, is_wide: bool, sends: bool) -> Result<Self> {
+        let (qps, depth) = match is_wide {
+            true => (WIDTHS[1], messages(endpoint, WIDE, WIDTHS[0])),
+            false => (1, messages(endpoint, NARROW, 1)),
+        };
+        let config = QpConfig {
+            qp_type: QpType::Rc,
+            opcode: Opcode::Write,
+            notifies: false,
+            posting: Posting::Chained,
+            events: false,
+            service_level: 0,
+            qps,
+            threads: 1,
+            depth: if sends { depth } else { 1 },
+            receive_depth: 0,
+            receives_payload: false,
+            shares_receives: false,
+            is_out_of_order: false,
+            uses_credits: false,
+            inline: Inline::UpTo(0),
+        };
+        let memory = host_memory(MESSAGE.into())?;
+        let payload = MemoryRegion::new(&endpoint.domain, &memory, None, MESSAGE.into(), Access::relaxed(true))?;
+        Connection::stamped(&endpoint.domain, config, payload).map(Self)
+    }
+
+    pub fn queues(&self) -> Vec<QueueId> {
+        self.0.ids()
+    }
+
+    pub fn target(&self) -> RemoteAddr {
+        self.0.payload.remote.locate(0)
+    }
+
+    pub fn connect(&mut self, attrs: &QpAttrs, queues: &[QueueId]) -> Result<()> {
+        self.0.connect(attrs, queues)
+    }
+
+    /// The best rate on each width.
+    pub fn run(self, endpoint: &Endpoint, order: &BurstOrder, target: RemoteAddr) -> Result<[Option<f64>; 2]> {
+        let connection = Arc::new(self.0);
+        let queues = (0..connection.config.qps as usize).map(|queue| SendQueue::new(&connection, queue));
+        let mut queues = queues.collect::<Result<Vec<_>, _>>()?;
+        let (widths, time) = if order.is_wide { (&WIDTHS[..], WIDE) } else { (&[1][..], NARROW) };
+        let mut best = [None; 2];
+        for (width, best) in widths.iter().zip(&mut best) {
+            let (queues, batch) = (&mut queues[..*width as usize], messages(endpoint, time, *width) as usize);
+            for queue in queues.iter_mut() {
+                queue.reshape(Shape { opcode: Opcode::Write, length: MESSAGE, batch, batches: 1 });
+                (0..batch).for_each(|at| queue.aim(at, 0, target));
+                queue.signal(batch - 1, Some(WorkId::of_requests(0, 1)));
+            }
+            queues[0].signal(0, Some(WorkId::of_requests(0, 1)));
+            let mut rates = Vec::new();
+            for _ in 0..TRIES {
+                let Try { rate, has_kept_its_cpu, has_ended } = try_once(&connection, queues, batch, time)?;
+                let is_enough = order.enough_gbps.is_some_and(|enough| rate >= enough);
+                rates.extend((is_enough || has_kept_its_cpu).then_some(rate));
+                *best = rates.iter().copied().reduce(f64::max);
+                // Requests of a try that was given up are still queued.
+                if is_enough || !has_ended {
+                    return Ok([*best; 2]);
+                } else if rates.len() == 2 {
+                    break;
+                }
+            }
+        }
+        Ok(best)
+    }
+}
+
+struct Try {
+    /// It errs only on the low side, unless the try was given up.
+    rate: f64,
+    has_kept_its_cpu: bool,
+    has_ended: bool,
+}
+
+/// With timestamps the thread sleeps, and the time runs from the first completion. Without them it polls.
+fn try_once(connection: &Connection, queues: &mut [SendQueue], batch: usize, length: Duration) -> Result<Try> {
+    let (began, is_stamped, width) = (Instant::now(), connection.has_timestamps(), queues.len());
+    let (mut taken, mut longest_gap, mut stamps) = (Duration::ZERO, Duration::ZERO, Vec::new());
+    for (place, queue) in queues.iter_mut().enumerate() {
+        queue.post(1)?;
+        let gap = began.elapsed() - taken;
+        taken += gap;
+        longest_gap = longest_gap.max(if is_stamped && place == 0 { Duration::ZERO } else { gap });
+    }
+    let mut is_over = false;
+    while stamps.len() <= width && !is_over {
+        is_over = began.elapsed() > length * PATIENCE;
+        is_stamped.then(|| std::thread::sleep(length / 2));
+        while stamps.len() <= width
+            && let Some(completion) = connection.next_completion()?
+        {
+            ensure!(completion.fault.is_none(), "a write of the burst has failed");
+            stamps.push(completion.stamp);
+        }
+        let gap = began.elapsed() - taken;
+        taken += gap;
+        longest_gap = longest_gap.max(if is_stamped { Duration::ZERO } else { gap });
+    }
+    let (has_ended, stamps) = (stamps.len() > width, stamps.into_iter().flatten());
+    let (messages, taken) =
+        match stamps.clone().max().zip(stamps.min()).filter(|(last, first)| has_ended && last > first) {
+            // Each queue pair may have sent one message by then.
+            Some((last, first)) => ((batch - 1) * width, last - first),
+            None => (batch * width, taken),
+        };
+    let rate = gbps(messages as f64 * f64::from(MESSAGE), taken.as_secs_f64());
+    Ok(Try { rate, has_kept_its_cpu: longest_gap * 10 < taken, has_ended })
+}

@@ -1,0 +1,161 @@
+//! From a path that is bad, and from paths that each share one part with it, to the part.
+
+use fabric::graph::Graph;
+
+use crate::proof::{CLEARLY_BETTER, Element};
+
+/// A path that would have lost so many on the bad part, and loses at most an eighth of that, does not cross it.
+const LOSSES_TO_CLEAR: f64 = 7.0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Shown {
+    Bad,
+    Clean,
+    /// It has shown neither, or others share it.
+    Open,
+}
+
+pub struct Sample {
+    pub elements: Vec<Element>,
+    pub shown: Shown,
+}
+
+/// Of the probes whose fate is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Losses {
+    pub of: u64,
+    /// Those that arrived damaged count as lost.
+    pub lost: u64,
+    pub damaged: u64,
+    /// Half of all probes are small, and the others have a full MTU.
+    pub small_lost: u64,
+}
+
+impl Losses {
+    pub fn share(self) -> f64 {
+        self.lost as f64 / self.of.max(1) as f64
+    }
+
+    pub fn are_all(self) -> bool {
+        self.share() > 0.95
+    }
+}
+
+impl std::ops::Add for Losses {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            of: self.of + other.of,
+            lost: self.lost + other.lost,
+            damaged: self.damaged + other.damaged,
+            small_lost: self.small_lost + other.small_lost,
+        }
+    }
+}
+
+/// A path, against the one that was seen to be bad.
+pub fn grade_losses(own: Losses, bad: Losses) -> Shown {
+    let (lost, expected) = (own.lost as f64, own.of as f64 * bad.share());
+    match () {
+        _ if lost >= (expected / 4.0).max(2.0) => Shown::Bad,
+        _ if expected >= LOSSES_TO_CLEAR && lost <= expected / 8.0 => Shown::Clean,
+        _ => Shown::Open,
+    }
+}
+
+/// The best rates on 4 queue pairs and on 16. A slow link gives both the same, and one that others share gives 16 more.
+pub fn grade_burst(rates: [Option<f64>; 2], limit: f64) -> Shown {
+    match rates {
+        _ if rates.into_iter().flatten().any(|gbps| gbps >= limit) => Shown::Clean,
+        [Some(few), Some(many)] => {
+            // If queue pairs get equal shares, no number of them gets more than the inverse of this.
+            let inverse = ((4.0 / many - 1.0 / few) / 3.0).min(1.0 / few.max(many));
+            if inverse * limit > CLEARLY_BETTER { Shown::Bad } else { Shown::Open }
+        }
+        _ => Shown::Open,
+    }
+}
+
+struct Samples<'s>(&'s [Sample]);
+
+impl Samples<'_> {
+    fn over(&self, element: Element) -> impl Iterator<Item = &Sample> + Clone {
+        self.0.iter().filter(move |sample| sample.elements.contains(&element))
+    }
+
+    fn count(&self, element: Element, shown: Shown) -> usize {
+        self.over(element).filter(|sample| sample.shown == shown).count()
+    }
+
+    /// Every bad path over `other` crosses `element` too.
+    fn covers(&self, element: Element, other: Element) -> bool {
+        self.over(other).all(|sample| sample.shown != Shown::Bad || sample.elements.contains(&element))
+    }
+}
+
+/// The part that makes the first sample bad, or all that cannot be told apart. `None` while that is not proved. Several
+/// links as one group are named only once no more is to come.
+pub fn blame(graph: &Graph, all: &[Sample], is_final: bool) -> Option<Vec<Element>> {
+    let (samples, first) = (Samples(all), all.first().filter(|first| first.shown == Shown::Bad)?);
+    let (groups, mut wires): (Vec<Element>, Vec<Element>) = first.elements.iter().partition(|it| it.is_group(graph));
+    wires.retain(|wire| samples.count(*wire, Shown::Clean) == 0);
+    let bad = |element: Element| samples.count(element, Shown::Bad);
+    if wires.iter().any(|wire| bad(*wire) < 2 || 4 * bad(*wire) < 3 * samples.over(*wire).count()) {
+        return None;
+    }
+    if let Some(&worst) = wires.iter().max_by_key(|wire| bad(**wire)) {
+        let mut named = Vec::from_iter(wires.iter().copied().filter(|wire| samples.covers(*wire, worst)));
+        let is_traced = first.elements.iter().any(|it| matches!(it, Element::Link(_)));
+        let mut is_spread = false;
+        // Where packets do not keep to their paths, those that should go round a wire fare no better.
+        for &group in &groups {
+            let round = samples.over(group).filter(|sample| !sample.elements.iter().any(|it| wires.contains(it)));
+            let [all, bad, clean] = [None, Some(Shown::Bad), Some(Shown::Clean)]
+                .map(|shown| round.clone().filter(|it| shown.is_none_or(|shown| it.shown == shown)).count());
+            match all {
+                0 if samples.covers(group, worst) && (!is_traced || matches!(group, Element::Link(_))) => {
+                    named.push(group)
+                }
+                _ if bad >= 2 && 3 * bad > all => is_spread = true,
+                _ if 2 * clean < all && !is_final => return None,
+                _ => {}
+            }
+        }
+        if !is_spread {
+            return Some(named);
+        }
+    }
+    let all_bad = all.iter().filter(|sample| sample.shown == Shown::Bad).count();
+    let rank = |group: &Element| match group {
+        Element::Link(_) => 0,
+        Element::Uplinks(..) => 1,
+        _ => 2,
+    };
+    let explaining = groups.into_iter().filter(|group| 4 * bad(*group) > 3 * all_bad || rank(group) == 2);
+    let best = explaining.clone().map(|group| (rank(&group), all_bad - bad(group))).min().filter(|_| is_final)?;
+    Some(explaining.filter(|group| (rank(group), all_bad - bad(*group)) == best).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_is_slow_only_if_no_number_of_queue_pairs_would_fill_it() {
+        let beside = |others: f64, link: f64| [4.0, 16.0].map(|own| Some(link * own / (own + others)));
+        for others in [0.0, 1.0, 4.0, 16.0, 64.0] {
+            assert_eq!(grade_burst(beside(others, 50.0), 66.0), Shown::Bad, "beside {others}");
+            assert_ne!(grade_burst(beside(others, 100.0), 66.0), Shown::Bad, "beside {others}");
+        }
+        assert_eq!(grade_burst([Some(50.0), None], 66.0), Shown::Open);
+    }
+
+    #[test]
+    fn a_path_is_clean_only_after_it_had_the_chance_to_lose() {
+        let losing = |lost, of| Losses { of, lost, ..Losses::default() };
+        let grades =
+            [(0, 600), (0, 700), (1, 700), (2, 700)].map(|(lost, of)| grade_losses(losing(lost, of), losing(1, 100)));
+        assert_eq!(grades, [Shown::Open, Shown::Clean, Shown::Open, Shown::Bad]);
+    }
+}

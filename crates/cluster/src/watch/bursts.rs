@@ -97,8 +97,11 @@ impl Bursts {
         round < self.proved.get(&part).unwrap_or(&0) + 2 * SWEEPS_WHILE_BUSY * ROUNDS_OF_A_SWEEP
     }
 
+    /// Longer paths count too. The only bursts within a leaf may be those over a slow cable, which would set its own bar.
     fn expected(&self, ways: &Ways, way: &Way) -> Option<f64> {
-        self.best.get(&class(ways, way)).map(|best| best[0]).filter(|gbps| *gbps > 0.0)
+        let (rate, links) = class(ways, way);
+        let alike = self.best.iter().filter(|(class, _)| class.0 == rate && class.1 >= links);
+        alike.map(|(_, best)| best[0]).reduce(f64::max).filter(|gbps| *gbps > 0.0)
     }
 
     fn left(&self, round: u64, nic: usize) -> f64 {

@@ -27,7 +27,7 @@ fn main() -> anyhow::Result<()> {
     tree.shuffle(&mut cluster.random);
     cluster.tree = Some(tree);
     let [fault, incast, starving, reboot] = [20, 10, 10, 30].map(|seconds| (2 * seconds * 1024 / hosts).max(1));
-    let outcome = watch(cluster, Weather { fault, incast, starving, reboot }, 60 * minutes, seed);
+    let outcome = watch(cluster, Weather { fault, incast, starving, reboot, is_lossy: false }, 60 * minutes, seed);
 
     println!(
         "Simulated: {hosts} hosts for {minutes} minutes, seed {seed}. Times are the median and the 99th percentile."

@@ -66,6 +66,8 @@ pub struct Weather {
     pub incast: u64,
     pub starving: u64,
     pub reboot: u64,
+    /// An incast drops a tenth of what its target is sent, and marks the rest.
+    pub is_lossy: bool,
 }
 
 struct Stream {
@@ -81,6 +83,7 @@ struct Nic {
     streams: Vec<Stream>,
     news: News,
     lent_until: u64,
+    has_seen_marks: bool,
 }
 
 #[derive(Default)]
@@ -132,6 +135,12 @@ impl World<'_> {
     fn is_up(&self, nic: Place) -> bool {
         let [down, .., up] = self.hosts[nic.0].reboot;
         !(down..up).contains(&self.round) && self.nics[self.index(nic)].lent_until <= self.round
+    }
+
+    /// A switch forwards only some time after a port has come up.
+    fn is_forwarded(&self, nic: Place) -> bool {
+        let up = self.hosts[nic.0].reboot[3];
+        up == 0 || !(up..up + 15 * SECOND).contains(&self.round)
     }
 
     fn wires(&self, from: Place, to: &Contact, lane: Lane) -> (Place, Vec<Wire>) {
@@ -191,7 +200,7 @@ impl World<'_> {
     }
 
     /// Half a second of probes.
-    fn send(&mut self) {
+    fn send(&mut self, is_lossy: bool) {
         let mut is_harmed = vec![false; 2 * (self.nics.len() + self.tree.links.len())];
         let number = |world: &Self, wire: &Wire| match *wire {
             Wire::Cable(nic, way) => 2 * world.index(nic) + way,
@@ -206,7 +215,13 @@ impl World<'_> {
                 let (first, to) = (stream.sent as u64, self.index(stream.to));
                 stream.sent += f64::from(stream.order.per_second) / SECOND as f64;
                 let harmed = stream.wires.iter().filter(|wire| is_harmed[number(self, wire)]);
-                let loss = harmed.map(|wire| self.harmed[wire].0).fold(0.0, f64::max);
+                let overflows = is_lossy && self.filled.contains_key(&Wire::Cable(stream.to, 1));
+                let least = match self.is_forwarded(from) && self.is_forwarded(stream.to) {
+                    true => 0.1 * f64::from(overflows),
+                    false => 1.0,
+                };
+                let loss = harmed.map(|wire| self.harmed[wire].0).fold(least, f64::max);
+                self.nics[to].has_seen_marks |= overflows;
                 if self.hosts[stream.to.0].starved_until > self.round + 1 {
                     self.nics[to].news.has_overrun = true;
                 } else if self.is_up(stream.to) && self.nics[to].nonce == stream.order.to.nonce && loss < 1.0 {
@@ -247,8 +262,10 @@ impl World<'_> {
         let traffic_gbps = Some([0, 1].map(|way| if is_filled(way) { GBPS } else { 0.0 }));
         let mut news = std::mem::take(&mut self.nics[index].news);
         if round.is_multiple_of(5 * SECOND) {
-            news.counters =
-                Some((5.0, Vec::from_iter(is_filled(1).then(|| Rise::new("pauses", Meaning::Pause, 9000)))));
+            let pauses = is_filled(1).then(|| Rise::new("pauses", Meaning::Pause, 9000));
+            let marks = std::mem::take(&mut self.nics[index].has_seen_marks)
+                .then(|| Rise::new("marks", Meaning::EcnMark, 9000));
+            news.counters = Some((5.0, pauses.into_iter().chain(marks).collect()));
         }
         let started =
             orders.start.into_iter().filter(|new| self.nics[index].streams.iter().all(|it| it.order.id != new.id));
@@ -378,7 +395,7 @@ pub fn watch(mut cluster: Simulation, weather: Weather, seconds: u64, seed: u64)
             let rates = world.nics.iter().map(|nic| nic.streams.iter().map(|it| it.order.per_second).sum());
             outcome.most_probes_a_second = rates.fold(outcome.most_probes_a_second, u32::max);
         }
-        world.send();
+        world.send(weather.is_lossy);
     }
     outcome
 }

@@ -6,8 +6,8 @@ use crate::simulation::fat_tree::{FatTree, Hashing, Shape};
 use crate::simulation::watching::{Harm, Outcome, Weather, watch};
 
 const NEVER: u64 = u64::MAX;
-const CALM: Weather = Weather { fault: 400, incast: NEVER, starving: NEVER, reboot: NEVER };
-const ROUGH: Weather = Weather { fault: NEVER, incast: 60, starving: 20, reboot: 200 };
+const CALM: Weather = Weather { fault: 400, incast: NEVER, starving: NEVER, reboot: NEVER, is_lossy: false };
+const ROUGH: Weather = Weather { fault: NEVER, incast: 60, starving: 20, reboot: 200, is_lossy: false };
 const HOSTS: usize = 32;
 const RAILS: usize = 2;
 
@@ -49,6 +49,12 @@ fn incasts_starved_hosts_reboots_and_lent_nics_are_no_findings() {
     for tree in trees() {
         assert_eq!(watched(tree, ROUGH, 3600).false_findings, []);
     }
+}
+
+#[test]
+fn an_incast_that_overflows_its_queue_is_no_lossy_cable() {
+    let weather = Weather { is_lossy: true, ..ROUGH };
+    assert_eq!(watched(FatTree::new(HOSTS, RAILS, TWO_TIERS), weather, 3600).false_findings, []);
 }
 
 #[test]

@@ -66,3 +66,20 @@ fn an_incast_into_a_shaped_wire_shows_its_queue_and_resends_nothing() {
     let counters = records.output("counters", 0);
     assert!(["duplicate_request 0", "out_of_seq_request 0"].iter().all(|it| counters.contains(it)), "{counters}");
 }
+
+#[test]
+fn watch_names_a_link_that_loses_real_packets() {
+    let script = format!(
+        r#"{LAUNCHER}
+        spoil='"$@" 2>log & until grep -qs " watching " log; do kill -0 $!; sleep 0.2; done
+            tc -n spine2 qdisc add dev leaf2 root netem loss 20%
+            until grep -qs " FAIL " log; do kill -0 $! || break; sleep 0.2; done
+            kill $!; wait $! || true; cat log >&2; rdma-gpu-bench report journal.json --format json'
+        record watch two-spines 100mbit sh -c "$spoil" - sh -c 'exec "$@" >/dev/null' - \
+            rdma-gpu-bench watch {LAUNCH} --hosts 'n[0-5]' --duration 2m --journal journal.json"#
+    );
+    let findings = &guest::run_on_devices(6, &script).result("watch", 1)["findings"];
+    let [found] = &findings.as_array().unwrap()[..] else { panic!("{findings:#}") };
+    let ends: Vec<_> = found["links"].as_array().unwrap().iter().flat_map(|link| link.as_array().unwrap()).collect();
+    assert_eq!(ends.iter().map(|end| &end["address"]).collect::<Vec<_>>(), ["198.19.22.1", "198.19.22.2"], "{found:#}");
+}

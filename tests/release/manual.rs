@@ -33,7 +33,7 @@ fn the_readmes_commands_run() {
             "watch" => "--passive --duration 2s --listen 127.0.0.1:0",
             _ => "--duration 120ms --depth 512",
         };
-        let here = format!("'127.0.0.[1-2]' --launch 'env HOST={{host}} sh -c' {short}");
+        let here = format!("'127.0.0.[1-2]' --launch 'env MODEL_HOST={{host}} sh -c' {short}");
         let (nic, tests) = if arguments.starts_with("accept") { ("gbps=100 nap=2000", "--test bw") } else { ("", "") };
         let ran = lab.run(nic, &arguments.replace("'gpu[001-128]'", &format!("{here} {tests}")));
         // An ordinary user's limit on locked memory rightly fails that one check.

@@ -16,9 +16,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use base::failure::fail;
+use base::failure::{fail, failure};
+use base::hosts::HostList;
 use kubernetes::PodOptions;
-pub use slurm::allocation;
 
 const USUAL_PROLOG_TIMEOUT: Duration = Duration::from_secs(600);
 const LIFETIME_OF_A_WATCH: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -62,6 +62,14 @@ pub struct Launch {
     pub is_lasting: bool,
 }
 
+/// The hosts of the Slurm job that this process runs in.
+pub fn allocation() -> Result<Option<HostList>> {
+    let Ok(nodes) = std::env::var("SLURM_JOB_NODELIST") else { return Ok(None) };
+    let mut hosts = HostList::default();
+    hosts.add(&nodes).map_err(|why| failure!(Usage, "SLURM_JOB_NODELIST: {why}"))?;
+    Ok(Some(hosts))
+}
+
 impl Launch {
     /// For a watch, which must take no node and no device from the jobs.
     pub fn lasting(mut self) -> Result<Self> {
@@ -71,6 +79,7 @@ impl Launch {
         self.pods.template = kubernetes::manifests::beside_jobs(&self.pods.template);
         Ok(Self { is_lasting: true, lifetime: LIFETIME_OF_A_WATCH, ..self })
     }
+
     pub fn here(timeout: Duration) -> Self {
         Self {
             launcher: Launcher::Here,

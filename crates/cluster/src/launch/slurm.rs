@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use base::failure::failure;
-use base::hosts::{HostList, compress, node};
+use base::hosts::{compress, node};
 
 use super::last_words::LastWords;
 use super::pipe::Pipe;
@@ -45,14 +45,6 @@ const INHERITED_OPTIONS: [&str; 20] = [
     "SLURM_DISTRIBUTION",
     "SLURM_HOSTFILE",
 ];
-
-/// The hosts of the job that this process runs in.
-pub fn allocation() -> Result<Option<HostList>> {
-    let Ok(nodes) = std::env::var("SLURM_JOB_NODELIST") else { return Ok(None) };
-    let mut hosts = HostList::default();
-    hosts.add(&nodes).map_err(|why| failure!(Usage, "SLURM_JOB_NODELIST: {why}"))?;
-    Ok(Some(hosts))
-}
 
 fn is_in_a_job() -> bool {
     std::env::var_os("SLURM_JOB_ID").is_some()

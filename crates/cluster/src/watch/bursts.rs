@@ -62,8 +62,8 @@ pub struct Bursts {
     pending: HashMap<u64, Pending>,
     numbered: u64,
     trials: BTreeMap<u64, Trial>,
-    /// In this round, each path that has run between idle NICs or has passed, and whether it did.
-    pub seen: Vec<(Way, bool)>,
+    /// In this round, each path that has run between idle NICs or has passed, and its rate if it did.
+    pub seen: Vec<(Way, Option<f64>)>,
     pub orders: HashMap<usize, Vec<BurstOrder>>,
 }
 
@@ -95,6 +95,10 @@ impl Bursts {
     /// Whether a burst has shown its rate within the last few sweeps, or may yet do so in the first ones.
     pub fn is_proved(&self, round: u64, part: Element) -> bool {
         round < self.proved.get(&part).unwrap_or(&0) + 2 * SWEEPS_WHILE_BUSY * ROUNDS_OF_A_SWEEP
+    }
+
+    pub fn has_just_passed(&self, round: u64, part: Element) -> bool {
+        self.proved.get(&part).is_some_and(|last| round <= last + ROUNDS_OF_A_SWEEP / 2)
     }
 
     /// Longer paths count too. The only bursts within a leaf may be those over a slow cable, which would set its own bar.
@@ -161,7 +165,7 @@ impl Bursts {
                 self.trials.insert(id, Trial { began: scene.round, parts, tried });
             }
         }
-        self.seen.extend(is_telling.then_some((way, shown == Shown::Clean)));
+        self.seen.extend(is_telling.then_some((way, (shown == Shown::Clean).then_some(best))));
     }
 
     /// Orders this round's bursts, and gives the verdicts of the trials that are over. Bursts would only stall on the
@@ -205,7 +209,9 @@ impl Bursts {
         trial: &mut Trial,
     ) -> Option<Option<(Vec<Element>, Symptom)>> {
         let (first, is_late) = (&trial.tried[0], scene.round > trial.began + ROUNDS_OF_A_TRIAL);
-        if self.pending.values().any(|it| it.of.is_some_and(|(own, _)| own == number)) {
+        if self.pending.values().any(|it| it.of.is_some_and(|(own, _)| own == number))
+            || scene.awaits_a_check(&first.way)
+        {
             return None;
         } else if first.bursts > 1 && first.shown != Shown::Bad || trial.parts.iter().any(|it| scene.named.contains(it))
         {

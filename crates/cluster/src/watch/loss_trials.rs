@@ -20,6 +20,8 @@ const ROUNDS_OF_REST: u64 = 120;
 const FADING: f64 = 0.99;
 /// A trial ends early if its path has lost nothing by the first, or has lost enough to say all by the second.
 const ROUNDS: [u64; 3] = [20, 40, 240];
+/// By then each NIC has read its counters anew, and so shows the marks of an incast that began with the losses.
+const ROUNDS_TO_SEE_MARKS: u64 = 13;
 const ENOUGH_LOST: u64 = 20;
 /// Those of other paths that are tried too, where no link on the bad one is known.
 const OTHER_LOSERS: usize = 6;
@@ -31,6 +33,7 @@ struct Trial {
     /// The first is along the bad path.
     streams: Vec<u64>,
     parts: Vec<Element>,
+    has_met_congestion: bool,
 }
 
 #[derive(Default)]
@@ -55,6 +58,17 @@ pub struct Scene<'s, 'a> {
     pub to_check: &'s mut Vec<Way>,
 }
 
+impl Scene<'_, '_> {
+    pub fn awaits_a_check(&self, way: &Way) -> bool {
+        self.to_check.contains(way)
+    }
+}
+
+fn is_on_ethernet(scene: &Scene, way: &Way) -> bool {
+    let fleet = scene.ways.fleet;
+    fleet.rails[fleet.nics[way.from].rail].link_layer == Some(LinkLayer::Ethernet)
+}
+
 /// On a lossy class, queues that overflow drop probes too. Switches then mark the jobs' packets, and probes are late.
 fn is_congested(scene: &Scene, way: &Way) -> bool {
     let (fleet, wiring, own) = (scene.ways.fleet, scene.ways.wiring, &scene.nics[way.from]);
@@ -63,8 +77,7 @@ fn is_congested(scene: &Scene, way: &Way) -> bool {
         nic.delay_us[0].zip(nic.least_network_us).is_none_or(|(now, least)| now > 2.0 * least + QUEUEING_US)
     };
     let rail = &fleet.rails[fleet.nics[way.from].rail];
-    rail.link_layer == Some(LinkLayer::Ethernet)
-        && (is_late(own) || is_late(&scene.nics[way.to]))
+    (is_late(own) || is_late(&scene.nics[way.to]))
         && rail.nics.iter().copied().filter(is_near).any(|nic| scene.nics[nic].sees_marks())
 }
 
@@ -72,7 +85,7 @@ impl LossTrials {
     /// Ends the trials that are over, and starts new ones.
     pub fn advance(&mut self, scene: &mut Scene) -> Vec<(Vec<Element>, Symptom)> {
         let mut found = Vec::new();
-        for trial in std::mem::take(&mut self.running) {
+        for mut trial in std::mem::take(&mut self.running) {
             let Some(verdict) = trial.verdict(scene) else {
                 self.running.push(trial);
                 continue;
@@ -145,13 +158,13 @@ impl LossTrials {
         let rests_on = |way: &&Way| way.links.iter().any(|link| first.links.contains(link));
         scene.to_check.extend(ways.iter().filter(rests_on).cloned());
         let streams = ways.into_iter().map(|way| scene.streams.start(scene.ways, way, Some(PER_SECOND))).collect();
-        self.running.push(Trial { began: scene.round, streams, parts });
+        self.running.push(Trial { began: scene.round, streams, parts, has_met_congestion: false });
     }
 }
 
 impl Trial {
     /// `None` while it goes on.
-    fn verdict(&self, scene: &Scene) -> Option<Option<(Vec<Element>, Symptom)>> {
+    fn verdict(&mut self, scene: &Scene) -> Option<Option<(Vec<Element>, Symptom)>> {
         let is_explained = |stream: &Stream| stream.elements.iter().any(|it| scene.bad.contains(it));
         let Some(first) = scene.streams.get(self.streams[0]).filter(|it| !is_explained(it)) else { return Some(None) };
         let (rounds, lost, is_dead) = (scene.round - self.began, first.total.lost, first.total.are_all());
@@ -165,8 +178,11 @@ impl Trial {
         let samples = Vec::from_iter(streams.iter().map(sample));
         // One moment in which everything was dropped proves no lasting fault.
         let has_lasted = first.rounds_with_losses >= if is_dead { 2 } else { 3 };
+        let may_be_congestion = first.total.share() < 0.5 && is_on_ethernet(scene, &first.way);
+        self.has_met_congestion |= may_be_congestion && is_congested(scene, &first.way);
         match blame(scene.ways.wiring.graph, &samples, is_final).filter(|_| has_lasted) {
-            Some(_) if first.total.share() < 0.5 && is_congested(scene, &first.way) => Some(None),
+            Some(_) if may_be_congestion && self.has_met_congestion => Some(None),
+            Some(_) if may_be_congestion && rounds < ROUNDS_TO_SEE_MARKS || scene.awaits_a_check(&first.way) => None,
             Some(named) => {
                 let is_its = |it: &Sample| it.shown == Shown::Bad && it.elements.contains(&named[0]);
                 let bad =

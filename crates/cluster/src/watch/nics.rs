@@ -16,6 +16,10 @@ const ROUNDS_TO_FAIL: u64 = 5;
 const ROUNDS_TO_FAIL_TOGETHER: u64 = 120;
 /// Links train, and a subnet manager finds them, within this long of a boot.
 const BOOT: Duration = Duration::from_secs(600);
+/// After a boot, a port may be up for so many rounds before its switch forwards for it.
+const ROUNDS_TO_JOIN: u64 = 120;
+/// Counters have been read within so many rounds, if they can be.
+const ROUNDS_OF_A_READING: u64 = 20;
 /// Link errors count once they rise in two readings that are at most so many rounds apart.
 const ROUNDS_BETWEEN_ERRORS: u64 = 120;
 /// The weight of the latest round trip in a NIC's delay.
@@ -33,6 +37,9 @@ pub struct Nic {
     is_booting: bool,
     /// Since its host came back.
     has_been_up: bool,
+    /// Since its state last changed, probes have got through both ways.
+    pub has_joined: bool,
+    counters_read: Option<u64>,
     pub rate_gbps: Option<f64>,
     pub traffic_gbps: Option<[f64; 2]>,
     /// In the network, in the hosts, and in all.
@@ -75,6 +82,10 @@ impl Nic {
         round < self.excused_until
     }
 
+    pub fn is_joining(&self, round: u64) -> bool {
+        self.is_booting && !self.has_joined && round < self.changed + ROUNDS_TO_JOIN
+    }
+
     pub fn is_busy(&self) -> bool {
         self.traffic_gbps
             .zip(self.rate_gbps)
@@ -88,7 +99,7 @@ impl Nic {
 
     pub fn take(&mut self, round: u64, uptime: Duration, report: &mut NicReport) {
         if self.state.as_ref() != Some(&report.state) || self.rate_gbps != report.rate_gbps {
-            (self.state, self.changed) = (Some(report.state.clone()), round);
+            (self.state, self.changed, self.has_joined) = (Some(report.state.clone()), round, false);
         }
         (self.heard, self.rate_gbps, self.traffic_gbps) = (round, report.rate_gbps, report.traffic_gbps);
         self.is_booting = uptime < BOOT;
@@ -115,6 +126,7 @@ impl Nic {
 
     fn count(&mut self, round: u64, seconds: f64, rises: &[Rise]) {
         self.per_second.clear();
+        self.counters_read = Some(round);
         for (counted, by) in rises.iter().filter_map(|rise| Some((Counted::of(rise)?, rise.by))) {
             *self.per_second.entry(counted).or_default() += by as f64 / seconds;
             *self.totals.counts.entry(counted).or_default() += by;
@@ -158,6 +170,7 @@ impl Nic {
         match (self.state.as_ref().filter(|_| self.heard == round)?, kind) {
             (PortState::Unavailable(_), _) => None,
             (_, SignKind::Port) => Some(self.fault(usual).is_some()),
+            _ if self.is_booting || self.counters_read.is_none_or(|read| round > read + ROUNDS_OF_A_READING) => None,
             (state, _) => Some(!matches!(state, PortState::Up(_)) || self.counted.iter().any(|it| it.kind() == kind)),
         }
     }

@@ -1,13 +1,13 @@
 //! A watch between two discoveries. In each round it gives orders, takes the reports, and judges. It does no I/O.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use base::time::Timestamp;
 use engine::probe::messages::{BurstResult, HostOrders, HostReport, Lane, PortState, Setup, Steering};
 use fabric::routes::Routes;
 use judge::evidence::{NicId, Side};
-use judge::proof::Element;
+use judge::proof::{Element, SEVERAL_PLANES};
 use judge::watch::{Episodes, Seen, Sign, SignKind, Symptom, WatchFinding};
 use judge::wiring::Wiring;
 
@@ -24,6 +24,9 @@ const ROUNDS_BETWEEN_CHECKS: [u64; 2] = [1200, 30];
 const CHECKED_WAYS: usize = 64;
 /// A part is clean once it has passed so many probes that it would have lost this many before, and at least the second.
 const PROBES_TO_CLEAR: [f64; 2] = [8.0, 400.0];
+
+/// A port, and its counters, must be seen to be good in so many rounds, so that time away proves nothing.
+const ROUNDS_TO_CLEAR: [f64; 2] = [20.0, 150.0];
 
 /// What a watch passes on to the next.
 #[derive(Default)]
@@ -124,6 +127,7 @@ impl<'a> Watch<'a> {
     /// Probes keep to the links of these.
     pub fn learn_ways(&mut self, ways: Vec<Way>) {
         self.must_cover |= !ways.is_empty();
+        self.ways.forget_old_ports();
         self.ways.extend(ways);
     }
 
@@ -146,12 +150,17 @@ impl<'a> Watch<'a> {
         }
         self.note_contacts();
         self.streams.begin_round();
+        let joining = BTreeSet::from_iter((0..self.nics.len()).filter(|nic| self.nics[*nic].is_joining(self.round)));
         let mut bursts = Vec::new();
         for (nic, report) in &mut of_nics {
-            let own = &mut self.nics[*nic];
-            self.streams.take_tallies(*nic, report, own.is_excused(self.round), &mut own.totals.probes);
+            let (own, mut probes) = (&self.nics[*nic], self.nics[*nic].totals.probes);
+            let is_excused =
+                |way: &Way| own.is_excused(self.round) || joining.contains(&way.from) || joining.contains(nic);
+            self.streams.take_tallies(*nic, report, is_excused, &mut probes);
+            self.nics[*nic].totals.probes = probes;
             bursts.extend(report.news.iter_mut().flat_map(|news| news.bursts.drain(..)));
         }
+        joining.into_iter().for_each(|nic| self.nics[nic].has_joined = self.streams.pass_both_ways(nic));
         of_nics.iter().for_each(|(nic, report)| self.streams.take_sent(*nic, report, self.round));
         let mut symptoms = self.of_ports();
         symptoms.extend(self.of_probes(bursts));
@@ -245,23 +254,32 @@ impl<'a> Watch<'a> {
     fn observe(&mut self, now: Timestamp) -> bool {
         let bad = self.parts_of(&[SignKind::Loss], true);
         let Self { round, nics, ways, streams, bursts, usual_gbps, .. } = self;
+        // Any of a sign's parts may be the bad one, so each must be shown good.
         let of_losses = |sign: &Sign| {
-            let all = sign.elements.iter().flat_map(|element| streams.over(*element));
             let is_its_own =
                 |it: &&Stream| !it.elements.iter().any(|own| bad.contains(own) && !sign.elements.contains(own));
-            let has_its_own = all.clone().any(|it| is_its_own(&it));
-            let latest = all.filter(|it| !has_its_own || is_its_own(it)).map(|it| it.latest).reduce(|a, b| a + b)?;
+            let each = sign.elements.iter().map(|element| {
+                let has_its_own = streams.over(*element).any(|it| is_its_own(&it));
+                let all = streams.over(*element).filter(|it| !has_its_own || is_its_own(it));
+                all.map(|it| it.latest).reduce(|a, b| a + b).unwrap_or_default()
+            });
+            if each.clone().any(|it| it.lost > 0) {
+                return Some(Seen::Bad);
+            }
             let wanted = (PROBES_TO_CLEAR[0] / sign.lost_share).max(PROBES_TO_CLEAR[1]);
-            (latest.of > 0).then_some(if latest.lost > 0 { Seen::Bad } else { Seen::Good(latest.of as f64 / wanted) })
+            each.map(|it| it.of).min().filter(|least| *least > 0).map(|least| Seen::Good(least as f64 / wanted))
         };
         let of_bursts = |sign: &Sign| {
             let own =
                 bursts.seen.iter().filter(|(way, _)| ways.elements(way).iter().any(|it| sign.elements.contains(it)));
+            let Some(least) = own.map(|(_, gbps)| *gbps).reduce(|a, b| Some(a?.min(b?)))? else {
+                return Some(Seen::Bad);
+            };
+            let is_proved = Some(least * SEVERAL_PLANES) >= sign.expected_gbps
+                && sign.elements.iter().all(|it| bursts.has_just_passed(*round, *it));
             // Only some paths through a group are slow.
             let is_group = sign.elements.iter().any(|it| it.is_group(ways.wiring.graph));
-            own.map(|(_, has_passed)| *has_passed)
-                .min()
-                .map(|it| if it { Seen::Good(if is_group { 0.05 } else { 0.5 }) } else { Seen::Bad })
+            is_proved.then_some(Seen::Good(if is_group { 0.05 } else { 0.5 }))
         };
         let is_of_links = |sign: &Sign| sign.elements.iter().any(|it| matches!(it, Element::Link(_)));
         let has_cleared = self.episodes.observe(now, |sign| match sign.kind {
@@ -270,8 +288,13 @@ impl<'a> Watch<'a> {
             SignKind::Slow => of_bursts(sign),
             kind => {
                 let nic = sign.elements.first()?.nic()?;
-                let shows = nics[nic].shows(*round, kind, usual_gbps[ways.fleet.nics[nic].rail])?;
-                Some(if shows { Seen::Bad } else { Seen::Good(1.0) })
+                let shows =
+                    nics[nic].shows(*round, kind, sign.expected_gbps.or(usual_gbps[ways.fleet.nics[nic].rail]))?;
+                Some(if shows {
+                    Seen::Bad
+                } else {
+                    Seen::Good(1.0 / ROUNDS_TO_CLEAR[usize::from(kind != SignKind::Port)])
+                })
             }
         });
         nics.iter_mut().for_each(|nic| nic.counted.clear());

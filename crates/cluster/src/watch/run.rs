@@ -99,7 +99,7 @@ impl Run<'_> {
     /// Until the end, or until the fabric must be learned anew and has `rested`.
     fn rounds(&mut self, watch: &mut Watch, learned: &mut Learned, rested: Instant) -> Result<()> {
         let (layout, mut next_check) = (watch.layout, Instant::now());
-        while !self.is_over() && !(watch.is_outdated && Instant::now() >= rested) {
+        while !self.is_over() && (!watch.is_outdated || Instant::now() < rested) {
             let began = Instant::now();
             for host in self.probers.keep_running(&mut self.coordinator, &mut self.journal) {
                 let record = &self.journal.evidence().hosts[host];
@@ -116,8 +116,10 @@ impl Run<'_> {
                     ways,
                 )?);
             }
-            let ways = std::mem::take(&mut watch.to_check);
-            if !ways.is_empty() && !watch.ways.are_stale && Instant::now() >= next_check {
+            if watch.ways.are_stale {
+                watch.to_check.clear();
+            } else if !watch.to_check.is_empty() && Instant::now() >= next_check {
+                let ways = std::mem::take(&mut watch.to_check);
                 let asker = Asker { testbed, journal, fleet: &layout.fleet };
                 if layout::have_moved(asker, learned, watch.ways.wiring.graph, &ways)? {
                     log("the routes between switches have changed");

@@ -93,6 +93,10 @@ impl Streams {
         self.at_places(self.over.get(&element).map_or(&[], Vec::as_slice))
     }
 
+    pub fn pass_both_ways(&self, nic: usize) -> bool {
+        self.at[nic].iter().all(|places| self.at_places(places).any(|it| it.counted.lost < it.counted.of))
+    }
+
     pub fn load(&self, way: &Way) -> usize {
         self.at[way.from][0].len().max(self.at[way.to][1].len())
     }
@@ -192,15 +196,21 @@ impl Streams {
         self.all.iter_mut().flatten().for_each(|stream| stream.latest = Losses::default());
     }
 
-    /// Adds to `probes` those that were sent to the NIC. While it `is_excused`, none counts.
-    pub fn take_tallies(&mut self, nic: usize, report: &NicReport, is_excused: bool, probes: &mut Probes) {
+    /// Adds to `probes` those that were sent to the NIC. None counts on a path that `is_excused`.
+    pub fn take_tallies(
+        &mut self,
+        nic: usize,
+        report: &NicReport,
+        is_excused: impl Fn(&Way) -> bool,
+        probes: &mut Probes,
+    ) {
         let mut found = 0;
         for &place in &self.at[nic][1] {
             let Some(stream) = &mut self.all[place] else { continue };
             let tally = report.tallies.iter().find(|tally| tally.0 == stream.id);
             found += usize::from(tally.is_some());
             let new = stream.count(report.round, tally.copied().unwrap_or_default());
-            if !is_excused {
+            if !is_excused(&stream.way) {
                 (stream.total, stream.latest) = (stream.total + new, stream.latest + new);
                 stream.rounds_with_losses += u32::from(new.lost > 0);
                 (probes.sent, probes.lost) = (probes.sent + new.of, probes.lost + new.lost);

@@ -77,6 +77,17 @@ impl<'a> Ways<'a> {
         ways
     }
 
+    /// Those whose source ports have gone with their queue pairs.
+    pub fn forget_old_ports(&mut self) {
+        let mut all = std::mem::take(&mut self.pool);
+        all.retain(|way| match (way.lane, self.contacts[way.from].map(|it| it.steering)) {
+            (Lane::Port(port), Some(Steering::Ports(ports))) => ports.contains(&port),
+            _ => true,
+        });
+        self.over.iter_mut().chain(self.at.iter_mut().flatten()).for_each(Vec::clear);
+        self.extend(all);
+    }
+
     pub fn extend(&mut self, mut new: Vec<Way>) {
         self.random.shuffle(&mut new);
         for (way, place) in new.iter().zip(self.pool.len() as u32..) {

@@ -79,7 +79,7 @@ impl BurstEnd {
         let mut queues = queues.collect::<Result<Vec<_>, _>>()?;
         let (widths, time) = if order.is_wide { (&WIDTHS[..], WIDE) } else { (&[1][..], NARROW) };
         let mut best = [None; 2];
-        for (width, best) in widths.iter().zip(&mut best) {
+        for (place, width) in widths.iter().enumerate() {
             let (queues, batch) = (&mut queues[..*width as usize], messages(endpoint, time, *width) as usize);
             for queue in queues.iter_mut() {
                 queue.reshape(Shape { opcode: Opcode::Write, length: MESSAGE, batch, batches: 1 });
@@ -92,10 +92,12 @@ impl BurstEnd {
                 let Try { rate, has_kept_its_cpu, has_ended } = try_once(&connection, queues, batch, time)?;
                 let is_enough = order.enough_gbps.is_some_and(|enough| rate >= enough);
                 rates.extend((is_enough || has_kept_its_cpu).then_some(rate));
-                *best = rates.iter().copied().reduce(f64::max);
-                // Requests of a try that was given up are still queued.
-                if is_enough || !has_ended {
-                    return Ok([*best; 2]);
+                best[place] = rates.iter().copied().reduce(f64::max);
+                // A try that was given up has measured no rate, and its requests are still queued.
+                if !has_ended {
+                    return Ok([best[0].or(best[1]), None]);
+                } else if is_enough {
+                    return Ok(best);
                 } else if rates.len() == 2 {
                     break;
                 }

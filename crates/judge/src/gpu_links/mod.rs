@@ -51,7 +51,8 @@ pub enum Shown<'e> {
 
 /// A guest with fewer GPUs than the largest boards have may have been given any of its host's.
 fn lists_all_gpus(survey: &Survey) -> bool {
-    !survey.is_of_a_part() && !(survey.is_virtual && survey.cards.len() < 8) && survey.gpus.len() <= survey.cards.len()
+    let is_a_small_guest = survey.is_virtual && survey.cards.len() < 8;
+    !survey.is_of_a_part() && !is_a_small_guest && survey.gpus.len() <= survey.cards.len()
 }
 
 impl<'e> GpuLinks<'e> {

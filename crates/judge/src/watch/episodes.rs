@@ -50,6 +50,10 @@ pub struct Sign {
     pub is_open: bool,
     /// The share of the probes that were lost, if that is its kind.
     pub lost_share: f64,
+    /// The rate that it fell short of, if that is its kind. It clears against no lower one.
+    pub expected_gbps: Option<f64>,
+    /// What is said while it is the gravest that is open.
+    finding: Finding,
     /// Its parts, as far as the present fabric has them.
     #[serde(skip)]
     pub elements: Vec<Element>,
@@ -188,19 +192,24 @@ impl<'a> Episodes<'a> {
         });
         let episode = &mut self.all[place];
         episode.times += u32::from(episode.closed.take().is_some());
+        if episode.times > 1 {
+            found.cause = Some(Cause::Flapping);
+            found.evidence += &format!("; it has gone bad {}", count(episode.times as usize, "time"));
+        }
         episode.signs.retain(|sign| (sign.kind, &sign.elements) != (kind, &elements));
         episode.signs.push(Sign {
             kind,
             parts: elements.iter().map(|it| PartName::of(*it, self.fleet, self.wiring)).collect(),
             is_open: true,
             lost_share: if let Symptom::Loss(losses, _) = symptom { losses.share() } else { 0.0 },
+            expected_gbps: match symptom {
+                Symptom::Slow { expected, .. } | Symptom::Degraded { usual: expected, .. } => Some(*expected),
+                _ => None,
+            },
+            finding: found.clone(),
             elements,
             good: None,
         });
-        if episode.times > 1 {
-            found.cause = Some(Cause::Flapping);
-            found.evidence += &format!("; it has gone bad {}", count(episode.times as usize, "time"));
-        }
         if is_the_gravest {
             episode.finding = found;
             self.changed.retain(|it| {
@@ -225,10 +234,12 @@ impl<'a> Episodes<'a> {
                 sign.is_open = !sign.good.is_some_and(|(since, proof)| proof >= 1.0 && now.since(since) >= hold);
                 has_cleared |= !sign.is_open;
             }
-            if episode.signs.iter().all(|sign| !sign.is_open) {
-                episode.closed = Some(now);
-                self.changed.push(episode.clone());
+            match episode.signs.iter().rev().filter(|sign| sign.is_open).min_by_key(|sign| sign.kind) {
+                Some(gravest) if gravest.finding == episode.finding => continue,
+                Some(gravest) => episode.finding = gravest.finding.clone(),
+                None => episode.closed = Some(now),
             }
+            self.changed.push(episode.clone());
         }
         let mut excess = if has_cleared {
             self.all.iter().filter(|it| !it.is_open()).count().saturating_sub(MOST_CLOSED)

@@ -213,7 +213,8 @@ impl Bursts {
             || scene.awaits_a_check(&first.way)
         {
             return None;
-        } else if first.bursts > 1 && first.shown != Shown::Bad || trial.parts.iter().any(|it| scene.named.contains(it))
+        } else if (first.bursts > 1 || is_late) && first.shown != Shown::Bad
+            || trial.parts.iter().any(|it| scene.named.contains(it))
         {
             return Some(None);
         } else if first.shown == Shown::Bad && trial.tried.len() == 1 {
@@ -231,6 +232,11 @@ impl Bursts {
         }
         let is_due = |it: &Tried| it.shown == Shown::Open && it.bursts < 3 && scene.ways.is_usable(&it.way);
         let is_final = is_late || !trial.tried.iter().any(is_due);
+        // Where many paths share a NIC with the first, its allowance does not last for a wide burst on each.
+        let Way { from, to, .. } = trial.tried[0].way;
+        let has_had_no_turn =
+            |it: &Tried| it.shown == Shown::Open && it.bursts < 2 && (it.way.from == from || it.way.to == to);
+        trial.tried.retain(|it| !(is_late && has_had_no_turn(it)));
         let sample = |it: &Tried| Sample { elements: scene.ways.elements(&it.way), shown: it.shown };
         let samples = Vec::from_iter(trial.tried.iter().map(sample));
         let named = blame(scene.ways.wiring.graph, &samples, is_final).filter(|_| trial.tried.len() > 1);

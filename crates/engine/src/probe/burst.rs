@@ -81,15 +81,9 @@ impl BurstEnd {
         let mut best = [None; 2];
         for (place, width) in widths.iter().enumerate() {
             let (queues, batch) = (&mut queues[..*width as usize], messages(endpoint, time, *width) as usize);
-            for queue in queues.iter_mut() {
-                queue.reshape(Shape { opcode: Opcode::Write, length: MESSAGE, batch, batches: 1 });
-                (0..batch).for_each(|at| queue.aim(at, 0, target));
-                queue.signal(batch - 1, Some(WorkId::of_requests(0, 1)));
-            }
-            queues[0].signal(0, Some(WorkId::of_requests(0, 1)));
             let mut rates = Vec::new();
             for _ in 0..TRIES {
-                let Try { rate, has_kept_its_cpu, has_ended } = try_once(&connection, queues, batch, time)?;
+                let Try { rate, has_kept_its_cpu, has_ended } = try_once(&connection, queues, target, batch, time)?;
                 let is_enough = order.enough_gbps.is_some_and(|enough| rate >= enough);
                 rates.extend((is_enough || has_kept_its_cpu).then_some(rate));
                 best[place] = rates.iter().copied().reduce(f64::max);
@@ -114,37 +108,66 @@ struct Try {
     has_ended: bool,
 }
 
-/// With timestamps the thread sleeps, and the time runs from the first completion. Without them it polls.
-fn try_once(connection: &Connection, queues: &mut [SendQueue], batch: usize, length: Duration) -> Result<Try> {
-    let (began, is_stamped, width) = (Instant::now(), connection.has_timestamps(), queues.len());
+fn prepare(queue: &mut SendQueue, target: RemoteAddr, length: u32, batch: usize) {
+    queue.reshape(Shape { opcode: Opcode::Write, length, batch, batches: 1 });
+    (0..batch).for_each(|at| queue.aim(at, 0, target));
+    queue.signal(batch - 1, Some(WorkId::of_requests(0, 1)));
+}
+
+/// With timestamps the thread sleeps, and the time runs from a small write that has completed before the burst is posted.
+/// The burst's own first completion would not do, since any share of it may have been sent by then.
+fn try_once(
+    connection: &Connection,
+    queues: &mut [SendQueue],
+    target: RemoteAddr,
+    batch: usize,
+    length: Duration,
+) -> Result<Try> {
+    let next_stamp = || {
+        let Some(completion) = connection.next_completion()? else { return Ok(None) };
+        ensure!(completion.fault.is_none(), "a write of the burst has failed");
+        Ok(Some(completion.stamp))
+    };
+    let (is_stamped, width) = (connection.has_timestamps(), queues.len());
+    queues.iter_mut().for_each(|queue| prepare(queue, target, MESSAGE, batch));
+    let (mut began, mut first) = (Instant::now(), None);
+    if is_stamped {
+        prepare(&mut queues[0], target, 8, 1);
+        queues[0].post(1)?;
+        let deadline = began + WIDE * PATIENCE;
+        first = loop {
+            let asked = Instant::now();
+            match next_stamp()? {
+                Some(stamp) => break stamp,
+                None if asked > deadline => return Ok(Try { rate: 0.0, has_kept_its_cpu: false, has_ended: false }),
+                None => began = asked,
+            }
+        };
+        prepare(&mut queues[0], target, MESSAGE, batch);
+    }
     let (mut taken, mut longest_gap, mut stamps) = (Duration::ZERO, Duration::ZERO, Vec::new());
-    for (place, queue) in queues.iter_mut().enumerate() {
+    for queue in queues.iter_mut() {
         queue.post(1)?;
         let gap = began.elapsed() - taken;
         taken += gap;
-        longest_gap = longest_gap.max(if is_stamped && place == 0 { Duration::ZERO } else { gap });
+        longest_gap = longest_gap.max(gap);
     }
     let mut is_over = false;
-    while stamps.len() <= width && !is_over {
+    while stamps.len() < width && !is_over {
         is_over = began.elapsed() > length * PATIENCE;
         is_stamped.then(|| std::thread::sleep(length / 2));
-        while stamps.len() <= width
-            && let Some(completion) = connection.next_completion()?
+        while stamps.len() < width
+            && let Some(stamp) = next_stamp()?
         {
-            ensure!(completion.fault.is_none(), "a write of the burst has failed");
-            stamps.push(completion.stamp);
+            stamps.push(stamp);
         }
         let gap = began.elapsed() - taken;
         taken += gap;
         longest_gap = longest_gap.max(if is_stamped { Duration::ZERO } else { gap });
     }
-    let (has_ended, stamps) = (stamps.len() > width, stamps.into_iter().flatten());
-    let (messages, taken) =
-        match stamps.clone().max().zip(stamps.min()).filter(|(last, first)| has_ended && last > first) {
-            // Each queue pair may have sent one message by then.
-            Some((last, first)) => ((batch - 1) * width, last - first),
-            None => (batch * width, taken),
-        };
-    let rate = gbps(messages as f64 * f64::from(MESSAGE), taken.as_secs_f64());
+    let (has_ended, last) = (stamps.len() == width, stamps.into_iter().flatten().max());
+    let stamped = last.zip(first).filter(|(last, first)| has_ended && last > first);
+    let taken = stamped.map_or(taken, |(last, first)| last - first);
+    let rate = gbps((batch * width) as f64 * f64::from(MESSAGE), taken.as_secs_f64());
     Ok(Try { rate, has_kept_its_cpu: longest_gap * 10 < taken, has_ended })
 }

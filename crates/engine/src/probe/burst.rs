@@ -155,7 +155,7 @@ fn try_once(
     let mut is_over = false;
     while stamps.len() < width && !is_over {
         is_over = began.elapsed() > length * PATIENCE;
-        is_stamped.then(|| std::thread::sleep(length / 2));
+        is_stamped.then(|| std::thread::sleep(length / 16));
         while stamps.len() < width
             && let Some(stamp) = next_stamp()?
         {

@@ -299,6 +299,7 @@ impl World<'_> {
                 false if own.lent_until > self.round => PortState::Unavailable("lent".into()),
                 false => PortState::Down,
             },
+            is_software: false,
             rate_gbps: is_up.then_some(GBPS),
             traffic_gbps,
             sent: own.streams.iter().map(|it| (it.order.id, it.sent as u64)).collect(),

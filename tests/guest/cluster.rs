@@ -78,7 +78,9 @@ fn watch_names_a_link_that_loses_real_packets() {
         record watch two-spines 100mbit sh -c "$spoil" - sh -c 'exec "$@" >/dev/null' - \
             rdma-gpu-bench watch {LAUNCH} --hosts 'n[0-5]' --duration 2m --journal journal.json"#
     );
-    let findings = &guest::run_on_devices(6, &script).result("watch", 1)["findings"];
+    let result = guest::run_on_devices(6, &script).result("watch", 130);
+    assert_eq!(result["emulated"], "software NIC");
+    let findings = &result["findings"];
     let [found] = &findings.as_array().unwrap()[..] else { panic!("{findings:#}") };
     let ends: Vec<_> = found["links"].as_array().unwrap().iter().flat_map(|link| link.as_array().unwrap()).collect();
     assert_eq!(ends.iter().map(|end| &end["address"]).collect::<Vec<_>>(), ["198.19.22.1", "198.19.22.2"], "{found:#}");

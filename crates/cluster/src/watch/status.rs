@@ -30,7 +30,7 @@ pub fn unknown(evidence: &Evidence, is_passive: bool, findings: Vec<WatchFinding
         hosts: evidence.hosts.iter().map(host).collect(),
         nics: Vec::new(),
         probes: Probes::default(),
-        emulated: evidence.hosts.iter().find_map(|host| host.emulated.clone()),
+        emulated: None,
         error: None,
     }
 }
@@ -56,6 +56,7 @@ impl Watch<'_> {
         let sum = |count: fn(&Probes) -> u64| nics.iter().map(|nic| count(&nic.probes)).sum();
         let probes = Probes { sent: sum(|it| it.sent), lost: sum(|it| it.lost) };
         let (blind, not_checked) = (self.blindness(&result.hosts, &nics), self.not_checked(&nics));
+        result.emulated = self.nics.iter().any(|nic| nic.totals.is_software).then(|| "software NIC".into());
         WatchResult { updated: now, blind, outliers: outliers(&nics), not_checked, nics, probes, ..result }
     }
 
@@ -105,6 +106,9 @@ impl Watch<'_> {
             }
             _ if self.setup.is_passive || (0..nics.len()).any(|nic| self.is_probed(Element::Cable(nic, Side::To))) => {
                 return None;
+            }
+            _ if (0..nics.len()).any(|nic| self.streams.over(Element::Cable(nic, Side::To)).next().is_some()) => {
+                "no probe has been counted yet".into()
             }
             _ => "no probe runs, which takes NICs with datagrams on one rail of two hosts; --passive needs none".into(),
         })

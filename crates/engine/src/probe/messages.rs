@@ -122,6 +122,7 @@ pub struct NicReport {
     /// Of the order that it answers. All that had arrived before that order is counted.
     pub round: u64,
     pub state: PortState,
+    pub is_software: bool,
     pub rate_gbps: Option<f64>,
     /// What all programs send and receive through it.
     pub traffic_gbps: Option<[f64; 2]>,

@@ -62,7 +62,7 @@ pub struct Bursts {
     pending: HashMap<u64, Pending>,
     numbered: u64,
     trials: BTreeMap<u64, Trial>,
-    /// In this round, each path that has run between idle NICs or has passed, and its rate if it did.
+    /// In this round, each path that has had a wide burst between idle NICs or has passed, and its rate if it did.
     pub seen: Vec<(Way, Option<f64>)>,
     pub orders: HashMap<usize, Vec<BurstOrder>>,
 }
@@ -165,7 +165,8 @@ impl Bursts {
                 self.trials.insert(id, Trial { began: scene.round, parts, tried });
             }
         }
-        self.seen.extend(is_telling.then_some((way, (shown == Shown::Clean).then_some(best))));
+        let is_seen = shown == Shown::Clean || is_telling && is_wide;
+        self.seen.extend(is_seen.then_some((way, (shown == Shown::Clean).then_some(best))));
     }
 
     /// Orders this round's bursts, and gives the verdicts of the trials that are over. Bursts would only stall on the
@@ -182,7 +183,7 @@ impl Bursts {
         let (round, sweep) = (scene.round, scene.round / ROUNDS_OF_A_SWEEP);
         let due = self.parts.iter().skip((round % ROUNDS_OF_A_SWEEP) as usize).step_by(ROUNDS_OF_A_SWEEP as usize);
         let is_due = |part: &&Element| self.proved.get(part).is_none_or(|last| last + ROUNDS_OF_A_SWEEP / 2 <= round);
-        // A part that is slow is tried more often, so that its repair shows soon.
+        // A part that is slow is tried more often, and with wide bursts, so that its repair shows soon.
         let mut slow = Vec::from_iter(scene.named.iter().filter(|_| round.is_multiple_of(ROUNDS_OF_A_SWEEP / 3)));
         slow.sort();
         for part in
@@ -195,7 +196,7 @@ impl Bursts {
             };
             let way = scene.ways.choose(part, scene.bad, cost).filter(|way| self.can_run(round, scene.ways, way));
             if let Some(way) = way.filter(|way| !is_busy(way) || sweep.is_multiple_of(SWEEPS_WHILE_BUSY)) {
-                self.order(scene, way, false, None);
+                self.order(scene, way, scene.named.contains(&part), None);
             }
         }
         found

@@ -74,7 +74,7 @@ impl<'e> GpuLinks<'e> {
     }
 
     /// Whether nothing but their links shapes the figure of these copies.
-    fn is_exact(&self, host: usize, ways: &[Way]) -> bool {
+    pub(crate) fn is_exact(&self, host: usize, ways: &[Way]) -> bool {
         let own = &self.hosts[host];
         ways.iter().all(|way| {
             let earlier = own.earlier.as_ref().and_then(|earlier| earlier.best(&[*way])).unwrap_or(0.0);

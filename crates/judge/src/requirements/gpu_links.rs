@@ -83,9 +83,12 @@ fn copies(case: &Case, host: usize, ways: &[Way]) -> String {
 /// A host that was lost, or a run that ended early, is named by other claims.
 fn untested(case: &Case, host: usize, ways: &[Way], shown: &Shown) -> Option<Claim> {
     let has_ended = case.evidence.error.is_some() || case.evidence.hosts[host].lost.is_some();
+    let has_a_figure = case.gpu_links.hosts[host].copies(ways).last().is_some_and(|copy| copy.verified == Some(true));
     let (why, action) = match shown {
         Shown::Broken(error) => (format!("could not be measured: {error}"), "Remove the cause"),
         Shown::Disturbed => ("missed a limit only while a thread lost its CPU".into(), "Free the host's CPUs"),
+        // A host that a retest leaves out has passed. Figures that its links do not shape differ from run to run.
+        Shown::Open if has_a_figure && !case.gpu_links.is_exact(host, ways) => return None,
         Shown::Open if !has_ended => ("were not measured in full".into(), "Free the host"),
         _ => return None,
     };

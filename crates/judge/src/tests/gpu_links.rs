@@ -270,3 +270,16 @@ fn a_copy_that_fails_or_damages_its_data_names_its_link_or_its_gpu() {
     assert_eq!(found(meshes(2, 2), broken(true)), ["fail host0 g0 g1 dead -"]);
     assert_eq!(found(meshes(2, 2), broken(false)), ["untested host0 - - missing -"]);
 }
+
+#[test]
+fn a_host_that_a_retest_leaves_out_is_due_again_only_if_its_links_set_its_pace() {
+    let after_the_others_got_faster = |own_gbps: f64| {
+        let own = |_, ways: &[Way]| (ways[0][0] == ways[0][1]).then(|| at(own_gbps));
+        let Cluster { mut evidence, limits } = copied(meshes(3, 2), own);
+        let others = evidence.hosts[1..].iter_mut().flat_map(|host| &mut host.copies);
+        others.for_each(|copy| copy.gbps = copy.gbps.map(|gbps| 4.0 * gbps));
+        Vec::from_iter(crate::judge(evidence, limits).findings.iter().map(|it| it.status.to_string()))
+    };
+    assert_eq!(after_the_others_got_faster(400.0), NOTHING);
+    assert_eq!(after_the_others_got_faster(OWN_GBPS), ["untested"]);
+}

@@ -68,6 +68,7 @@ fn an_incast_into_a_shaped_wire_shows_its_queue_and_resends_nothing() {
 }
 
 #[test]
+#[ignore = "a trial, since soft-RoCE draws its source ports at random: scripts/test watch_names_a_link"]
 fn watch_names_a_link_that_loses_real_packets() {
     let script = format!(
         r#"{LAUNCHER}

@@ -10,6 +10,7 @@ use judge::proof::{Element, SEVERAL_PLANES};
 use judge::watch::{Sample, Shown, Symptom, blame, grade_burst};
 
 use super::loss_trials::Scene;
+use super::nics::Nic;
 use super::samples;
 use super::ways::{Way, Ways};
 
@@ -72,8 +73,8 @@ fn class(ways: &Ways, way: &Way) -> Class {
     (rate(way.from).min(rate(way.to)), way.links.len().max(usize::from(ways.wiring.are_apart(way.from, way.to))))
 }
 
-fn has_a_busy_end(scene: &Scene, way: &Way) -> bool {
-    scene.nics[way.from].is_busy() || scene.nics[way.to].is_busy()
+fn has_a_busy_end(nics: &[Nic], way: &Way) -> bool {
+    nics[way.from].is_busy() || nics[way.to].is_busy()
 }
 
 impl Bursts {
@@ -144,13 +145,13 @@ impl Bursts {
         known.sort_by(f64::total_cmp);
         let Some(expected) = self.expected(scene.ways, &way) else { return };
         let (limit, parts) = (expected / SEVERAL_PLANES, scene.ways.elements(&way));
-        let shown = match has_a_busy_end(scene, &way) {
+        let shown = match has_a_busy_end(scene.nics, &way) {
             _ if best >= limit => Shown::Clean,
             false if is_wide => grade_burst(gbps, limit),
             _ => Shown::Open,
         };
         self.proved.extend(parts.iter().filter(|_| shown == Shown::Clean).map(|part| (*part, scene.round)));
-        let is_telling = shown == Shown::Clean || !has_a_busy_end(scene, &way);
+        let is_telling = shown == Shown::Clean || !has_a_busy_end(scene.nics, &way);
         if let Some(tried) = of.and_then(|(number, place)| self.trials.get_mut(&number)?.tried.get_mut(place)) {
             (tried.shown, tried.best_gbps) = (shown, tried.best_gbps.max(best));
         } else if shown != Shown::Clean && is_telling && of.is_none() {
@@ -159,7 +160,7 @@ impl Bursts {
                 self.trials.values().any(|it| parts.iter().filter(is_wire).any(|part| it.parts.contains(part)));
             if !is_tried
                 && !parts.iter().any(|part| scene.named.contains(part))
-                && self.trials.len() < 8 + scene.nics.len() / 64
+                && self.trials.len() < scene.most_trials()
             {
                 let tried = vec![Tried { way: way.clone(), shown, best_gbps: best, bursts: 1 }];
                 self.trials.insert(id, Trial { began: scene.round, parts, tried });
@@ -189,7 +190,7 @@ impl Bursts {
         for part in
             Vec::from_iter(slow.into_iter().chain(due.filter(is_due)).copied().filter(|part| !losing.contains(part)))
         {
-            let is_busy = |way: &Way| scene.nics[way.from].is_busy() || scene.nics[way.to].is_busy();
+            let is_busy = |way: &Way| has_a_busy_end(scene.nics, way);
             let cost = |ways: &Ways, way: &Way| {
                 let is_near = part.nic().is_some() && !ways.wiring.are_apart(way.from, way.to) && !way.links.is_empty();
                 (!self.can_run(round, ways, way), is_busy(way), is_near)
@@ -219,11 +220,9 @@ impl Bursts {
         {
             return Some(None);
         } else if first.shown == Shown::Bad && trial.tried.len() == 1 {
-            let is_unfit = |way: &Way| scene.nics[way.from].is_busy() || scene.nics[way.to].is_busy();
+            let is_unfit = |way: &Way| has_a_busy_end(scene.nics, way);
             let ways = samples::around(scene.ways, &first.way, scene.bad, is_unfit);
-            scene
-                .to_check
-                .extend(ways.iter().filter(|way| way.links.iter().any(|it| first.way.links.contains(it))).cloned());
+            scene.check_beside(&first.way, &ways);
             trial.tried.extend(ways.into_iter().skip(1).map(|way| Tried {
                 way,
                 shown: Shown::Open,

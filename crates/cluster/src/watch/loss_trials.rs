@@ -59,6 +59,17 @@ pub struct Scene<'s, 'a> {
 }
 
 impl Scene<'_, '_> {
+    /// Of each kind, at one time.
+    pub fn most_trials(&self) -> usize {
+        8 + self.nics.len() / 64
+    }
+
+    /// Has those of `ways` traced again that share a link with `first`.
+    pub fn check_beside(&mut self, first: &Way, ways: &[Way]) {
+        self.to_check
+            .extend(ways.iter().filter(|way| way.links.iter().any(|link| first.links.contains(link))).cloned());
+    }
+
     pub fn awaits_a_check(&self, way: &Way) -> bool {
         self.to_check.contains(way)
     }
@@ -139,7 +150,7 @@ impl LossTrials {
                     |part: &&Element| !part.is_group(graph) || stream.way.links.is_empty() && stream.latest.lost <= 5;
                 parts.iter().filter(is_narrow).any(|part| trial.parts.contains(part))
             };
-            let has_room = self.running.len() < 8 + scene.nics.len() / 64;
+            let has_room = self.running.len() < scene.most_trials();
             if is_suspect && has_room && !self.running.iter().any(is_tried) {
                 self.begin(scene, stream.way.clone(), parts);
             }
@@ -155,8 +166,7 @@ impl LossTrials {
             |it: &&Stream| it.way != first && it.elements.iter().any(|own| own.nic().is_none() && parts.contains(own));
         let losers = losers.into_iter().filter_map(|id| scene.streams.get(id)).filter(shares_a_group);
         ways.extend(losers.filter(|_| first.links.is_empty()).take(OTHER_LOSERS).map(|it| it.way.clone()));
-        let rests_on = |way: &&Way| way.links.iter().any(|link| first.links.contains(link));
-        scene.to_check.extend(ways.iter().filter(rests_on).cloned());
+        scene.check_beside(&first, &ways);
         let streams = ways.into_iter().map(|way| scene.streams.start(scene.ways, way, Some(PER_SECOND))).collect();
         self.running.push(Trial { began: scene.round, streams, parts, has_met_congestion: false });
     }

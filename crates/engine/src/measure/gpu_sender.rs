@@ -150,6 +150,6 @@ impl Task for GpuSender<'_> {
     }
 
     fn finish(&mut self, watch: &mut Stopwatch) -> Report {
-        Report { off_cpu: watch.off_cpu_so_far(), watched: watch.watched(), ..self.meter.finish() }
+        Report { off_cpu: watch.off_cpu_so_far(), watched: watch.watched(), ..self.meter.finish(true) }
     }
 }

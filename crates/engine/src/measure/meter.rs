@@ -19,6 +19,8 @@ use super::task::{Report, Stopwatch};
 /// If a turn lasts over this many long gaps, it is unknown when in the turn the poll happened, even if the thread kept
 /// its CPU.
 const LONGEST_PROMPT_TURN: u64 = 10;
+/// A late count changes the rate on either side of it by at most one part in this many.
+const LATE_SPACING: u64 = 10;
 
 /// What a meter must know of its flow. Times are ticks.
 #[derive(Clone, Default)]
@@ -69,14 +71,18 @@ pub struct Count {
 }
 
 /// The meter's state just before a gap in polling.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Backlog {
+    /// When the first gap began, if the thread has not caught up between several.
+    first_gap: u64,
     since: u64,
     total: u64,
     in_flight: u64,
     off_cpu: u64,
     /// Of those in flight, this many may have been posted only after the gap.
     posted_late: u64,
+    /// The longest turn since then that was not prompt, or 0.
+    longest_late_turn: u64,
 }
 
 /// Times are ticks since the threads started.
@@ -93,6 +99,9 @@ pub struct Meter {
     /// The last trusted count, and the last count that was recorded into cells.
     trusted: Count,
     recorded: Count,
+    /// The last count from a turn that was not prompt, and an earlier one with the time at which it may be trusted.
+    late: Count,
+    candidate: Option<(Count, u64)>,
     /// The measured time. Its start and its end are each `u64::MAX` until they are known.
     window: Range<u64>,
     /// The message count at the window's start, once the recorded counts have reached that time.
@@ -101,11 +110,13 @@ pub struct Meter {
     edge: (u64, f64),
     next_edge: u64,
     origin: u64,
-    /// The latest period in which the queues ran empty, and the ticks that earlier such periods add to the current
-    /// cell.
+    /// The latest period whose rate was lowered by queues that ran empty, and the ticks that earlier such periods add
+    /// to the current cell.
     starving: Range<u64>,
     cell_starved: u64,
+    /// The time off the CPU with empty queues, and the end of the last such gap.
     starved: u64,
+    starved_until: u64,
 }
 
 fn overlap(a: &Range<u64>, b: Range<u64>) -> u64 {
@@ -126,6 +137,8 @@ impl Meter {
             backlog: None,
             trusted: Count::default(),
             recorded: Count::default(),
+            late: Count::default(),
+            candidate: None,
             window: u64::MAX..u64::MAX,
             opening_total: None,
             edge: (0, 0.0),
@@ -134,6 +147,7 @@ impl Meter {
             starving: 0..0,
             cell_starved: 0,
             starved: 0,
+            starved_until: 0,
         }
     }
 
@@ -165,8 +179,12 @@ impl Meter {
         self.begin_cell(self.recorded.time, self.recorded.total as f64);
     }
 
-    /// Ends the window at the last trusted count, unless it has ended.
+    /// Ends the window at the last trusted or late count, unless it has ended. Nothing follows that count in the
+    /// window, so a late one makes no peak.
     pub fn close(&mut self) {
+        if self.late.total > self.trusted.total {
+            self.trust(0, self.late);
+        }
         self.record(self.trusted);
         let Count { time, total } = self.recorded;
         if self.opening_total.is_some() && time < self.window.end {
@@ -178,9 +196,10 @@ impl Meter {
         (self.next_edge, self.cells) = (u64::MAX, None);
     }
 
-    /// Closes the window after the last poll. Every completion found so far is counted, even one in a backlog.
-    pub fn finish(&mut self) -> Report {
-        if self.polled.total > self.trusted.total {
+    /// Closes the window after the last poll. A backlog is counted only if the polls have `found_all` of it, since a
+    /// part would lower the last rate.
+    pub fn finish(&mut self, found_all: bool) -> Report {
+        if found_all && self.polled.total > self.trusted.total {
             self.trust(self.trusted.time, Count { time: self.last_completion, ..self.polled });
         }
         self.close();
@@ -200,9 +219,12 @@ impl Meter {
         self.trusted
     }
 
-    /// The last trusted count, if it ends a burst. A window that closes there cuts no burst in two.
+    /// The count at which the window would close, if it cuts no burst in two.
     pub fn end_of_burst(&self) -> Option<Count> {
-        Some(self.trusted).filter(|count| *count == self.recorded)
+        match self.late.total > self.trusted.total {
+            true => Some(self.late).filter(|late| late.total - self.recorded.total >= self.shape.burst),
+            false => Some(self.trusted).filter(|count| *count == self.recorded),
+        }
     }
 
     pub fn is_behind(&self) -> bool {
@@ -235,9 +257,17 @@ impl Meter {
 
     #[cold]
     fn catch_up(&mut self, watch: &Stopwatch, now: Count, in_flight: u64, is_drained: bool) {
+        let turn = watch.now - watch.previous;
+        let lost_in_turn = if turn > watch.long_gap { watch.off_cpu_in_gap } else { 0 };
+        let is_late = lost_in_turn > watch.long_gap || turn > LONGEST_PROMPT_TURN * watch.long_gap;
+        let late_turn = if is_late { turn } else { 0 };
+
         let Self { polled: Count { time: since, total }, off_cpu, .. } = *self;
-        let backlog =
-            *self.backlog.get_or_insert(Backlog { since, total, in_flight: self.in_flight, off_cpu, posted_late: 0 });
+        let fresh =
+            Backlog { first_gap: since, since, total, in_flight: self.in_flight, off_cpu, ..Backlog::default() };
+        let backlog = self.backlog.get_or_insert(fresh);
+        backlog.longest_late_turn = backlog.longest_late_turn.max(late_turn);
+        let backlog = *backlog;
         self.off_cpu = watch.off_cpu;
         self.last_completion = if now.total > total { now.time } else { self.last_completion };
         let found = now.total - backlog.total;
@@ -245,11 +275,7 @@ impl Meter {
             return;
         }
 
-        let turn = watch.now - watch.previous;
-        let lost_in_turn = if turn > watch.long_gap { watch.off_cpu_in_gap } else { 0 };
         let ran_empty = self.note_gap(backlog, now.time, found, watch);
-        let is_prompt = lost_in_turn <= watch.long_gap && turn <= LONGEST_PROMPT_TURN * watch.long_gap;
-        let unrecorded = now.total - self.trusted.total;
         // If nothing was completing even before the gap, the link had stalled, so the backlog is not spread over that
         // time.
         let silence =
@@ -257,14 +283,39 @@ impl Meter {
         if silence > if found > 0 { self.shape.quiet } else { self.shape.long_silence } {
             self.record_stall(backlog.since);
         }
-        // Where every turn is slow, as over TCP, a count is trusted once a whole send window has completed.
-        if unrecorded > 0 && (is_prompt || found == 0 || unrecorded >= backlog.in_flight) {
-            self.trust(0, Count { time: self.last_completion, ..now });
+        // The thread may have lost its CPU after this poll, and then the backlog is still to come. If the queue is not
+        // drained, an earlier turn may have added to it too.
+        let doubt = if is_drained { late_turn } else { backlog.longest_late_turn };
+        let (count, untrusted) = (Count { time: self.last_completion, ..now }, now.total - self.trusted.total);
+        if untrusted > 0 && (doubt == 0 || found == 0) {
+            self.trust(0, count);
+        } else if untrusted > 0 && untrusted >= backlog.in_flight {
+            self.take_late(count, doubt);
         }
-        // The thread may have lost its CPU after this poll, and then the backlog is still to come.
-        let (off_cpu, posted_late) = (watch.off_cpu - lost_in_turn, if ran_empty { 0 } else { now.total - total });
-        let next = Backlog { since: watch.previous, total: now.total, in_flight, off_cpu, posted_late };
-        self.backlog = (!is_prompt).then_some(next);
+        self.backlog = (doubt > 0).then_some(Backlog {
+            first_gap: if found > 0 { backlog.first_gap } else { watch.previous },
+            since: watch.previous,
+            total: now.total,
+            in_flight,
+            off_cpu: watch.off_cpu - lost_in_turn,
+            posted_late: if ran_empty { 0 } else { now.total - total },
+            longest_late_turn: 0,
+        });
+    }
+
+    /// Takes a count that may have been reached up to `doubt` before its time. Where every turn is slow, as over TCP,
+    /// there is no other kind. It is trusted only if no better count lies within [`LATE_SPACING`] doubts on either
+    /// side, so that its error makes no peak.
+    fn take_late(&mut self, count: Count, doubt: u64) {
+        self.late = count;
+        self.candidate = self.candidate.filter(|(candidate, _)| candidate.total > self.trusted.total);
+        if let Some((candidate, _)) = self.candidate.take_if(|(_, due)| count.time >= *due) {
+            self.trust(0, candidate);
+        }
+        let spacing = LATE_SPACING * doubt;
+        if count.time.saturating_sub(self.trusted.time) >= spacing {
+            self.candidate.get_or_insert((count, count.time + spacing));
+        }
     }
 
     /// Records a gap in polling, and returns whether the send queues ran empty in it. They did if nearly all that was
@@ -274,15 +325,18 @@ impl Meter {
         let Shape { grid, round_trip, slack, catch_up, shares_link, .. } = self.shape;
         let gap = now - backlog.since;
         let ran_empty = found + backlog.posted_late >= backlog.in_flight - slack.min(backlog.in_flight / 2);
-        if !(ran_empty || shares_link && gap > grid / 10) {
-            return false;
-        }
-        let fresh = backlog.since.max(self.starving.end.saturating_sub(round_trip))..now;
         if ran_empty && gap > catch_up {
+            let fresh = backlog.since.max(self.starved_until)..now;
             self.starved += overlap(&self.window, fresh).min(watch.off_cpu - backlog.off_cpu);
         }
-        self.cell_starved += overlap(&self.starving, self.edge.0..backlog.since);
-        self.starving = backlog.since..now + round_trip;
+        let is_starved = ran_empty || shares_link && gap > grid / 10;
+        // Messages are spread evenly up to the next trusted count, so one such gap lowers all the cells until then.
+        if is_starved || found > 0 && self.starved_until > self.trusted.time {
+            let start = backlog.first_gap.max(self.trusted.time).min(backlog.since);
+            self.cell_starved += overlap(&self.starving, self.edge.0..start);
+            self.starving = start..now + round_trip;
+        }
+        self.starved_until = if is_starved { now } else { self.starved_until };
         ran_empty
     }
 

@@ -117,6 +117,6 @@ impl<Q: Queues> Task for Receiver<'_, Q> {
     }
 
     fn finish(&mut self, _: &mut Stopwatch) -> Report {
-        self.meter.finish()
+        self.meter.finish(self.queues.is_drained() || self.total.is_some_and(|total| self.seen >= total))
     }
 }

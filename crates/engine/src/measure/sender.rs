@@ -413,11 +413,7 @@ impl<Q: Queues> Task for Sender<'_, Q> {
     }
 
     fn finish(&mut self, watch: &mut Stopwatch) -> Report {
-        // A flow that was stopped may have polled only a part of its backlog, which would lower its last rate.
-        if self.in_flight > 0 {
-            self.meter.close();
-        }
         let (off_cpu, watched) = self.note_cpu_use(watch);
-        Report { off_cpu, watched, ..self.meter.finish() }
+        Report { off_cpu, watched, ..self.meter.finish(self.in_flight == 0) }
     }
 }

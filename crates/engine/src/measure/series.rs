@@ -139,7 +139,9 @@ impl Series {
             *last = last.join(rest);
         }
         std::mem::take(&mut self.latest).into_iter().for_each(|interval| self.judge(interval, events));
+        let mean = self.whole.map_or(0.0, |whole| self.point(whole).gbps);
         let extremes = self.extremes.filter(|_| self.count >= FEWEST_INTERVALS);
+        let extremes = extremes.map(|it| Intervals { best_gbps: it.best_gbps.max(mean), ..it });
         let Some(mut timeline) = self.timeline.take() else { return (extremes, 0) };
         let rest = timeline.open.filter(|rest| 2 * rest.ticks() >= timeline.point_ticks);
         events.extend(rest.map(|rest| Event::Point(self.point(rest))));
@@ -162,7 +164,8 @@ impl Series {
         let own = Intervals {
             seconds,
             worst_gbps: gbps,
-            best_gbps: gbps,
+            // A starved thread's messages are spread over its gap, while other threads may have had the whole link.
+            best_gbps: if held_up { 0.0 } else { gbps },
             worst_undisturbed_gbps: (!held_up).then_some(gbps),
         };
         self.extremes = Some(self.extremes.map_or(own, |known| known.with(own)));

@@ -1,6 +1,7 @@
 //! The sender, the meter and the series on a scripted link, where every figure is known to the digit.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use base::failure::{Code, Failure};
@@ -9,11 +10,13 @@ use plan::{Batching, FlowSpec, Length, Op, Test, Tuning};
 use proptest::prelude::*;
 
 use super::cells::Cell;
-use super::clock::Clock;
+use super::clock::{Clock, Script};
+use super::meter::{Count, Meter, Shape};
 use super::scripted::{Link, MS, Run, SECOND, ScriptedFlow, US};
 use super::send_window::{Goal, Pace, SendWindow};
 use super::series::{Event, Series};
 use super::stop::StopSignal;
+use super::task::Stopwatch;
 
 /// At 100 Gb/s, such a message takes 5 µs.
 const SIZE: u64 = 62_500;
@@ -233,6 +236,25 @@ fn a_brief_fall_at_the_end_of_a_flow_that_was_stopped_is_no_dip() {
 }
 
 #[test]
+fn a_backlog_that_was_polled_only_in_part_is_not_counted() {
+    let finish = |found_all| {
+        let script: &Script = Box::leak(Box::default());
+        let mut watch = Stopwatch::new(Clock::scripted(script), 0, false);
+        let mut meter = Meter::new(Shape { burst: 1, ..Shape::default() }, None);
+        meter.begin(Count::default(), 128, &watch);
+        meter.open(0);
+        for (time, total) in [(50 * US, 10), (690 * US, 42)] {
+            script.now.store(time, Relaxed);
+            watch.read();
+            meter.look(&watch, total, 128, || false);
+        }
+        let report = meter.finish(found_all);
+        (report.window.unwrap(), report.messages)
+    };
+    assert_eq!([false, true].map(finish), [(0..50 * US, 10.0), (0..690 * US, 42.0)]);
+}
+
+#[test]
 fn only_the_user_and_the_peer_stop_a_flow() {
     let after = |code| {
         let stop = StopSignal::default();
@@ -265,6 +287,25 @@ fn time_off_the_cpu_lowers_the_rate_and_is_no_dip() {
             assert_eq!((dips(&run), extremes(&run)[1].round()), (vec![], worst), "{case}");
         }
     }
+}
+
+#[test]
+fn a_thread_that_leaves_again_while_it_catches_up_makes_no_peak_and_no_dip() {
+    // The backlog takes four polls, and the thread leaves in each of them in turn.
+    for (leaves_after_poll, polls) in [false, true].into_iter().flat_map(|after| (0..7).map(move |it| (after, it))) {
+        let absences = vec![300 * MS..400 * MS, 400 * MS + polls * 5 * US..430 * MS];
+        let run = measure(tuned(soak(20 * SIZE, 1000), 100, 1, 1), Link { absences, leaves_after_poll, ..link() });
+        assert_eq!((extremes(&run)[2].round(), dips(&run)), (100.0, vec![]), "{leaves_after_poll} {polls}");
+    }
+}
+
+#[test]
+fn a_thread_that_leaves_in_every_turn_ends_on_time_and_still_sees_an_outage() {
+    let absences = Vec::from_iter((0..2000).map(|turn| turn * 500 * US..(turn + 1) * 500 * US));
+    let run = measure(tuned(soak(SIZE, 600), 400, 1, 20), Link { absences, ..down(300..400) });
+    // What completed in the last turn before the outage is seen just inside it.
+    assert_eq!(Vec::from_iter(points(&run).into_iter().map(f64::round)), [100.0, 100.0, 100.0, 1.0, 100.0, 100.0]);
+    assert_eq!(run.window.end / (10 * MS), 60);
 }
 
 #[test]
@@ -325,6 +366,19 @@ fn spells() -> impl Strategy<Value = Vec<Range<u64>>> {
     prop::collection::vec((0..13_000u64, 1..20_000u64), 0..4).prop_map(all)
 }
 
+/// Up to 40 absences of up to 20 ms, most of which come within a few polls of the one before.
+fn crowded_cpu() -> impl Strategy<Value = Vec<Range<u64>>> {
+    let spell = (prop_oneof![3 => 0..20u64, 1 => 0..30_000u64], 200..20_000u64);
+    prop::collection::vec(spell, 1..40).prop_map(|spells| {
+        let place = |end: &mut u64, (after, length)| {
+            let start = *end + after * US;
+            *end = start + length * US;
+            Some(start..*end)
+        };
+        spells.into_iter().scan(0, place).collect()
+    })
+}
+
 prop_compose! {
     fn any_link()(outages in spells(), absences in spells(), flags: [bool; 2], delays in [0..3u32, 0..3u32]) -> Link {
         let [delay, first_queue_lag] = delays.map(|power| (100u64.pow(power) - 1) * US / 4);
@@ -358,6 +412,20 @@ proptest! {
         if let Length::Count(count) = spec.length {
             prop_assert_eq!((run.posted.iter().sum::<u64>(), run.throughput.messages), (count, count as f64));
         }
+    }
+
+    #[test]
+    fn a_crowded_cpu_makes_no_peak_and_no_dip(
+        absences in crowded_cpu(),
+        leaves_after_poll: bool,
+        size in prop::sample::select(&[SIZE / 10, SIZE, 4 * SIZE, 20 * SIZE][..]),
+        (qps, threads) in (1..5u32, 1..3u32),
+        delay in prop::sample::select(&[0, 500 * US][..]),
+    ) {
+        let spec = FlowSpec { qps, threads: threads.min(qps), ..soak(size, 500) };
+        let run = measure(spec, Link { absences, leaves_after_poll, delay, ..link() });
+        let best = run.throughput.intervals.unwrap().best_gbps;
+        prop_assert!(best <= 110.0 && run.dips.is_empty(), "{best} {:?}", dips(&run));
     }
 
     #[test]

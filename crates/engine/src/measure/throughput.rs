@@ -25,6 +25,7 @@ pub struct Intervals {
     /// The length of the shortest interval.
     pub seconds: f64,
     pub worst_gbps: f64,
+    /// The best rate among the intervals in which the queues were not starved, and at least the mean.
     pub best_gbps: f64,
     /// The worst rate among the intervals in which the queues were not starved.
     pub worst_undisturbed_gbps: Option<f64>,

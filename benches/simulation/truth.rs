@@ -179,10 +179,10 @@ impl<'t> Truth<'t> {
         let design = self.design;
         let says = |words: &str| result.not_checked.iter().any(|it| it.what.contains(words));
         let Some(defect) = self.tree.links[link].defect else { return true };
-        let is_thin = result.findings.iter().any(|it| it.evidence.contains("oversubscribed"));
+        let is_thin = result.findings.iter().any(|it| it.evidence.contains("are oversubscribed"));
         match defect {
-            _ if !design.can_follow_paths() => says("between switches") || says("single cables") || is_thin,
             LinkDefect::Crowded(_) if says("flow control on") => true,
+            _ if !design.can_follow_paths() => says("between switches") || says("single cables") || is_thin,
             LinkDefect::Late(_) if says("the latency of") => true,
             _ => says("between switches") && !design.has_paths_to_spare() || is_thin && !design.is_ordered,
         }
@@ -193,7 +193,10 @@ impl<'t> Truth<'t> {
         let is_unchecked = |defect: &Defect| match defect {
             Defect::Crowded(_) => says("flow control of"),
             Defect::Missing => says("the number of NICs"),
-            Defect::Late(_) => says("the latency of 2 NICs"),
+            Defect::Late(_) => {
+                let nics = if self.design.hosts == 2 { 2 * self.design.rails } else { 2 };
+                says("the latency of 2 NICs") || says(&format!("the latency of {nics} NICs"))
+            }
             Defect::Cable(_) | Defect::Sending(_) | Defect::Lossy(_) => says("the full rate"),
             _ => false,
         };

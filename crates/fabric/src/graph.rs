@@ -253,6 +253,11 @@ impl End {
     }
 }
 
+/// Whether `new`, from a later run, may be the link `old`.
+pub fn is_same_link(old: &[End; 2], new: &[End; 2]) -> bool {
+    old.iter().all(|end| *end == End::default() || new.iter().any(|other| end.matches(other)))
+}
+
 /// Formats a link. A NIC's end is omitted, since the finding already names the NIC.
 pub fn show_link([near, far]: &[End; 2]) -> String {
     match (near.switch_id.as_ref().or(near.switch.as_ref()), *far == End::default()) {

@@ -79,10 +79,9 @@ fn far_switches<'g>(graph: &'g Graph, exits: &'g [Crossing]) -> impl Iterator<It
     exits.iter().map(|exit| graph.far(*exit).switch)
 }
 
-/// The switches that share a neighbour with `switch`, including itself. `there` lists the links to the neighbours, and
-/// `back` the links from them.
-fn siblings(graph: &Graph, switch: usize, there: &[Vec<Crossing>], back: &[Vec<Crossing>]) -> Vec<usize> {
-    let neighbours: BTreeSet<usize> = far_switches(graph, &there[switch]).collect();
+/// The switches that share one of a switch's `neighbours`, including itself. `back` lists the links from those.
+fn siblings(graph: &Graph, neighbours: impl Iterator<Item = usize>, back: &[Vec<Crossing>]) -> Vec<usize> {
+    let neighbours: BTreeSet<usize> = neighbours.collect();
     let mut siblings: Vec<usize> = neighbours.iter().flat_map(|other| far_switches(graph, &back[*other])).collect();
     siblings.sort_unstable();
     siblings.dedup();
@@ -103,9 +102,10 @@ fn gap(graph: &Graph, tiers: &Tiers, cabling: &[Vec<usize>], switch: usize) -> O
     let cables_to = |switch: usize, upper: usize| cabling[switch].iter().filter(|it| **it == upper).count();
     let load =
         |switch: usize| graph.switches[switch].host_ports.unwrap_or(tiers.nics[switch]) + tiers.down[switch].len();
+    // A leaf without hosts seems to lie above all the spines of its pod, and does not make them siblings.
+    let above = far_switches(graph, &tiers.up[switch]).filter(|upper| !is_a_side_switch(graph, tiers, *upper));
     // Storage and management leaves are cabled differently, so compare only with switches that are in use.
-    let peers =
-        Vec::from_iter(siblings(graph, switch, &tiers.up, &tiers.down).into_iter().filter(|it| tiers.is_in_use[*it]));
+    let peers = Vec::from_iter(siblings(graph, above, &tiers.down).into_iter().filter(|it| tiers.is_in_use[*it]));
     let most = peers.iter().map(|other| tiers.up[*other].len()).max()?;
     if peers.iter().all(|other| cabling[*other] == cabling[switch]) || !are_all_known(graph, &tiers.up[switch]) {
         return None;
@@ -145,7 +145,7 @@ fn gap(graph: &Graph, tiers: &Tiers, cabling: &[Vec<usize>], switch: usize) -> O
         let count = due.saturating_sub(cables_to(switch, upper));
         let to_it = |other: &usize| tiers.up[*other].iter().filter(move |exit| graph.far(**exit).switch == upper);
         let own_ports = unused_ports(graph, &tiers.up[switch], whole.iter().flat_map(to_it), count);
-        let others = siblings(graph, upper, &tiers.down, &tiers.up);
+        let others = siblings(graph, far_switches(graph, &tiers.down[upper]), &tiers.up);
         let to_this = |other: &usize| tiers.down[*other].iter().filter(|exit| graph.far(**exit).switch == switch);
         let upper_ports = unused_ports(graph, &tiers.down[upper], others.iter().flat_map(to_this), count);
         let end =

@@ -15,7 +15,7 @@ use crate::case::Case;
 use crate::evidence::{Host, Kind, Survey};
 use crate::fleet::{self, is_among};
 use crate::gpu_links::{Shown, Way};
-use crate::proof::{Aspect, CLEARLY_BETTER, Element, Outcome, Standing, Suspect};
+use crate::proof::{Aspect, Element, Outcome, Standing, Suspect};
 use crate::requirements::proved::Gap;
 use crate::verdict::{ExpectedFrom, NotChecked, Paths};
 
@@ -210,12 +210,8 @@ fn of_hosts(list: &mut List) {
             "an incast takes three healthy NICs on a rail",
             case.nics().filter(lacks_an_incast),
         );
-        let was_not_filled = |nic: &usize| {
-            let receiver = Element::Cable(*nic, case.receiving_side());
-            let limit = case.bar(Aspect::Rate, receiver).limit;
-            case.passes(Aspect::Shared, receiver) && case.best(Aspect::Shared, receiver) * CLEARLY_BETTER < limit
-        };
-        list.of_nics("flow control", "their senders were behind slower links", case.nics().filter(was_not_filled));
+        let not_filled = case.nics().filter(|nic| case.incast_did_not_fill_port(*nic));
+        list.of_nics("flow control", "their senders were behind slower links", not_filled);
         let is_in_doubt = |it: &&Suspect| it.standing == Standing::Open && it.is_settled;
         let in_doubt =
             case.trial(Aspect::Shared).suspects.iter().filter(is_in_doubt).filter_map(|it| it.candidates[0].nic());

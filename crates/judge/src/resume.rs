@@ -112,6 +112,10 @@ impl ResumeState {
             .filter(is_placed)
             .map(|it| Measurement { stage: Stage::Links, ..it.clone() });
         kept.extend(placed.filter(|it| is_proof_of_links(&it)));
+        let is_fabric_in_doubt = loose.iter().any(|_| !open.is_empty()) || earlier.evidence.error.is_some();
+        if is_fabric_in_doubt {
+            forget_paths(&earlier, &mut kept);
+        }
         open.extend(left_without_partners(&earlier, &kept).filter(is_allowed).map(id_of));
 
         troubled.extend(open.iter().map(|nic| nic.host.clone()));
@@ -119,19 +123,14 @@ impl ResumeState {
         let to_repeat = shown.filter(|shown| open.contains(&*shown.from) || open.contains(&*shown.to));
         let partners: HashSet<&String> = to_repeat.flat_map(|shown| [&shown.from.host, &shown.to.host]).collect();
         let passed = earlier.nics.iter().map(id_of).filter(|nic| !open.contains(nic)).collect();
-        let is_fabric_in_doubt = loose.iter().any(|_| !open.is_empty()) || earlier.evidence.error.is_some();
         let mates = leaf_mates(&earlier, &open);
         let partners: HashSet<&String> = partners.into_iter().chain(&mates).collect();
         let Evidence { title, settings, mut hosts, mut fabric, cabling, baseline, mut dips, mut collectives, .. } =
             earlier.evidence;
         collectives.iter_mut().for_each(|record| record.is_earlier = true);
         dips.retain(|it| !stale.contains(&*it.from) && !stale.contains(&*it.to));
-        if is_fabric_in_doubt {
-            // Cables may have been moved, so the graph is learned anew, and earlier paths are not on it.
-            fabric = None;
-            kept.retain(|kept| !kept.stage.is_of_links());
-            kept.iter_mut().for_each(|kept| kept.path = None);
-        }
+        // Cables may have been moved, so the graph is learned anew.
+        fabric.take_if(|_| is_fabric_in_doubt);
         let started = with_partners(&hosts, &troubled, &partners, allowed.host);
         for &host in &started {
             hosts[host].lost = None;
@@ -181,6 +180,19 @@ impl ResumeState {
 
 fn id_of(nic: &NicVerdict) -> NicId {
     NicId { host: nic.host.clone(), nic: nic.nic.clone() }
+}
+
+/// Removes the paths of earlier measurements, and the measurements that mean nothing without one. A slow flow between
+/// two switches is among those, since its NICs would be blamed for what a link had done.
+fn forget_paths(earlier: &Acceptance, kept: &mut Vec<Measurement>) {
+    let nics = HashMap::<_, _>::from_iter(earlier.nics.iter().map(|nic| (id_of(nic), nic)));
+    let needs_its_path = |it: &Measurement| {
+        let (from, to) = nics.get(&*it.from).zip(nics.get(&*it.to))?;
+        let expected = earlier.rails.iter().find(|rail| rail.name == from.rail)?.expected_gbps?;
+        Some(from.switch != to.switch && it.reading.gbps < Some(earlier.limits.least_of(expected)))
+    };
+    kept.retain(|it| !it.stage.is_of_links() && needs_its_path(it) != Some(true));
+    kept.iter_mut().for_each(|it| it.path = None);
 }
 
 /// The hosts of healthy NICs on the same switch and rail as the NICs to retest, up to [`PARTNERS`] per switch and rail.

@@ -94,10 +94,12 @@ impl Campaign<'_> {
     /// nominal rate, or the same flow was dead at one time and alive at another.
     fn contradiction(&self) -> Option<Paths> {
         let (ledger, links) = (&self.ledger, &self.ledger.wiring.graph.links);
-        let is_overfull = |sum: &Sum| {
-            let Element::Link(crossing) = sum.element else { return false };
-            links[crossing.link()].gbps.is_some_and(|gbps| sum.figure > gbps * GAIN_APART)
+        let exceeds = |crossing: Crossing, carried: f64| {
+            links[crossing.link()].gbps.is_some_and(|gbps| carried > gbps * GAIN_APART)
         };
+        let is_overfull = |sum: &Sum| matches!(sum.element, Element::Link(crossing) if exceeds(crossing, sum.figure));
+        let is_too_fast =
+            |flow: &Graded| ledger.loaded(flow).iter().any(|it| exceeds(*it, flow.steady_gbps().unwrap_or(0.0)));
         let placed = |outcome| {
             ledger.flows.iter().filter(move |it| {
                 it.way == Way::Placed && it.outcome == outcome && !it.stage.is_summed() && !it.is_earlier
@@ -111,7 +113,9 @@ impl Campaign<'_> {
             own.filter(|it| it.flow.label.is_some() && !it.is_earlier).any(|it| it.flow == dead.flow)
         };
         match () {
-            _ if ledger.sums.iter().any(is_overfull) => Some(Paths::Spread),
+            _ if ledger.sums.iter().any(is_overfull) || placed(Outcome::Measured).any(is_too_fast) => {
+                Some(Paths::Spread)
+            }
             _ => (!self.has_seen_paths && placed(Outcome::Dead).any(has_lived)).then_some(Paths::Unknown),
         }
     }
@@ -335,12 +339,19 @@ impl Campaign<'_> {
         let is_placed = |it: &&Graded| it.way == Way::Placed && it.stage == Stage::Links && it.at_once > 1;
         let placed = || self.ledger.flows.iter().filter(is_placed).filter(|it| it.disturbed.is_none());
         let rates = placed().filter_map(|it| Some((it.gbps?, it)));
-        let Some((gbps, &Graded { flow, round, .. })) = rates.min_by(|a, b| a.0.total_cmp(&b.0)) else {
+        let Some((gbps, slowest @ &Graded { flow, round, .. })) = rates.min_by(|a, b| a.0.total_cmp(&b.0)) else {
             return Ok(false);
         };
         let bar = Proof::of(&self.ledger).bar(Aspect::Rate, Element::Rail(self.ledger.rail_of(flow.from)));
-        let beside = Vec::from_iter(placed().filter(|it| it.round == round).filter_map(|it| it.gbps));
-        let middle = median(beside.iter().copied()).filter(|it| beside.len() >= FLOWS_OF_A_MEDIAN && *it < bar.clear);
+        // One bad uplink may slow only the flows of its own leaf, so try each end's leaf before the whole round.
+        let leaf = |nic| self.ledger.wiring.leaf(nic);
+        let middle_of = |sides: &[Side]| {
+            let is_beside = |it: &&Graded| sides.iter().all(|side| leaf(it.end(*side)) == leaf(slowest.end(*side)));
+            let rates =
+                Vec::from_iter(placed().filter(|it| it.round == round).filter(is_beside).filter_map(|it| it.gbps));
+            median(rates.iter().copied()).filter(|it| rates.len() >= FLOWS_OF_A_MEDIAN && *it < bar.clear)
+        };
+        let middle = [&[Side::From][..], &[Side::To], &[]].into_iter().find_map(middle_of);
         if gbps >= bar.limit && middle.is_none() {
             return Ok(false);
         }

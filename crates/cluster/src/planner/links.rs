@@ -3,11 +3,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use fabric::graph::{Crossing, LinkKind};
+use fabric::graph::{Crossing, LinkKind, is_same_link};
 use judge::evidence::{LinkLayer, Side, Stage};
 use judge::proof::{Aspect, Element, Expectations, Graded, Miss, Proof, Standing, Way};
 use judge::schedule::{Flow, Width};
-use judge::verdict::Paths;
+use judge::verdict::{Cause, Paths};
 
 use super::aim::{LinkAim, State};
 use super::{Batch, Once, Planner, Purpose, Rounds};
@@ -217,9 +217,16 @@ impl Planner<'_> {
                 && self.tries(Purpose::Shared, element) + self.tries(Purpose::Search, element) < self.most(TRIES)
         };
         let open = proof.wiring.graph.crossings().filter(is_open);
+        // The rounds that load many links at once may end before they reach one that an earlier run has failed.
+        let earlier = proof.evidence.open_findings.iter().filter(|it| it.finding.cause == Some(Cause::Congestion));
+        let has_failed_before = |crossing: &Crossing| {
+            let mut links = earlier.clone().flat_map(|it| &it.finding.links);
+            links.any(|old| is_same_link(old, &proof.wiring.graph.link_ends(crossing.link())))
+        };
         let (suspects, untried): (Vec<_>, Vec<_>) = open.partition(|it| {
             // In a round that loads many links at once, another link may have limited this one's flows.
             proof.trial(Aspect::Shared).of(Element::Link(*it)).is_some()
+                || has_failed_before(it)
                 || proof.best(Aspect::Shared, Element::Link(*it)) > 0.0
                     && self.tries(Purpose::Shared, Element::Link(*it)) > 1
         });

@@ -99,8 +99,9 @@ pub struct Meter {
     /// The last trusted count, and the last count that was recorded into cells.
     trusted: Count,
     recorded: Count,
-    /// The last count from a turn that was not prompt, and an earlier one with the time at which it may be trusted.
+    /// The last count from a turn that was not prompt.
     late: Count,
+    /// A late count that waits to be trusted, with the time at which that wait ends.
     candidate: Option<(Count, u64)>,
     /// The measured time. Its start and its end are each `u64::MAX` until they are known.
     window: Range<u64>,
@@ -285,14 +286,14 @@ impl Meter {
         }
         // The thread may have lost its CPU after this poll, and then the backlog is still to come. If the queue is not
         // drained, an earlier turn may have added to it too.
-        let doubt = if is_drained { late_turn } else { backlog.longest_late_turn };
+        let uncertainty = if is_drained { late_turn } else { backlog.longest_late_turn };
         let (count, untrusted) = (Count { time: self.last_completion, ..now }, now.total - self.trusted.total);
-        if untrusted > 0 && (doubt == 0 || found == 0) {
+        if untrusted > 0 && (uncertainty == 0 || found == 0) {
             self.trust(0, count);
         } else if untrusted > 0 && untrusted >= backlog.in_flight {
-            self.take_late(count, doubt);
+            self.take_late(count, uncertainty);
         }
-        self.backlog = (doubt > 0).then_some(Backlog {
+        self.backlog = (uncertainty > 0).then_some(Backlog {
             first_gap: if found > 0 { backlog.first_gap } else { watch.previous },
             since: watch.previous,
             total: now.total,
@@ -303,16 +304,16 @@ impl Meter {
         });
     }
 
-    /// Takes a count that may have been reached up to `doubt` before its time. Where every turn is slow, as over TCP,
-    /// there is no other kind. It is trusted only if no better count lies within [`LATE_SPACING`] doubts on either
-    /// side, so that its error makes no peak.
-    fn take_late(&mut self, count: Count, doubt: u64) {
+    /// Takes a count that may have been reached up to `uncertainty` ticks before its time. Where every turn is slow, as
+    /// over TCP, there is no other kind. It is trusted only if no other trusted count is within [`LATE_SPACING`] times
+    /// that, so that its error makes no peak.
+    fn take_late(&mut self, count: Count, uncertainty: u64) {
         self.late = count;
         self.candidate = self.candidate.filter(|(candidate, _)| candidate.total > self.trusted.total);
         if let Some((candidate, _)) = self.candidate.take_if(|(_, due)| count.time >= *due) {
             self.trust(0, candidate);
         }
-        let spacing = LATE_SPACING * doubt;
+        let spacing = LATE_SPACING * uncertainty;
         if count.time.saturating_sub(self.trusted.time) >= spacing {
             self.candidate.get_or_insert((count, count.time + spacing));
         }

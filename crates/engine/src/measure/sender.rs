@@ -342,7 +342,8 @@ impl<'a, Q: Queues> Sender<'a, Q> {
     #[cold]
     fn stop_posting(&mut self, watch: &Stopwatch) -> Result<()> {
         (self.phase, self.least_left, self.reposted) = (Phase::Draining, 0, 0);
-        if matches!(self.goal, Goal::Cutoff(_)) && self.meter.trusted().total >= self.least_to_cut {
+        let has_enough = self.meter.end_of_burst().is_some_and(|count| count.total >= self.least_to_cut);
+        if matches!(self.goal, Goal::Cutoff(_)) && has_enough {
             self.meter.close();
             self.note_cpu_use(watch);
         }

@@ -422,9 +422,11 @@ proptest! {
         (qps, threads) in (1..5u32, 1..3u32),
         delay in prop::sample::select(&[0, 500 * US][..]),
     ) {
-        let spec = FlowSpec { qps, threads: threads.min(qps), ..soak(size, 500) };
+        let spec = FlowSpec { qps, threads: threads.min(qps), interval: Some(Duration::from_millis(10)), ..spec(size, 500) };
         let run = measure(spec, Link { absences, leaves_after_poll, delay, ..link() });
-        let best = run.throughput.intervals.unwrap().best_gbps;
+        // A point of several threads may peak while one of them is held up, and is then marked.
+        let points = run.history.series.iter().filter(|point| spec.threads == 1 || !point.held_up);
+        let best = points.map(|point| point.gbps).fold(run.throughput.intervals.unwrap().best_gbps, f64::max);
         prop_assert!(best <= 110.0 && run.dips.is_empty(), "{best} {:?}", dips(&run));
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use super::margins::noise;
+use super::margins::{CLEARLY_BETTER, noise};
 use super::{Aspect, Element, Expectations, Graded, Ledger, Miss, Outcome, Standing, Suspect, Threshold, Trial, Way};
 use crate::evidence::{LinkLayer, Side};
 use crate::schedule::{self, Width};
@@ -171,6 +171,13 @@ impl<'l> Proof<'l> {
         let mut valid = suspect.misses.iter().filter(|miss| miss.is_valid);
         valid.all(|miss| self.may_be_thin(suspect.aspect, miss))
             && suspect.candidates[0].nic().is_some_and(|nic| self.has_poor_paths(self.rail_of(nic)))
+    }
+
+    /// Whether the NIC passed an incast whose senders were behind slower links, and so could not fill its port.
+    pub fn incast_did_not_fill_port(&self, nic: usize) -> bool {
+        let receiver = Element::Cable(nic, self.receiving_side());
+        self.passes(Aspect::Shared, receiver)
+            && self.best(Aspect::Shared, receiver) * CLEARLY_BETTER < self.bar(Aspect::Rate, receiver).limit
     }
 
     /// One queue pair has been seen to carry what this NIC should.

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use fabric::graph::End;
+use fabric::graph::{End, is_same_link};
 
 use crate::case::{Case, absence};
 use crate::claim::{Basis, Claim, Clearing, Place};
@@ -123,10 +123,22 @@ fn is_measured_anew(case: &Case, open: &OpenFinding, nic: usize) -> bool {
         && (was_read || !open.needs_counters)
         && (open.finding.part != Part::Cable || case.can_vouch_both_ways(nic) || case.is_whole())
         && !(case.is_narrow && open.has_doubts_of_links())
+        && !had_an_easier_test(case, open, nic)
         && (!open.needs_incast || case.passes(Aspect::Shared, Element::Cable(nic, case.receiving_side())))
         && (open.finding.cause != Some(Cause::Miswired)
             || open.finding.links.is_empty()
             || case.wiring.switch(nic).is_some())
+}
+
+/// Whether slower links lowered what the NIC had to show, while a partner that may be on its own switch was left out.
+fn had_an_easier_test(case: &Case, open: &OpenFinding, nic: usize) -> bool {
+    let is_lowered = case.expectations.behind_thin_links.iter().any(|end| end.nic() == Some(nic))
+        || open.needs_incast && case.incast_did_not_fill_port(nic);
+    let is_left_out = |other: &usize| {
+        !case.wiring.are_apart(nic, *other) && case.of_nic(*other).map(|(_, flow)| flow.is_earlier).min() == Some(true)
+    };
+    let is_inside_its_host = matches!(open.finding.part, Part::Slot | Part::GpuPath);
+    is_lowered && !is_inside_its_host && case.fleet.rails[case.rail_of(nic)].nics.iter().any(is_left_out)
 }
 
 /// For a failure with no identified part: whether the flows that showed it have now passed under the same load.
@@ -169,10 +181,6 @@ fn is_shown_again(case: &Case, open: &OpenFinding, place: &Place) -> bool {
     is_reached
         && (open.finding.host.is_some() || open.shown_by.iter().all(has_passed))
         && !(is_of_links && open.finding.cause == Some(Cause::Changed) && drift::link_gbps(case.evidence).is_none())
-}
-
-fn is_same_link(old: &[End; 2], new: &[End; 2]) -> bool {
-    old.iter().all(|end| *end == End::default() || new.iter().any(|other| end.matches(other)))
 }
 
 /// Whether a link's failure is cleared. That takes flows across it in both directions, and a repeat of whatever else

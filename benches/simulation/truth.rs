@@ -194,8 +194,8 @@ impl<'t> Truth<'t> {
             Defect::Crowded(_) => says("flow control of"),
             Defect::Missing => says("the number of NICs"),
             Defect::Late(_) => {
-                let nics = if self.design.hosts == 2 { 2 * self.design.rails } else { 2 };
-                says("the latency of 2 NICs") || says(&format!("the latency of {nics} NICs"))
+                let all_nics = format!("the latency of {} NICs", 2 * self.design.rails);
+                says("the latency of 2 NICs") || self.design.hosts == 2 && says(&all_nics)
             }
             Defect::Cable(_) | Defect::Sending(_) | Defect::Lossy(_) => says("the full rate"),
             _ => false,

@@ -183,8 +183,8 @@ impl Meter {
     /// Ends the window at the last trusted or late count, unless it has ended. Nothing follows that count in the
     /// window, so a late one makes no peak.
     pub fn close(&mut self) {
-        if self.late.total > self.trusted.total {
-            self.trust(0, self.late);
+        if let Some(late) = self.newer_late_count() {
+            self.trust(0, late);
         }
         self.record(self.trusted);
         let Count { time, total } = self.recorded;
@@ -222,10 +222,15 @@ impl Meter {
 
     /// The count at which the window would close, if it cuts no burst in two.
     pub fn end_of_burst(&self) -> Option<Count> {
-        match self.late.total > self.trusted.total {
-            true => Some(self.late).filter(|late| late.total - self.recorded.total >= self.shape.burst),
-            false => Some(self.trusted).filter(|count| *count == self.recorded),
+        match self.newer_late_count() {
+            Some(late) => (late.total - self.recorded.total >= self.shape.burst).then_some(late),
+            None => (self.trusted == self.recorded).then_some(self.trusted),
         }
+    }
+
+    /// The last late count, unless a trusted one has overtaken it.
+    fn newer_late_count(&self) -> Option<Count> {
+        (self.late.total > self.trusted.total).then_some(self.late)
     }
 
     pub fn is_behind(&self) -> bool {
